@@ -1,0 +1,1 @@
+"""Train and tune models of multi-session neural recordings."""

@@ -1,0 +1,53 @@
+"""What is known of a prepared session, apart from its rows."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+
+
+class Column(BaseModel):
+    """How a column's rows are laid out. `shape` leaves out the row axis, and the bin axis of a timed column."""
+
+    kind: Literal["fixed", "timed", "sparse", "text"]
+    shape: tuple[int, ...]
+
+
+class Session(BaseModel):
+    """One recording session. The run folder keeps this, so a model can be rebuilt without its data.
+
+    Attributes:
+        index: The session's place in the run, for looking up its part of a model.
+        info: JSON values from the task's `read`, such as unit ids and regions.
+        window: Bins in a window, where rows run over time.
+        rows: Rows in each split.
+        notes: What the user should know about how it was read.
+        digest: A hash of the raw data.
+    """
+
+    id: str
+    index: int = 0
+    info: dict[str, Any] = {}
+    window: int | None = None
+    columns: dict[str, Column] = {}
+    rows: dict[Split, int] = {}
+    notes: list[str] = []
+    digest: str = ""
+
+
+class Block(BaseModel):
+    """One Arrow file of consecutive rows from one split."""
+
+    file: str
+    rows: int
+    bytes: int
+
+
+class Manifest(BaseModel):
+    """A prepared session's table of contents. `lengths` has each row's bins, where rows run over time."""
+
+    session: Session
+    blocks: dict[Split, list[Block]]
+    lengths: dict[Split, list[int]]

@@ -1,0 +1,109 @@
+"""Reads rows of prepared sessions through a bounded cache of blocks."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import safetensors.numpy
+
+from raytrain_neuro.data.blocks import BlockView, read_block
+from raytrain_neuro.data.plan import Extent, tile
+from raytrain_neuro.data.session import SPLITS, Manifest, Session, Split
+
+MANIFEST = "manifest.json"
+STATISTICS = "statistics.safetensors"
+CACHE_BYTES = 2 << 30
+# Each mapped block takes one of the process's 65,530 memory maps.
+CACHE_BLOCKS = 20_000
+
+
+class BlockCache:
+    """The most recently used blocks. The bound matters because a held view pins its block."""
+
+    def __init__(self, fetch: Callable[[str], pa.Table], capacity: int) -> None:
+        self._fetch = fetch
+        self._capacity = capacity
+        self._views: OrderedDict[str, BlockView] = OrderedDict()
+        self.bytes = 0
+
+    def __getitem__(self, path: str) -> BlockView:
+        if path in self._views:
+            self._views.move_to_end(path)
+            return self._views[path]
+        view = self._views[path] = BlockView(self._fetch(path))
+        self.bytes += view.bytes
+        while len(self._views) > 1 and (self.bytes > self._capacity or len(self._views) > CACHE_BLOCKS):
+            self.bytes -= self._views.popitem(last=False)[1].bytes
+        return view
+
+
+class SessionData:
+    """One prepared session's rows."""
+
+    def __init__(self, folder: Path, manifest: Manifest, cache: BlockCache) -> None:
+        self.session = manifest.session
+        self._folder = folder
+        self._cache = cache
+        self.block_paths = {split: [str(folder / block.file) for block in manifest.blocks[split]] for split in SPLITS}
+        self.bytes = {split: sum(block.bytes for block in manifest.blocks[split]) for split in SPLITS}
+        self._starts = {split: np.cumsum([0] + [block.rows for block in manifest.blocks[split]]) for split in SPLITS}
+        self._lengths = manifest.lengths
+
+    def extent(self, split: Split) -> Extent:
+        lengths = self._lengths[split] or [1] * self.session.rows[split]
+        return Extent(np.asarray(lengths, np.int64), self.session.window or 1)
+
+    def statistics(self) -> dict[str, np.ndarray]:
+        """What the task's `statistics` estimated from the training split."""
+        return safetensors.numpy.load_file(self._folder / STATISTICS)
+
+    def gather(self, split: Split, rows: np.ndarray, offsets: np.ndarray) -> dict[str, np.ndarray]:
+        """Each column as a fresh array (rows, ...). Timed columns give a window from each offset."""
+        window = self.session.window or 1
+        blocks = np.searchsorted(self._starts[split], rows, side="right") - 1
+        inner = rows - self._starts[split][blocks]
+        places = [
+            (self._cache[self.block_paths[split][block]], row, slice(offset, offset + window))
+            for block, row, offset in zip(blocks.tolist(), inner.tolist(), offsets.tolist(), strict=True)
+        ]
+        return {
+            name: np.array([view.row(name, column, row, bins) for view, row, bins in places])
+            for name, column in self.session.columns.items()
+        }
+
+    def chunks(self, split: Split, *, size: int = 256, limit: int | None = None) -> Iterator[dict[str, np.ndarray]]:
+        """The split's samples in order, `size` at a time. With `limit`, at most that many, evenly spread."""
+        rows, offsets = tile(self.extent(split))
+        if limit is not None and len(rows) > limit:
+            chosen = np.arange(limit) * len(rows) // limit
+            rows, offsets = rows[chosen], offsets[chosen]
+        for start in range(0, len(rows), size):
+            yield self.gather(split, rows[start : start + size], offsets[start : start + size])
+
+    def read(self, split: Split, *, limit: int | None = None) -> dict[str, np.ndarray]:
+        """`chunks` as one array a column. Empty if the split has no samples."""
+        return next(self.chunks(split, size=1 << 62, limit=limit), {})
+
+
+class Store(Sequence[SessionData]):
+    """All the prepared sessions of a run. `fetch` gets a block by its path: from its file, by default."""
+
+    def __init__(
+        self, folders: Sequence[Path], fetch: Callable[[str], pa.Table] = read_block, capacity: int = CACHE_BYTES
+    ) -> None:
+        self.folders = list(folders)
+        self.cache = BlockCache(fetch, capacity)
+        self._data = []
+        for index, folder in enumerate(folders):
+            manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+            manifest.session.index = index
+            self._data.append(SessionData(folder, manifest, self.cache))
+        self.sessions: list[Session] = [data.session for data in self._data]
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, index: int) -> SessionData:  # type: ignore[override]
+        return self._data[index]

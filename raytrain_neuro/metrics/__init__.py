@@ -1,0 +1,1 @@
+"""Metrics whose state is additive float64 sums."""

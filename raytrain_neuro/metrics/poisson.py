@@ -1,0 +1,86 @@
+"""Bits per spike and Poisson D2, from per-unit sums."""
+
+import math
+
+import torch
+
+from raytrain_neuro.metrics.sums import SumMetric
+
+
+class PoissonMetric(SumMetric):
+    """Per-unit sums over scored entries, for log-rates z and counts y, and the scores that follow from them."""
+
+    entries: torch.Tensor
+    spikes: torch.Tensor  # sum of y
+    rates: torch.Tensor  # sum of exp z
+    products: torch.Tensor  # sum of y z
+    saturated: torch.Tensor  # sum of y ln y
+    stirling: torch.Tensor  # sum of Stirling's term for ln y!
+
+    def __init__(self, units: int) -> None:
+        super().__init__(**dict.fromkeys(("entries", "spikes", "rates", "products", "saturated"), (units,)), stirling=())
+
+    def update(self, log_rates: torch.Tensor, counts: torch.Tensor, units: torch.Tensor | None = None) -> None:
+        """Score (..., units) log-rates against counts of the same shape. `units` indexes the units given."""
+        z = log_rates.detach().reshape(-1, log_rates.shape[-1]).double()
+        y = counts.reshape(z.shape).double()
+        where = slice(None) if units is None else units
+        log_y = y.masked_fill(y == 0, 1).log_()
+        saturated = y * log_y
+        self.entries[where] += len(z)
+        self.spikes[where] += y.sum(0)
+        self.rates[where] += z.exp().sum(0)
+        self.products[where] += (y * z).sum(0)
+        self.saturated[where] += saturated.sum(0)
+        self.stirling += (saturated - y + 0.5 * (log_y + math.log(2 * math.pi))).mul_(y > 1).sum()
+
+    def bits_per_spike(self) -> torch.Tensor:
+        """Against each unit's mean over the scored entries. Units with no spike there are left out."""
+        fired = self.spikes > 0
+        spikes = self.spikes[fired]
+        null = spikes * (1 - (spikes / self.entries[fired]).log())
+        return (null - (self.rates - self.products)[fired]).sum() / (math.log(2) * spikes.sum())
+
+    def bits_per_spike_against(self, mean_counts: torch.Tensor) -> torch.Tensor:
+        """Over all units, against the given (units,) mean counts a bin, so false spikes for silent units cost."""
+        null = self.entries * mean_counts - torch.xlogy(self.spikes, mean_counts)
+        return (null - (self.rates - self.products)).sum() / (math.log(2) * self.spikes.sum())
+
+    def d2(self) -> torch.Tensor:
+        """The mean over units of the share of deviance explained. Units whose count never varies are left out."""
+        null = self.saturated - torch.xlogy(self.spikes, self.spikes / self.entries.clamp_min(1))
+        model = self.rates - self.products - self.spikes + self.saturated
+        varied = null > 1e-9
+        return (1 - model[varied] / null[varied]).mean()
+
+    def loss(self) -> torch.Tensor:
+        """The mean negative log-likelihood of an entry, with Stirling's term."""
+        return ((self.rates - self.products).sum() + self.stirling) / self.entries.sum()
+
+    def silent_units(self) -> int:
+        """How many scored units `bits_per_spike` left out."""
+        return int(((self.entries > 0) & (self.spikes == 0)).sum())
+
+
+class BitsPerSpike(PoissonMetric):
+    """Log-likelihood gained over each unit's mean rate, in bits a spike.
+
+    >>> metric = BitsPerSpike(units=1)
+    >>> metric.update(torch.tensor([[1e-9], [2.0]]).log(), torch.tensor([[0], [2]]))
+    >>> round(float(metric.compute()), 6)
+    1.0
+    """
+
+    higher_is_better = True
+
+    def compute(self) -> torch.Tensor:
+        return self.bits_per_spike()
+
+
+class PoissonD2(PoissonMetric):
+    """The share of Poisson deviance explained, averaged over units."""
+
+    higher_is_better = True
+
+    def compute(self) -> torch.Tensor:
+        return self.d2()

@@ -1,0 +1,1 @@
+"""Space files: parsing, overrides and validation."""

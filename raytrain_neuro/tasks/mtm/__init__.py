@@ -1,0 +1,1 @@
+"""Multi-task masked spike modelling."""

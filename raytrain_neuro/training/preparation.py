@@ -1,0 +1,73 @@
+"""Turns a source into cached Arrow blocks, once for any content and settings."""
+
+import hashlib
+import inspect
+import json
+import shutil
+import uuid
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from raytrain_neuro import atomic
+from raytrain_neuro.data.session import Manifest
+from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.store import MANIFEST, STATISTICS, Store
+from raytrain_neuro.data.writer import SessionWriter
+from raytrain_neuro.training.config import TaskConfig
+from raytrain_neuro.training.task import Task
+
+
+def prepare(task: type[Task], config: TaskConfig, source: Source, cache: Path, *, whole: bool = False) -> Path:
+    """The folder in `cache` that holds the prepared session, made now unless it is there already."""
+    digest = source.digest()
+    settings = config.data.model_dump(mode="json", exclude={"skip_bad_files", "sessions"})
+    identity = [_reader_identity(task), source.id, digest, settings, whole]
+    folder = cache / hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
+    if is_whole(folder):
+        return folder
+    scratch = cache / f".{uuid.uuid4().hex}.partial"
+    scratch.mkdir(parents=True)
+    try:
+        writer = SessionWriter(scratch, whole=whole)
+        task.read(source, config, writer)
+        atomic.write_text(scratch / MANIFEST, writer.close(source.id, digest).model_dump_json())
+        data = Store([scratch], capacity=64 << 20)[0]
+        estimates = task.statistics(data, config) if data.session.rows["train"] and not whole else {}
+        arrays = {name: np.ascontiguousarray(array) for name, array in estimates.items()}
+        atomic.write_bytes(scratch / STATISTICS, safetensors.numpy.save(arrays))
+        if not is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        try:
+            scratch.rename(folder)
+        except OSError:
+            if not is_whole(folder):  # Otherwise another search made the same session meanwhile.
+                raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return folder
+
+
+def is_whole(folder: Path) -> bool:
+    """False also for an entry that a scratch-disk purge or a power cut has damaged."""
+    try:
+        manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+        for blocks in manifest.blocks.values():
+            for block in blocks:
+                with (folder / block.file).open("rb") as file:
+                    file.seek(-6, 2)
+                    if file.read() != b"ARROW1":
+                        return False
+    except (OSError, ValueError):
+        return False
+    return (folder / STATISTICS).is_file()
+
+
+def _reader_identity(task: type[Task]) -> list[object]:
+    identity: list[object] = [task.__qualname__, task.data_version]
+    for method in (task.read, task.statistics):
+        if not method.__module__.startswith("raytrain_neuro."):
+            # A lab edits its own reader often, and won't think of the cache each time.
+            identity.append(Path(inspect.getfile(method)).read_text(encoding="utf-8"))
+    return identity

@@ -1,0 +1,139 @@
+"""The interface between a model and the loop. A task knows nothing of Ray or of ranks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torchmetrics import Metric
+
+from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.data.writer import SessionWriter
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.training.config import TaskConfig
+
+ConfigT = TypeVar("ConfigT", bound=TaskConfig)
+Direction = Literal["max", "min"]
+Metrics = Mapping[str, Metric]
+# The paths that the user gave (none for the built-in data), or arrays in memory by session id.
+Data = Sequence[Path] | Mapping[str, Any]
+
+
+@dataclass
+class Loss:
+    """A batch's summed loss, and how many terms it has. The loop divides by the count of the whole step.
+
+    `parts` are more (sum, count) pairs, logged each epoch as `train/<name>`. Counts are plain numbers.
+    """
+
+    sum: torch.Tensor
+    count: float
+    parts: Mapping[str, tuple[torch.Tensor, float]] = field(default_factory=dict)
+
+
+@dataclass
+class Phase:
+    """One optimiser's turn in a step. Each parameter group's `lr` is its peak rate.
+
+    `penalty` gets the step's sessions and returns named terms, which are added once a step.
+    """
+
+    optimiser: torch.optim.Optimizer
+    loss: Callable[[Batch], Loss]
+    penalty: Callable[[Sequence[Session]], Mapping[str, torch.Tensor]] | None = None
+    name: str = "loss"
+
+
+class Task(ABC, Generic[ConfigT]):
+    """A kind of model: how to read its data, build it, train it and score it.
+
+    Attributes:
+        Config: The task's settings, which a space file fills in.
+        objectives: The scores that may rank trials, each with its direction. The first is the default.
+        data_version: Raise this when `read` or `statistics` changes, so that cached sessions are made again.
+    """
+
+    Config: ClassVar[type[TaskConfig]] = TaskConfig
+    objectives: ClassVar[Mapping[str, Direction]]
+    data_version: ClassVar[int] = 1
+
+    def __init__(self, config: ConfigT, sessions: Sequence[Session]) -> None:
+        """Raise InputError here for sessions that don't suit the settings, or each other."""
+        self.config = config
+        self.sessions = sessions
+
+    @classmethod
+    @abstractmethod
+    def sources(cls, data: Data, config: ConfigT) -> list[Source]:
+        """Find the sessions, quickly. This runs before Ray starts, so check here whatever is cheap to check."""
+
+    @classmethod
+    @abstractmethod
+    def read(cls, source: Source, config: ConfigT, writer: SessionWriter) -> None:
+        """Write one session's rows. This runs once for all trials, and may depend on `config.data` alone."""
+
+    @classmethod
+    def statistics(cls, data: SessionData, config: ConfigT) -> dict[str, np.ndarray]:
+        """Estimates from the training split, made once beside `read`, for `initialise`."""
+        return {}
+
+    @classmethod  # noqa: B027
+    def check_search(cls, searched: Mapping[str, Sequence[Any]], config: ConfigT) -> None:
+        """Raise InputError if trials couldn't be compared. `searched` has each key's choices, or its two ends."""
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The network, from the settings and `self.sessions` alone. Keep estimates from data in its buffers."""
+
+    def initialise(self, model: Any, data: Sequence[SessionData]) -> None:  # noqa: B027
+        """Start a new model from the training data. This isn't called when weights are loaded."""
+
+    @abstractmethod
+    def phases(self, model: Any) -> list[Phase]:
+        """The optimisers and their losses, in the order that each step runs them."""
+
+    @abstractmethod
+    def metrics(self, session: Session) -> Metrics:
+        """Fresh metrics for one session. Their states must be sums of a fixed shape."""
+
+    @abstractmethod
+    def examine(self, model: Any, batch: Batch, metrics: Any) -> None:
+        """Update the session's metrics with one batch."""
+
+    def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
+        """Scores from the metrics of any set of sessions, by id. By default, each metric's mean over them."""
+        values: dict[str, list[float]] = {}
+        for session_metrics in metrics.values():
+            for name, metric in session_metrics.items():
+                values.setdefault(name, []).append(float(metric.compute()))
+        return {name: float(np.mean(scores)) for name, scores in values.items()}
+
+    def notes(self) -> list[str]:
+        """Sentences for the user on how these sessions will be trained."""
+        return []
+
+    def baselines(self, data: SessionData) -> dict[str, Any]:
+        """Simple models of one session, by name, that `examine` takes in place of the network.
+
+        Fit them on the training split, and choose their settings on the validation split.
+        """
+        return {}
+
+    def session_modules(self, model: Any, session: Session) -> list[nn.Module]:
+        """The parts of the network that belong to one session. Transfer keeps the rest."""
+        return []
+
+    def predict(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
+        """The outputs that the `predict` command writes, each (samples, ...)."""
+        raise InputError(f"{type(self).__name__} has no `predict` method.")
+
+    def fitted(self, model: Any) -> Any:
+        """What `run.best_model()` returns for a trained network: by default, the network."""
+        return model
