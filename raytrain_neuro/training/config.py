@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from raytrain_neuro.data.config import DataConfig
 from raytrain_neuro.data.plan import Schedule
 from raytrain_neuro.section import Section
 
@@ -16,15 +17,6 @@ class Plugin(Section):
 
 
 NamedPlugin = Annotated[Plugin, BeforeValidator(lambda value: {"use": value} if isinstance(value, str) else value)]
-
-
-class DataConfig(Section):
-    """How files become rows. Nothing here can be searched, because it decides the exam."""
-
-    val_fraction: float = Field(0.15, ge=0, lt=1)
-    test_fraction: float = Field(0.15, ge=0, lt=1)
-    split_seed: NonNegativeInt = 0
-    skip_bad_files: bool = False
 
 
 class ExamConfig(Section):

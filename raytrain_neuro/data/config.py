@@ -1,0 +1,22 @@
+"""The data settings that every task shares."""
+
+from typing import Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from raytrain_neuro.section import Section
+
+
+class DataConfig(Section):
+    """How files become rows. Nothing here can be searched, because it decides the exam."""
+
+    val_fraction: float = Field(0.15, ge=0, lt=1)
+    test_fraction: float = Field(0.15, ge=0, lt=1)
+    split_seed: NonNegativeInt = 0
+    skip_bad_files: bool = False
+
+    @model_validator(mode="after")
+    def _leave_training_data(self) -> Self:
+        if self.val_fraction + self.test_fraction >= 1:
+            raise ValueError("val_fraction and test_fraction leave nothing to train on")
+        return self
