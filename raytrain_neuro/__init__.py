@@ -1,1 +1,30 @@
-"""Train and tune models of multi-session neural recordings."""
+"""Train and tune models of multi-session neural recordings. docs/reference.md lists the public names."""
+
+import importlib
+from typing import Any
+
+# Loaded on first use, so that importing the package costs neither torch nor Ray.
+_PUBLIC = {
+    "api": ("tune", "train", "evaluate"),
+    "results.run": ("load_run",),
+    "errors": ("InputError", "RunError"),
+    "section": ("Section",),
+    "training.task": ("Task", "Phase", "Loss"),
+    "training.config": ("TaskConfig",),
+    "training.callbacks": ("Callback",),
+    "data.source": ("Source",),
+    "metrics.sums": ("Mean",),
+    "metrics.poisson": ("BitsPerSpike", "PoissonD2"),
+}
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,5 +1,6 @@
 """What a task's loss and exam receive."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -11,13 +12,30 @@ from raytrain_neuro.data.plan import Piece
 from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.store import SessionData
 
-_WIDER = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}  # torch has few operations on these
+# torch has few operations on the wide unsigned types.
+_WIDER: dict[np.dtype, type] = {
+    np.dtype("uint16"): np.int32,
+    np.dtype("uint32"): np.int64,
+    np.dtype("uint64"): np.int64,
+}
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Copy to a GPU through pinned memory, so that the host runs on while the device works."""
-    tensor = torch.from_numpy(array.astype(_WIDER.get(array.dtype.name, array.dtype), copy=False))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    """Copy to a GPU from pinned memory on a stream of its own, so that the copy overlaps the previous step."""
+    tensor = torch.from_numpy(array.astype(_WIDER.get(array.dtype, array.dtype), copy=False))
+    if device.type != "cuda":
+        return tensor.to(device)
+    compute, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        tensor = tensor.pin_memory().to(device, non_blocking=True)
+    compute.wait_stream(copying)
+    tensor.record_stream(compute)
+    return tensor
 
 
 @dataclass

@@ -18,7 +18,9 @@ class PoissonMetric(SumMetric):
     stirling: torch.Tensor  # sum of Stirling's term for ln y!
 
     def __init__(self, units: int) -> None:
-        super().__init__(**dict.fromkeys(("entries", "spikes", "rates", "products", "saturated"), (units,)), stirling=())
+        super().__init__(
+            **dict.fromkeys(("entries", "spikes", "rates", "products", "saturated"), (units,)), stirling=()
+        )
 
     def update(self, log_rates: torch.Tensor, counts: torch.Tensor, units: torch.Tensor | None = None) -> None:
         """Score (..., units) log-rates against counts of the same shape. `units` indexes the units given."""

@@ -1,22 +1,13 @@
 """The settings that every task shares."""
 
-from typing import Annotated, Any, Literal
+from typing import Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from raytrain_neuro.data.config import DataConfig
 from raytrain_neuro.data.plan import Schedule
 from raytrain_neuro.section import Section
-
-
-class Plugin(Section):
-    """A lab's own class, named as `module:Class` or `file.py:Class`, and its keyword arguments."""
-
-    use: str
-    options: dict[str, Any] = Field(default_factory=dict)
-
-
-NamedPlugin = Annotated[Plugin, BeforeValidator(lambda value: {"use": value} if isinstance(value, str) else value)]
+from raytrain_neuro.training.plugins import NamedPlugin
 
 
 class ExamConfig(Section):
@@ -71,6 +62,12 @@ class TrainConfig(Section):
     tensorboard: bool = True
     callbacks: list[NamedPlugin] = Field(default_factory=list)
     transforms: list[NamedPlugin] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _cuts_can_happen(self) -> Self:
+        if self.wait_n_lrs and not self.plateau_patience:
+            raise ValueError("wait_n_lrs waits for rate cuts, which need plateau_patience")
+        return self
 
 
 class TaskConfig(Section):

@@ -84,7 +84,7 @@ class Task(ABC, Generic[ConfigT]):
         """Estimates from the training split, made once beside `read`, for `initialise`."""
         return {}
 
-    @classmethod  # noqa: B027
+    @classmethod
     def check_search(cls, searched: Mapping[str, Sequence[Any]], config: ConfigT) -> None:
         """Raise InputError if trials couldn't be compared. `searched` has each key's choices, or its two ends."""
 
@@ -92,7 +92,7 @@ class Task(ABC, Generic[ConfigT]):
     def build_model(self) -> nn.Module:
         """The network, from the settings and `self.sessions` alone. Keep estimates from data in its buffers."""
 
-    def initialise(self, model: Any, data: Sequence[SessionData]) -> None:  # noqa: B027
+    def initialise(self, model: Any, data: Sequence[SessionData]) -> None:
         """Start a new model from the training data. This isn't called when weights are loaded."""
 
     @abstractmethod

@@ -1,0 +1,46 @@
+"""What the ranks of one trial tell each other. Every rank makes the same calls in the same order."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class Collective:
+    """A single worker, for which every exchange is free."""
+
+    rank = 0
+    ranks = 1
+
+    def add(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum over the ranks, in place."""
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def any(self, *flags: bool) -> tuple[bool, ...]:
+        return flags
+
+
+class ProcessGroup(Collective):
+    """The ranks of torch's default process group."""
+
+    def __init__(self) -> None:
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        # Counts and flags travel between hosts, so that exchanging them never waits for a GPU.
+        self._hosts = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+    def add(self, tensor: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(tensor, group=self._hosts if tensor.device.type == "cpu" else None)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.ranks
+        dist.all_gather_object(values, value, group=self._hosts)
+        return values
+
+    def any(self, *flags: bool) -> tuple[bool, ...]:
+        return tuple(self.add(torch.tensor(flags, dtype=torch.int32)).bool().tolist())

@@ -1,0 +1,259 @@
+"""The one training loop. It knows nothing of Ray, of files, or of any one task."""
+
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.keys import keyed_seed
+from raytrain_neuro.data.plan import Planner, Step, share
+from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.training import modules
+from raytrain_neuro.training.callbacks import Callback
+from raytrain_neuro.training.collective import Collective
+from raytrain_neuro.training.exam import CPU, Exam, Scores
+from raytrain_neuro.training.objective import Objective
+from raytrain_neuro.training.precision import Precision
+from raytrain_neuro.training.rates import Rates
+from raytrain_neuro.training.step import Stepper
+from raytrain_neuro.training.stopping import Stopping
+from raytrain_neuro.training.task import Task
+from raytrain_neuro.training.transforms import Transforms
+
+Row = dict[str, float]
+# Looking for divergence makes a GPU finish its queue, so there it isn't done at every step.
+GPU_CHECK_EVERY = 25
+
+
+class DivergedError(ArithmeticError):
+    """A loss, gradient or score is no longer finite. Every rank raises this together."""
+
+
+def seed_everything(device: torch.device, *key: int | str) -> None:
+    seed = keyed_seed(*key)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+class Loop:
+    """Trains one configuration, an epoch at a time.
+
+    The global generators are seeded anew at each step, so the seed and the step are the whole random state.
+
+    Attributes:
+        history: A row for each epoch and each validation.
+        best_row: The row with the best monitored score, whose weights are `best_weights`.
+        scores: The latest validation, by session too.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        data: Sequence[SessionData],
+        *,
+        objective: str | None = None,
+        device: torch.device = CPU,
+        collective: Collective | None = None,
+        start_from: Callable[[Task, nn.Module], None] | None = None,
+    ) -> None:
+        self.task, self.config, self.device, self._data = task, task.config, device, data
+        self.collective = collective or Collective()
+        train = self.config.train
+        extents = [one.extent("train") for one in data]
+        self._planner = Planner(
+            extents, train.batch_size, train.seed, train.session_schedule, train.batches_per_step, train.drop_last
+        )
+        self._plan = (0, self._planner.epoch(0))
+        self.steps_per_epoch = len(self._plan[1])
+        self.total_steps = self.steps_per_epoch * train.epochs
+        if not self.total_steps:
+            raise InputError("No session has a training sample.")
+
+        self._precision = Precision(train.precision, device)
+        self.model, self._frozen_norms = self._build(start_from)
+        self._stepper = Stepper(task.phases(self.model), self._precision, train.clip_norm, self.collective)
+        self._optimisers = [phase.optimiser for phase in self._stepper.phases]
+        self._rates = Rates(self._optimisers, train, self.total_steps)
+        self._transforms = Transforms(train.transforms)
+        self._callbacks: list[Callback] = [plugin.build() for plugin in train.callbacks]
+        self._exam = Exam(task, data, "val", device=device, dtype=self._precision.dtype, collective=self.collective)
+        if self._exam.data:
+            self.objective = Objective.of(type(task), objective)
+            self.monitor = Objective.of(type(task), train.monitor or objective, key="train.monitor")
+        else:
+            self.objective = self.monitor = Objective("train/loss", "min")
+
+        self.step = 0
+        self.finished = False
+        self.history: list[Row] = []
+        self.best_row: Row | None = None
+        self.best_weights: modules.Weights = {}
+        self.scores = Scores({}, {})
+        self._stopping = Stopping()
+        self._stop_requested = False
+
+    def _build(self, start_from: Callable[[Task, nn.Module], None] | None) -> tuple[nn.Module, list[nn.Module]]:
+        train = self.config.train
+        seed_everything(self.device, train.seed, "model")
+        model = self.task.build_model().to(dtype=self._precision.dtype)
+        with torch.no_grad():
+            self.task.initialise(model, self._data)
+            if start_from:
+                start_from(self.task, model)
+        frozen = set(modules.shared_modules(self.task, model)) if train.freeze_shared else set()
+        for module in frozen:
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(False)
+        norms = [norm for norm in modules.running_norms(model) if train.freeze_running_statistics or norm in frozen]
+        return model.to(self.device), norms
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the latest step was in, counted from 1."""
+        return math.ceil(self.step / self.steps_per_epoch)
+
+    @property
+    def is_main(self) -> bool:
+        return self.collective.rank == 0
+
+    def request_stop(self) -> None:
+        """End the training at the next report, with a last validation."""
+        self._stop_requested = True
+
+    def run(self) -> "Loop":
+        while not self.finished:
+            self.advance()
+        return self
+
+    def advance(self, pause: Callable[[], bool] | None = None) -> Row | None:
+        """Train to the end of the epoch or the next validation, and return its row.
+
+        Returns None if `pause`, which is asked after each step, said so on any rank.
+        """
+        if self.config.train.validate_untrained and self._exam.data and not self.history:
+            return self._report(validate=True)
+        self.model.train()
+        for norm in self._frozen_norms:
+            norm.eval()
+        while True:
+            epoch, place = divmod(self.step, self.steps_per_epoch)
+            if self._plan[0] != epoch:
+                self._plan = (epoch, self._planner.epoch(epoch))
+            self._train(self._plan[1][place], epoch)
+            validate = self._validation_due()
+            report = validate or place + 1 == self.steps_per_epoch
+            pausing = bool(pause and pause())
+            check = report or pausing or self.device.type == "cpu" or self.step % GPU_CHECK_EVERY == 0
+            broken = self._stepper.tally.non_finite() if check else []
+            diverged, pausing, stopping = self.collective.any(bool(broken), pausing, self._stop_requested)
+            if diverged:
+                raise DivergedError(f"train/{(broken or ['loss'])[0]} was not finite at step {self.step}")
+            self._stop_requested = stopping
+            if report or stopping:
+                return self._report(validate=validate or stopping)
+            if pausing:
+                return None
+
+    def _train(self, step: Step, epoch: int) -> None:
+        train, collective = self.config.train, self.collective
+        seed_everything(self.device, train.seed, "step", self.step, collective.rank)
+        self._rates.apply(self.step, self._stopping.cuts)
+        batches = []
+        for piece in share(step, collective.rank, collective.ranks):
+            for part in piece.parts(train.micro_batch):
+                batch = Batch.gather(self._data[part.session], "train", part, self.device, self._precision.dtype)
+                batch.epoch, batch.step_rows = epoch, sum(map(len, step))
+                batches.append(self._transforms(batch))
+        self._stepper.step(batches, [self._data[index].session for index in sorted({p.session for p in step})])
+        self.step += 1
+        for callback in self._callbacks:
+            callback.on_step(self)
+
+    def _validation_due(self) -> bool:
+        train = self.config.train
+        interval = train.validate_every_steps or train.validate_every * self.steps_per_epoch
+        return self.step % interval == 0 or self.step == self.total_steps
+
+    def validate(self) -> Scores:
+        modules.average_running_statistics(self.model, self.collective)
+        self.model.eval()
+        seed_everything(self.device, "exam", self.config.exam.seed)
+        return self._exam.score(self.model)
+
+    def _report(self, *, validate: bool) -> Row:
+        row: Row = {"epoch": self.epoch, "step": self.step, "progress": self.step / self.total_steps}
+        row |= {f"train/{name}": mean for name, mean in self._stepper.tally.take_means(self.collective).items()}
+        if self.step:
+            row["train/lr"] = self._optimisers[-1].param_groups[0]["lr"]
+        if validate and self._exam.data:
+            self.scores = self.validate()
+            row |= {f"val/{name}": value for name, value in self.scores.overall.items()}
+            for name in (self.objective.name, self.monitor.name):
+                if name not in row:
+                    raise InputError(f"{name} can't be scored on this validation data, which gives {sorted(row)}.")
+            name = self.objective.score_name
+            row |= {f"val/{name}/{id_}": one[name] for id_, one in self.scores.by_session.items() if name in one}
+        for callback in self._callbacks:
+            callback.on_report(self, row)
+        self.history.append(row)
+        stop = self._judge(row) if self.monitor.name in row else False
+        stopping = validate and self.collective.any(self._stop_requested)[0]
+        self.finished = stop or stopping or self.step == self.total_steps
+        if self.finished and self.best_weights and self.config.train.restore_best:
+            self.model.load_state_dict(self.best_weights)
+        return row
+
+    def _judge(self, row: Row) -> bool:
+        """Keep the best weights, follow the stopping rules, and say whether to stop."""
+        for name in (self.objective.name, self.monitor.name):
+            if not math.isfinite(row[name]):
+                raise DivergedError(f"{name} was {row[name]} at step {self.step}")
+        merit = self.monitor.merit(row[self.monitor.name])
+        if self.best_row is None or merit > self.monitor.merit(self.best_row[self.monitor.name]):
+            weights = modules.copy_weights(self.model)
+            if modules.has_nan(weights):
+                raise DivergedError(f"a weight was NaN at step {self.step}")
+            self.best_row, self.best_weights = row, weights
+        verdict = self._stopping.observe(merit, self.epoch, self.config.train)
+        if verdict == "restore":
+            self.model.load_state_dict(self.best_weights)
+        return verdict == "stop"
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything needed to go on, with any number of workers. Every rank calls this."""
+        return {
+            "step": self.step,
+            "finished": self.finished,
+            "model": self.model.state_dict(),
+            "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
+            "scaler": self._precision.scaler.state_dict(),
+            "stopping": asdict(self._stopping),
+            "tally": self._stepper.tally.totals(self.collective),
+            "callbacks": [callback.state_dict() for callback in self._callbacks],
+            "history": self.history,
+            "best_row": self.best_row,
+            "best_weights": self.best_weights,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step, self.finished, self.history = state["step"], state["finished"], list(state["history"])
+        self.best_row, self.best_weights = state["best_row"], state["best_weights"]
+        self.model.load_state_dict(state["model"])
+        for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(saved)
+        if state["scaler"]:
+            self._precision.scaler.load_state_dict(state["scaler"])
+        self._stopping = Stopping(**state["stopping"])
+        self._stepper.tally.load(state["tally"] if self.is_main else {})
+        for callback, saved in zip(self._callbacks, state["callbacks"], strict=True):
+            callback.load_state_dict(saved)

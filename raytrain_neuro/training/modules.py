@@ -1,0 +1,44 @@
+"""What the loop does to a network as a whole: copying, freezing and averaging."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from raytrain_neuro.training.collective import Collective
+from raytrain_neuro.training.task import Task
+
+Weights = dict[str, torch.Tensor]
+
+
+def copy_weights(model: nn.Module) -> Weights:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+
+
+def has_nan(weights: Mapping[str, torch.Tensor]) -> bool:
+    return any(bool(tensor.isnan().any()) for tensor in weights.values())
+
+
+def running_norms(model: nn.Module) -> list[nn.Module]:
+    """The normalisation layers that keep running statistics."""
+    return [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+
+
+def shared_modules(task: Task, model: nn.Module) -> list[nn.Module]:
+    """Every module that is in no session's own part."""
+    own = {
+        inner for session in task.sessions for part in task.session_modules(model, session) for inner in part.modules()
+    }
+    return [module for module in model.modules() if module not in own]
+
+
+def average_running_statistics(model: nn.Module, collective: Collective) -> None:
+    """Give every rank the same statistics, weighted by passes, since a rank may never have used a layer."""
+    if collective.ranks == 1:
+        return
+    for norm in running_norms(model):
+        passes = norm.get_buffer("num_batches_tracked").double().reshape(1) + 1e-9
+        mean, variance = norm.get_buffer("running_mean"), norm.get_buffer("running_var")
+        summed = collective.add(torch.cat([mean * passes, variance * passes, passes]))
+        for buffer, average in zip((mean, variance), (summed[:-1] / summed[-1]).chunk(2), strict=True):
+            buffer.copy_(average)

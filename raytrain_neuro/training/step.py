@@ -1,0 +1,74 @@
+"""One optimiser step: each phase's summed loss, divided by the count of the whole step."""
+
+from collections.abc import Sequence
+
+import torch
+
+from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.session import Session
+from raytrain_neuro.training.collective import Collective
+from raytrain_neuro.training.gradients import UsedParameters
+from raytrain_neuro.training.precision import Precision
+from raytrain_neuro.training.tally import Tally
+from raytrain_neuro.training.task import Phase
+
+
+class Stepper:
+    def __init__(
+        self, phases: Sequence[Phase], precision: Precision, clip_norm: float | None, collective: Collective
+    ) -> None:
+        self.phases = phases
+        self.tally = Tally()
+        self._used = [UsedParameters(phase.optimiser) for phase in phases]
+        self._norm_names = tuple("grad_norm" if len(phases) == 1 else f"grad_norm_{phase.name}" for phase in phases)
+        self._precision = precision
+        self._clip_norm = clip_norm
+        self._collective = collective
+
+    def step(self, batches: Sequence[Batch], sessions: Sequence[Session]) -> None:
+        """Train on this rank's `batches` of a step whose pieces come from `sessions`."""
+        stepped = False
+        for phase, used, norm_name in zip(self.phases, self._used, self._norm_names, strict=True):
+            count = used.reduce(sum(self._backward(phase, batch) for batch in batches), self._collective)
+            if count > 0 and (gradients := used.gradients()):
+                torch._foreach_mul_(gradients, 1 / count)
+                self._penalise(phase, sessions)
+                self._update(phase, used, norm_name)
+                stepped = True
+            # One phase's loss may have reached another's parameters.
+            for other in self._used:
+                other.clear()
+        if stepped:
+            self._precision.scaler.update()
+
+    def _backward(self, phase: Phase, batch: Batch) -> float:
+        with self._precision.autocast():
+            loss = phase.loss(batch)
+        count = float(loss.count)
+        if count > 0:
+            if loss.sum.requires_grad:
+                self._precision.scaler.scale(loss.sum).backward()
+            for name, (total, terms) in {phase.name: (loss.sum, count), **loss.parts}.items():
+                self.tally.add(name, total, float(terms))
+        return count
+
+    def _penalise(self, phase: Phase, sessions: Sequence[Session]) -> None:
+        # Every rank adds the same penalty after the reduction, so it counts once.
+        terms = phase.penalty(sessions) if phase.penalty else {}
+        for name, term in terms.items():
+            self.tally.add(name, term, 1)
+        if live := [term for term in terms.values() if term.requires_grad]:
+            self._precision.scaler.scale(torch.stack(live).sum()).backward()
+
+    def _update(self, phase: Phase, used: UsedParameters, norm_name: str) -> None:
+        scaler = self._precision.scaler
+        with used.only():
+            scaler.unscale_(phase.optimiser)
+            gradients = used.gradients()
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            if self._clip_norm is not None:
+                torch._foreach_mul_(gradients, (self._clip_norm / (norm + 1e-6)).clamp(max=1))
+            scaler.step(phase.optimiser)
+        # An overflow under fp16 is the scaler finding its scale, and it has skipped the step.
+        if not scaler.is_enabled() or norm.isfinite():
+            self.tally.add(norm_name, norm, 1)
