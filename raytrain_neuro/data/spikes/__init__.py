@@ -1,0 +1,1 @@
+"""Spike recordings, from files to binned and split rows."""

@@ -1,0 +1,63 @@
+"""Sets of time, as (intervals, 2) arrays of start and end in seconds. An interval holds its start but not its end."""
+
+import numpy as np
+
+NONE = np.zeros((0, 2))
+
+
+def tolerance(times: np.ndarray | float) -> float:
+    """Times closer than this are the same time: a nanosecond, or more where float64 can't resolve that."""
+    sizes = np.abs(np.asarray(times, np.float64))
+    return max(1e-9, 4 * float(np.spacing(np.max(sizes, initial=0.0, where=np.isfinite(sizes)))))
+
+
+def whole_bins(intervals: np.ndarray, bin_size: float) -> np.ndarray:
+    """The bins that fit in each interval. Plain truncation would put 28 bins of 0.02 s in 0.58 s."""
+    return np.floor((intervals[:, 1] - intervals[:, 0] + tolerance(intervals)) / bin_size).astype(np.int64)
+
+
+def duration(intervals: np.ndarray) -> float:
+    return float(np.sum(intervals[:, 1] - intervals[:, 0]))
+
+
+def merge(intervals: np.ndarray) -> np.ndarray:
+    """The same time as sorted intervals that don't touch. Empty and NaN intervals are left out."""
+    intervals = intervals[intervals[:, 1] > intervals[:, 0]]
+    if not len(intervals):
+        return NONE
+    starts, ends = intervals[np.argsort(intervals[:, 0], kind="stable")].T
+    reach = np.maximum.accumulate(ends)
+    apart = starts[1:] > reach[:-1] + tolerance(starts)
+    return np.column_stack([starts[np.r_[True, apart]], reach[np.r_[apart, True]]])
+
+
+def clip(intervals: np.ndarray, within: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pieces of `intervals` that lie in the merged set `within`, and the interval that each piece came from."""
+    first = np.searchsorted(within[:, 1], intervals[:, 0], side="right")
+    counts = np.maximum(0, np.searchsorted(within[:, 0], intervals[:, 1], side="left") - first)
+    origins, places = repeat(counts)
+    covers = within[first[origins] + places]
+    pieces = np.column_stack(
+        [np.maximum(intervals[origins, 0], covers[:, 0]), np.minimum(intervals[origins, 1], covers[:, 1])]
+    )
+    real = pieces[:, 1] - pieces[:, 0] > tolerance(pieces)
+    return pieces[real], origins[real]
+
+
+def intersect(intervals: np.ndarray, within: np.ndarray) -> np.ndarray:
+    return clip(intervals, within)[0]
+
+
+def subtract(intervals: np.ndarray, removed: np.ndarray) -> np.ndarray:
+    return intersect(intervals, np.r_[-np.inf, merge(removed).reshape(-1), np.inf].reshape(-1, 2))
+
+
+def runs(flags: np.ndarray) -> np.ndarray:
+    """The (start, end) indices of each run of True."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+
+
+def repeat(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For items that each have `counts` parts: every part's item, and its place in that item."""
+    items = np.repeat(np.arange(len(counts)), counts)
+    return items, np.arange(len(items)) - np.repeat(np.cumsum(counts) - counts, counts)

@@ -1,0 +1,84 @@
+"""Which of a session's units are kept, and the time in which all of those were observed."""
+
+from collections import Counter
+
+import numpy as np
+
+from raytrain_neuro.data.spikes import intervals
+from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.errors import InputError
+
+NO_REGION = {"", "none", "nan", "na", "n/a", "null", "unknown", "unspecified", "undefined"}
+
+
+def unique_ids(unit_ids: list[str], notes: list[str]) -> list[str]:
+    """The ids, with a repeated "7" going on as "7#2", "7#3"."""
+    taken, seen = set(unit_ids), Counter[str]()
+    unique = []
+    for unit in unit_ids:
+        seen[unit] += 1
+        while seen[unit] > 1 and f"{unit}#{seen[unit]}" in taken:
+            seen[unit] += 1
+        unique.append(unit if seen[unit] == 1 else f"{unit}#{seen[unit]}")
+    if renamed := [new for new, old in zip(unique, unit_ids, strict=True) if new != old]:
+        notes.append(f"Repeated unit ids stay separate units, named like {renamed[0]} ({len(renamed)} in all).")
+    return unique
+
+
+def region_names(recording: Recording) -> list[str]:
+    """Each unit's region, or "" where the file has none or a placeholder such as "unknown"."""
+    return ["" if name.lower() in NO_REGION else name for name in recording.regions or [""] * len(recording.unit_ids)]
+
+
+def by_quality(recording: Recording, wanted: list[str] | None, notes: list[str]) -> np.ndarray:
+    """Indices of the units with a wanted label. By default, those that aren't labelled noise."""
+    found = np.array([label.lower() for label in recording.quality], str)
+    if not any(recording.quality):
+        if wanted:
+            notes.append("data.quality doesn't apply, because the units have no quality labels.")
+        return np.arange(len(recording.unit_ids))
+    kept = np.isin(found, [label.lower() for label in wanted]) if wanted else found != "noise"
+    if not kept.any():
+        known = ", ".join(sorted(set(found) - {""})[:20])
+        raise InputError(f"no unit has a wanted quality label. Set data.quality to some of: {known}.")
+    if not kept.all():
+        dropped = ", ".join(sorted({label or "unlabelled" for label in found[~kept]})[:20])
+        notes.append(f"data.quality leaves out {np.sum(~kept)} of {len(kept)} units ({dropped}).")
+    return np.flatnonzero(kept)
+
+
+def by_observation(recording: Recording, units: np.ndarray, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The units and their common observed time.
+
+    A row has no place for a unit that wasn't observed, so either the unit or the time must go. Units are added from
+    the longest observed down, and the set that keeps the most unit-seconds wins.
+    """
+    own = {unit: recording.unit_observed[unit] for unit in units.tolist() if unit in recording.unit_observed}
+    if not own:
+        return units, recording.observed
+    order = sorted(own, key=lambda unit: -intervals.duration(own[unit]))
+    always = len(units) - len(own)
+    common = observed = recording.observed
+    best, added = always * intervals.duration(common), 0
+    for count, unit in enumerate(order, 1):
+        common = intervals.intersect(common, own[unit])
+        if (kept := (always + count) * intervals.duration(common)) >= best:
+            best, added, observed = kept, count, common
+    if added < len(order):
+        notes.append(f"{len(order) - added} of {len(units)} units are left out: they were observed for too little of it.")
+    if (lost := intervals.duration(recording.observed) - intervals.duration(observed)) > 1e-6:
+        notes.append(f"{lost:.4g} s are left out, because only some of the units were observed then.")
+    return np.setdiff1d(units, order[added:]), observed
+
+
+def by_rate(units: np.ndarray, rates: np.ndarray, min_rate: float, notes: list[str]) -> np.ndarray:
+    """Those of `units` that fire at `min_rate` or more. `rates` has every unit of the file, in Hz."""
+    kept = units[rates[units] >= min_rate * (1 - 1e-9)]
+    if not len(kept):
+        raise InputError(
+            f"no unit fires at {min_rate:g} Hz in the training split; the busiest has {rates[units].max():.3g} Hz. "
+            "Lower data.min_rate."
+        )
+    if len(kept) < len(units):
+        notes.append(f"data.min_rate leaves out {len(units) - len(kept)} of {len(units)} units.")
+    return kept
