@@ -20,6 +20,7 @@ class SessionWriter:
         notes: Sentences for the user, about anything left out or assumed.
         window: Bins in a window. Set it if any column is timed.
         whole: True when the rows are only to be predicted, so a reader can skip splitting and leave no gaps.
+        folder: Where the blocks go. A reader may keep temporary files here.
     """
 
     def __init__(self, folder: Path, *, whole: bool = False, block_bytes: int = BLOCK_BYTES) -> None:
@@ -27,7 +28,7 @@ class SessionWriter:
         self.notes: list[str] = []
         self.window: int | None = None
         self.whole = whole
-        self._folder = folder
+        self.folder = folder
         self._block_bytes = block_bytes
         self._columns: dict[str, Column] = {}
         self._pending: dict[Split, list[pa.Table]] = {split: [] for split in SPLITS}
@@ -79,7 +80,7 @@ class SessionWriter:
         if self._pending[split]:
             table = pa.concat_tables(self._pending[split])
             block = Block(file=f"{split}-{len(self._blocks[split]):05}.arrow", rows=len(table), bytes=table.nbytes)
-            blocks.write_block(self._folder / block.file, table)
+            blocks.write_block(self.folder / block.file, table)
             self._blocks[split].append(block)
             self._pending[split], self._pending_bytes[split] = [], 0
 

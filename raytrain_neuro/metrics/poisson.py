@@ -7,6 +7,12 @@ import torch
 from raytrain_neuro.metrics.sums import SumMetric
 
 
+def stirling(counts: torch.Tensor) -> torch.Tensor:
+    """The sum of Stirling's approximation to ln y!, over the counts above 1."""
+    log = counts.clamp_min(1).log_()
+    return torch.dot((log * (counts + 0.5)).sub_(counts).add_(0.5 * math.log(2 * math.pi)).reshape(-1), log.sign_().reshape(-1))
+
+
 class PoissonMetric(SumMetric):
     """Per-unit sums over scored entries, for log-rates z and counts y, and the scores that follow from them."""
 
@@ -27,14 +33,12 @@ class PoissonMetric(SumMetric):
         z = log_rates.detach().reshape(-1, log_rates.shape[-1]).double()
         y = counts.reshape(z.shape).double()
         where = slice(None) if units is None else units
-        log_y = y.masked_fill(y == 0, 1).log_()
-        saturated = y * log_y
         self.entries[where] += len(z)
         self.spikes[where] += y.sum(0)
         self.rates[where] += z.exp().sum(0)
         self.products[where] += (y * z).sum(0)
-        self.saturated[where] += saturated.sum(0)
-        self.stirling += (saturated - y + 0.5 * (log_y + math.log(2 * math.pi))).mul_(y > 1).sum()
+        self.saturated[where] += (y * y.masked_fill(y == 0, 1).log_()).sum(0)
+        self.stirling += stirling(y)
 
     def bits_per_spike(self) -> torch.Tensor:
         """Against each unit's mean over the scored entries. Units with no spike there are left out."""
@@ -50,18 +54,23 @@ class PoissonMetric(SumMetric):
 
     def d2(self) -> torch.Tensor:
         """The mean over units of the share of deviance explained. Units whose count never varies are left out."""
-        null = self.saturated - torch.xlogy(self.spikes, self.spikes / self.entries.clamp_min(1))
         model = self.rates - self.products - self.spikes + self.saturated
-        varied = null > 1e-9
-        return (1 - model[varied] / null[varied]).mean()
+        return (1 - model / self._null_deviance())[self.varied()].mean()
+
+    def _null_deviance(self) -> torch.Tensor:
+        return self.saturated - torch.xlogy(self.spikes, self.spikes / self.entries.clamp_min(1))
+
+    def varied(self) -> torch.Tensor:
+        """Which units `d2` covers."""
+        return self._null_deviance() > 1e-9
 
     def loss(self) -> torch.Tensor:
         """The mean negative log-likelihood of an entry, with Stirling's term."""
         return ((self.rates - self.products).sum() + self.stirling) / self.entries.sum()
 
-    def silent_units(self) -> int:
-        """How many scored units `bits_per_spike` left out."""
-        return int(((self.entries > 0) & (self.spikes == 0)).sum())
+    def silent(self) -> torch.Tensor:
+        """Which scored units `bits_per_spike` leaves out."""
+        return (self.entries > 0) & (self.spikes == 0)
 
 
 class BitsPerSpike(PoissonMetric):

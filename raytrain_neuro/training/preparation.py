@@ -32,9 +32,12 @@ def prepare(task: type[Task], config: TaskConfig, source: Source, cache: Path, *
     try:
         writer = SessionWriter(scratch, whole=whole)
         task.read(source, config, writer)
-        atomic.write_text(scratch / MANIFEST, writer.close(source.id, digest).model_dump_json())
+        manifest = writer.close(source.id, digest)
+        (scratch / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
         data = Store([scratch], capacity=64 << 20)[0]
         estimates = task.statistics(data, config) if data.session.rows["train"] and not whole else {}
+        manifest.session = data.session
+        atomic.write_text(scratch / MANIFEST, manifest.model_dump_json())
         arrays = {name: np.ascontiguousarray(array) for name, array in estimates.items()}
         atomic.write_bytes(scratch / STATISTICS, safetensors.numpy.save(arrays))
         if not is_whole(folder):

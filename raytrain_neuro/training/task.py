@@ -81,7 +81,10 @@ class Task(ABC, Generic[ConfigT]):
 
     @classmethod
     def statistics(cls, data: SessionData, config: ConfigT) -> dict[str, np.ndarray]:
-        """Estimates from the training split, made once beside `read`, for `initialise`."""
+        """Estimates from the training split, made once beside `read`, for `initialise`.
+
+        Small ones that the exam needs can be added to `data.session.info` here.
+        """
         return {}
 
     @classmethod

@@ -63,7 +63,7 @@ def design_session(
 
 def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter) -> None:
     """Write rows with `counts` (bins, units) and `start` (seconds), and for the simulator `true_rates`."""
-    design = design_session(source, config, whole=writer.whole, scratch=writer._folder)
+    design = design_session(source, config, whole=writer.whole, scratch=writer.folder)
     recording, rows = design.recording, design.layout.rows
     writer.window = design.layout.window
     writer.notes += design.notes
@@ -77,7 +77,7 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
 
     def column(activity: Activity) -> Iterator[np.ndarray]:
         with reading(source):
-            for row in activity.rows(rows.starts, rows.bins, config.bin_size, writer._folder):
+            for row in activity.rows(rows.starts, rows.bins, config.bin_size, writer.folder):
                 yield row if len(design.units) == row.shape[1] else row.take(design.units, axis=1)
 
     columns: dict[str, Iterator[np.ndarray]] = {"counts": map(narrow, column(recording.activity))}
