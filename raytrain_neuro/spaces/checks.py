@@ -1,0 +1,31 @@
+"""Refuses, before anything starts, a space whose trials would fail or couldn't be compared."""
+
+import itertools
+
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.spaces.own_code import references
+from raytrain_neuro.spaces.space import Space
+from raytrain_neuro.training.objective import Objective
+from raytrain_neuro.training.plugins import import_named
+
+
+def check_space(space: Space) -> None:
+    extremes = {key: dimension.extremes() for key, dimension in space.searched.items()}
+    for key in extremes:
+        if key.startswith(("data.", "exam.")):
+            raise InputError(
+                f"{key} can't be searched: it changes the validation exam, so the trials' scores couldn't be "
+                "compared. Give it one value, and compare values in separate runs."
+            )
+    # Pairs catch settings that constrain each other, such as a width and a number of heads.
+    for size in (1, 2):
+        for chosen in itertools.combinations(extremes, size):
+            for values in itertools.islice(itertools.product(*(extremes[key] for key in chosen)), 200):
+                space.config(dict(zip(chosen, values, strict=True)))
+    task = space.task_class
+    Objective.of(task, space.search.objective)
+    for monitor in extremes.get("train.monitor", [space.values["train.monitor"]]):
+        Objective.of(task, monitor, key="train.monitor")
+    for reference in references(space):
+        import_named(reference)
+    task.check_search(extremes, space.config())

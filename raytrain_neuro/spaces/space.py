@@ -1,0 +1,84 @@
+"""A checked search space: a task, its fixed settings and its searched ones."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from raytrain_neuro.section import Section
+from raytrain_neuro.spaces.dimension import Dimension
+from raytrain_neuro.spaces.keys import validated
+from raytrain_neuro.tasks.registry import task_class
+from raytrain_neuro.training.config import TaskConfig
+from raytrain_neuro.training.objective import Objective
+from raytrain_neuro.training.task import Task
+
+
+class SearchConfig(Section):
+    """The search's own settings. docs/spaces.md explains each."""
+
+    objective: str | None = None
+    trials: PositiveInt = 20
+    time_budget: PositiveFloat | None = None
+    random_trials: PositiveInt = 6
+    prune: bool = True
+    first_rung: float = Field(0.1, gt=0, lt=1)
+    reduction_factor: float = Field(3.0, gt=1)
+    baselines: bool = True
+
+
+@dataclass(frozen=True)
+class Space:
+    """`values` has every setting of the task by dotted key, the searched ones at their defaults."""
+
+    name: str
+    task: str
+    values: Mapping[str, Any]
+    searched: Mapping[str, Dimension]
+    search: SearchConfig
+
+    @property
+    def task_class(self) -> type[Task]:
+        return task_class(self.task)
+
+    @property
+    def objective(self) -> Objective:
+        return Objective.of(self.task_class, self.search.objective)
+
+    def defaults(self) -> dict[str, Any]:
+        """The first trial's values for the searched keys."""
+        return {key: self.values[key] for key in self.searched}
+
+    def config(self, params: Mapping[str, Any] | None = None) -> TaskConfig:
+        return validated(self.task_class.Config, {**self.values, **(params or {})})
+
+    def pinned(self, params: Mapping[str, Any] | None = None) -> "Space":
+        """One configuration, with nothing left to search."""
+        return replace(self, values={**self.values, **(params or {})}, searched={})
+
+    def first_rung(self) -> float:
+        """The share of its planned steps before which no trial is pruned: past any trial's warm-up and burn-in."""
+
+        def reach(key: str) -> list[Any]:
+            return self.searched[key].extremes() if key in self.searched else [self.values[key]]
+
+        warmup = max(reach("train.warmup")) if "onecycle" in reach("train.lr_schedule") else 0.0
+        burn_in = max(reach("train.burn_in")) / min(reach("train.epochs"))
+        return max(self.search.first_rung, warmup + 1e-9, burn_in + 1e-9)
+
+    def to_json(self) -> dict[str, Any]:
+        searched = {key: dimension.model_dump(exclude_defaults=True) for key, dimension in self.searched.items()}
+        return {
+            "name": self.name,
+            "task": self.task,
+            "values": dict(self.values),
+            "searched": searched,
+            "search": self.search.model_dump(),
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Space":
+        """This imports no task, so it is safe on a run folder from anywhere."""
+        searched = {key: Dimension(**dimension) for key, dimension in stored["searched"].items()}
+        return cls(stored["name"], stored["task"], stored["values"], searched, SearchConfig(**stored["search"]))
