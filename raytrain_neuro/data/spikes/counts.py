@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from raytrain_neuro.data.spikes import intervals, limits
+from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.slabs import cut_rows, narrow
 from raytrain_neuro.errors import InputError
@@ -24,7 +25,6 @@ class BinnedCounts:
     slabs: Slabs
     file_bin_size: float
     unit_spikes: np.ndarray
-    seconds: float
 
     def rows(
         self, starts: np.ndarray, bins: np.ndarray, bin_size: float, scratch: Path | None = None
@@ -43,8 +43,11 @@ def check_layout(shape: tuple[int, ...], dtype: np.dtype) -> None:
     limits.check_size(math.prod(shape[:-1]), shape[-1])
 
 
-def fitted_bin_size(file_bin_size: float, bin_size: float) -> float:
+def fitted_bin_size(stated: float | None, config: SpikeDataConfig) -> float:
     """The file's bin size without its rounding error, so that a whole number of its bins make one of ours."""
+    file_bin_size, bin_size = config.file_bin_size if stated is None else stated, config.bin_size
+    if file_bin_size is None:
+        raise InputError("doesn't say how long its bins are. Set data.file_bin_size, in seconds (such as 0.005).")
     if not 0 < file_bin_size < math.inf:
         raise InputError(f"its bin_size is {file_bin_size:g}. Save it as a positive number of seconds.")
     factor = round(bin_size / file_bin_size, 0)
@@ -76,7 +79,7 @@ def binned_recording(slabs: Slabs, shape: tuple[int, ...], file_bin_size: float)
 
     edges = np.arange(shape[0] + 1) * shape[1] * file_bin_size if len(shape) == 3 else None
     return Recording(
-        activity=BinnedCounts(lambda: map(_whole_counts, slabs()), file_bin_size, unit_spikes, bins * file_bin_size),
+        activity=BinnedCounts(lambda: map(_whole_counts, slabs()), file_bin_size, unit_spikes),
         unit_ids=[str(unit) for unit in range(shape[-1])],
         observed=observed_outside(blank),
         unit_observed={unit: observed_outside(gaps) for unit, gaps in unit_blank.items()},

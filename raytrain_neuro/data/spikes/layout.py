@@ -145,9 +145,7 @@ def _hold_out(
     """Take the splits that the file lacks from its training part."""
     train, held = rows[rows.splits == TRAIN], rows[rows.splits != TRAIN]
     if not len(train):
-        raise InputError(
-            f"its own training split has no stretch of {window * config.bin_size:g} s. Lower data.window."
-        )
+        raise InputError(f"its own training split has no stretch of {window * config.bin_size:g} s. Lower data.window.")
     fractions: dict[Split, float] = {"val": config.val_fraction, "test": config.test_fraction}
     scale = rows.bins.sum() / train.bins.sum()
     shares = {

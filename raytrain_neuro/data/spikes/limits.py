@@ -3,6 +3,7 @@
 from raytrain_neuro.errors import InputError
 
 MAX_SECONDS = 30 * 86_400
+MAX_TIME = 1e10  # Seconds since 1970 fit.
 MAX_UNITS = 100_000
 MAX_INTERVALS = 5_000_000
 MAX_BINS = 10**9

@@ -1,5 +1,6 @@
 """What every spike reader returns: one session as its file describes it, before any filter."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +17,6 @@ class Activity(Protocol):
     @property
     def unit_spikes(self) -> np.ndarray:
         """(units,) spikes of each unit in the whole file."""
-
-    @property
-    def seconds(self) -> float:
-        """The length of the recording."""
 
     def rows(
         self, starts: np.ndarray, bins: np.ndarray, bin_size: float, scratch: Path | None = None
@@ -64,3 +61,10 @@ def _label(value: object) -> str:
     if value is None or (isinstance(value, float) and value != value):
         return ""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def cell_label(cell: str) -> str:
+    """An id from a table, where a spreadsheet or numpy may have written 7 as 7.0, 7,00 or 7.0e+00."""
+    if re.fullmatch(r"-?\d+[.,](\d*[eE]\+?\d\d?|0{1,2}|0{4,})", cell):
+        return _label(float(cell.replace(",", ".")))
+    return cell

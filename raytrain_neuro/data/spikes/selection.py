@@ -65,7 +65,9 @@ def by_observation(recording: Recording, units: np.ndarray, notes: list[str]) ->
         if (kept := (always + count) * intervals.duration(common)) >= best:
             best, added, observed = kept, count, common
     if added < len(order):
-        notes.append(f"{len(order) - added} of {len(units)} units are left out: they were observed for too little of it.")
+        notes.append(
+            f"{len(order) - added} of {len(units)} units are left out: they were observed for too little of it."
+        )
     if (lost := intervals.duration(recording.observed) - intervals.duration(observed)) > 1e-6:
         notes.append(f"{lost:.4g} s are left out, because only some of the units were observed then.")
     return np.setdiff1d(units, order[added:]), observed

@@ -44,7 +44,7 @@ def read(source: Source, config: SpikeDataConfig) -> Recording:
 
     recording = binned_recording(lambda: [counts], (trials, bins, units), config.bin_size)
     recording.regions = [REGIONS[region] for region in regions]
-    recording.true_rates = BinnedCounts(lambda: [expected], config.bin_size, expected.sum(axis=0), trials * seconds)
+    recording.true_rates = BinnedCounts(lambda: [expected], config.bin_size, expected.sum(axis=0))
     recording.notes.append("This session is simulated, not recorded.")
     return recording
 

@@ -1,15 +1,48 @@
-"""Names the source in every error that reading it raises."""
+"""How spike sources are named: as sessions, and in the errors that reading them raises."""
 
 import errno
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
+from raytrain_neuro.data.source import Source
 from raytrain_neuro.errors import InputError
 
 # What the readers' libraries raise for a damaged file.
 DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error)
+# Folder names that every session of a lab may share: a sorter's, a probe's, a number or a date.
+COMMON_FOLDER = re.compile(
+    r"((py|ibl)?(kilosort|ks|phy|sorter|sorting|sorted|spikes?|alf|out(put)?|results?|imec|probe[a-f]?)|[\d#._ -])+",
+    re.IGNORECASE,
+)
+
+
+class NotSpikesError(InputError):
+    """A file that is sound, but holds something else."""
+
+
+@dataclass(frozen=True)
+class FolderSource(Source):
+    """A session that is a folder of files. `options["names"]` says what each of them is."""
+
+    folder: Path = Path()
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+
+def folder_id(folder: Path) -> str:
+    """The folder's name, led by its parents' where it says little: mouse/2024-05-01/001/alf is mouse_2024-05-01_001."""
+    names: list[str] = []
+    for name in reversed(folder.parts[1:][-6:]):
+        names.insert(0, name)
+        if not COMMON_FOLDER.fullmatch(name[:40]):
+            break
+    return "_".join(name for name in names if name != "alf") or "session"
 
 
 @contextmanager
@@ -20,7 +53,7 @@ def reading(name: object) -> Iterator[None]:
     except InputError as error:
         if str(error).startswith(str(name)):
             raise
-        raise InputError(f"{name}: {error}") from error
+        raise type(error)(f"{name}: {error}") from error
     except PermissionError as error:
         raise InputError(f"{name}: can't be read ({error}). Check its permissions.") from error
     except DAMAGE as error:

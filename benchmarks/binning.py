@@ -1,0 +1,97 @@
+"""Time and peak memory of binning 1,000 units at 10 Hz, for one hour and for ten.
+
+    python benchmarks/binning.py [--format phy|nwb]
+
+Each length is written to a temporary folder (ten hours need 8 GB of disk) and prepared in a process of its own, from
+finding the file to the last Arrow block. Targets: one hour in 10 s; ten hours in 12 times that, and twice the memory.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from raytrain_neuro.data.spikes.config import SpikeDataConfig
+from raytrain_neuro.data.spikes.discovery import find_sources
+from raytrain_neuro.data.spikes.sessions import write_session
+from raytrain_neuro.data.writer import SessionWriter
+
+UNITS, RATE, SAMPLE_RATE = 1000, 10, 30_000
+
+
+def write_phy(folder: Path, seconds: int) -> Path:
+    """Spikes in time order."""
+    random, a_minute = np.random.default_rng(0), 60 * UNITS * RATE
+    folder.mkdir()
+    (folder / "params.py").write_text(f"sample_rate = {SAMPLE_RATE}\n")
+    with (folder / "spike_times.npy").open("wb") as times, (folder / "spike_clusters.npy").open("wb") as clusters:
+        for file, kind in ((times, "<i8"), (clusters, "<i4")):
+            header = {"descr": kind, "fortran_order": False, "shape": (seconds // 60 * a_minute,)}
+            np.lib.format.write_array_header_1_0(file, header)
+        for start in range(0, seconds * SAMPLE_RATE, 60 * SAMPLE_RATE):
+            times.write(np.sort(random.integers(start, start + 60 * SAMPLE_RATE, a_minute)).data)
+            clusters.write(random.integers(0, UNITS, a_minute, np.int32).data)
+    return folder
+
+
+def write_nwb(path: Path, seconds: int) -> Path:
+    """Spikes in unit order. Only the units table is written, since nothing else is read."""
+    random, a_unit = np.random.default_rng(0), seconds * RATE
+    with h5py.File(path.with_suffix(".nwb"), "w") as file:
+        file["units/id"] = np.arange(UNITS)
+        file["units/spike_times_index"] = np.arange(1, UNITS + 1) * a_unit
+        times = file.create_dataset("units/spike_times", (UNITS * a_unit,), np.float64)
+        for unit in range(UNITS):
+            times[unit * a_unit : (unit + 1) * a_unit] = np.sort(random.uniform(0, seconds, a_unit))
+    return path.with_suffix(".nwb")
+
+
+def peak_megabytes() -> float:
+    """Linux's ru_maxrss also counts the parent process, so its own figure is read where there is one."""
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def prepare(path: Path) -> dict[str, float]:
+    config, start = SpikeDataConfig(), time.process_time()
+    (source,) = find_sources([path], config)
+    digest, hashed = source.digest(), time.process_time()
+    writer = SessionWriter(path.parent)
+    write_session(source, config, writer)
+    writer.close(source.id, digest)
+    return {"seconds": time.process_time() - start, "hashing": hashed - start, "megabytes": peak_megabytes()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--format", choices=("phy", "nwb"), default="phy")
+    parser.add_argument("--prepare", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.prepare:
+        print(json.dumps(prepare(arguments.prepare)))
+        return
+    results = {}
+    for hours in (1, 10):
+        with tempfile.TemporaryDirectory() as folder:
+            path = {"phy": write_phy, "nwb": write_nwb}[arguments.format](Path(folder) / "session", hours * 3600)
+            result = results[hours] = json.loads(subprocess.check_output([sys.executable, __file__, "--prepare", path]))
+        print(
+            f"{hours:2} h: {result['seconds']:.1f} s of CPU ({result['hashing']:.1f} s of it hashing for the cache), "
+            f"peak memory {result['megabytes']:.0f} MB"
+        )
+    slower, larger = (results[10][key] / results[1][key] for key in ("seconds", "megabytes"))
+    met = results[1]["seconds"] <= 10 and slower <= 12 and larger <= 2
+    print(f"Ten hours take {slower:.1f} times as long, in {larger:.2f} times the memory: {'met' if met else 'MISSED'}")
+    sys.exit(0 if met else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""The Neural Latents Benchmark's HDF5 tensors: (trials, bins, units) counts of held-in and held-out units."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from raytrain_neuro.data.readers import hdf5
+from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.spikes import counts, intervals
+from raytrain_neuro.data.spikes.config import SpikeDataConfig
+from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.slabs import SLAB_COUNTS
+from raytrain_neuro.errors import InputError
+
+
+def groups(file: h5py.File) -> list[str]:
+    """Where the tensors are: "." for the top, or a group for each of several data sets."""
+    items = {".": file} | {name: item for name, item in file.items() if isinstance(item, h5py.Group)}
+    return [name for name, group in items.items() if "train_spikes_heldin" in group or "eval_spikes_heldin" in group]
+
+
+def find(path: Path, config: SpikeDataConfig) -> list[Source]:
+    with hdf5.open_file(path) as file:
+        names = groups(file)
+        for name in names:
+            _shape(_tensors(file[name]))
+    counts.fitted_bin_size(None, config)
+    ids = [path.stem if name == "." or len(names) == 1 else f"{path.stem}_{name}" for name in names]
+    options = [{"format": "neural_latents", "group": name} for name in names]
+    return [Source(session, (path,), option) for session, option in zip(ids, options, strict=True)]
+
+
+def read(source: Source, config: SpikeDataConfig) -> Recording:
+    def slabs() -> Iterator[np.ndarray]:
+        with hdf5.open_file(source.files[0]) as file:
+            step = max(1, SLAB_COUNTS // math.prod(shape[1:]))
+            for tensors in _tensors(file[source.options["group"]]).values():
+                for start in range(0, len(tensors[0]), step):
+                    slab = np.concatenate([tensor[start : start + step] for tensor in tensors], axis=-1)
+                    if missing := shape[2] - slab.shape[2]:
+                        slab = np.concatenate([slab, np.full((*slab.shape[:2], missing), np.nan)], axis=-1)
+                    yield slab.reshape(-1, shape[2])
+
+    with hdf5.open_file(source.files[0]) as file:
+        parts = _tensors(file[source.options["group"]])
+        shape, sizes = _shape(parts), [len(tensors[0]) for tensors in parts.values()]
+        complete = len({len(tensors) for tensors in parts.values()}) == 1
+    recording = counts.binned_recording(slabs, shape, counts.fitted_bin_size(None, config))
+    if len(sizes) == 2 and recording.trials is not None:
+        train, held = np.split(recording.trials, sizes[:1])
+        if complete:
+            recording.splits = {"train": train, "val": held}
+        else:
+            recording.observed = intervals.subtract(recording.observed, held)
+            recording.notes.append(f"The {len(held)} eval trials lack the held-out units, so they count as unobserved.")
+    return recording
+
+
+def _tensors(group: h5py.Group) -> dict[str, list[h5py.Dataset]]:
+    """The held-in tensor and any held-out one, of the "train" and "eval" trials."""
+    parts = {}
+    for part in ("train", "eval"):
+        names = [f"{part}_spikes_{units}" for units in ("heldin", "heldout")]
+        if names[0] in group and len(group[names[0]]):
+            parts[part] = [hdf5.dataset(group, name) for name in names if name in group and group[name].size]
+    return parts
+
+
+def _shape(parts: dict[str, list[h5py.Dataset]]) -> tuple[int, int, int]:
+    every = [tensor for tensors in parts.values() for tensor in tensors]
+    fits = bool(every) and all(parts.values()) and all(tensor.ndim == 3 for tensor in every)
+    if fits:
+        widths = [[tensor.shape[2] for tensor in tensors] for tensors in parts.values()]
+        fits = widths[-1] == widths[0][: len(widths[-1])] and all(
+            tensor.shape[:2] == (len(tensors[0]), every[0].shape[1]) for tensors in parts.values() for tensor in tensors
+        )
+    if not fits:
+        shapes = ", ".join(f"{tensor.name} {tensor.shape}" for tensor in every)
+        raise InputError(f"its tensors don't fit together as (trials, bins, units): {shapes}. Make them again.")
+    shape = (sum(len(tensors[0]) for tensors in parts.values()), every[0].shape[1], sum(widths[0]))
+    counts.check_layout(shape, np.result_type(*(tensor.dtype for tensor in every)))
+    return shape
