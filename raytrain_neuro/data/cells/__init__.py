@@ -1,0 +1,1 @@
+"""Single-cell matrices: finding and pairing files, and writing them as sparse rows."""

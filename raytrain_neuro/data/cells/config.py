@@ -1,0 +1,15 @@
+"""The data settings of single-cell files."""
+
+from raytrain_neuro.data.config import DataConfig
+
+
+class CellDataConfig(DataConfig):
+    """How cells are read.
+
+    Attributes:
+        layer: The matrix of an .h5ad file to model: "X", "raw" or a layer's name. By default, the raw counts.
+        batch_key: The column of `obs` that names each cell's batch. By default "batch", if there is one.
+    """
+
+    layer: str | None = None
+    batch_key: str | None = None

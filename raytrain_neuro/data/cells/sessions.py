@@ -1,0 +1,132 @@
+"""Turns what the user pointed at into sessions, and writes each one's cells to the splits."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raytrain_neuro.data.cells import files, memory, pairing
+from raytrain_neuro.data.cells.config import CellDataConfig
+from raytrain_neuro.data.cells.simulation import simulate
+from raytrain_neuro.data.cells.table import ONE_BATCH, CellTable, Outline, are_counts, modality_name, reading, tabulate
+from raytrain_neuro.data.session import SPLITS
+from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.spikes.splits import deal
+from raytrain_neuro.data.writer import SessionWriter
+from raytrain_neuro.errors import InputError, suggest
+
+MAX_BATCHES = 1000
+
+
+def column_name(modality: str) -> str:
+    return f"values/{modality}"
+
+
+def find_sources(data: Sequence[Path] | Mapping[str, Any], config: CellDataConfig) -> list[Source]:
+    """A source for each group of paired files, or each entry of a mapping. With no paths, the simulated cells."""
+    if isinstance(data, Mapping):
+        return [_from_memory(str(name), value, config) for name, value in data.items()]
+    if not data:
+        return [Source("simulated", options={"simulated": True})]
+    outlines, unreadable = {}, []
+    for path in files.find_files(data):
+        try:
+            outlines[path] = files.outline(path, config)
+        except InputError:
+            if not config.skip_bad_files:
+                raise
+            # Reading it fails again, at the point where bad files are reported and skipped.
+            unreadable.append(Source(path.name, (path,), {"matrices": [0]}))
+    return [_from_files(group, outlines, config) for group in pairing.group_files(outlines)] + unreadable
+
+
+def _from_memory(name: str, data: Any, config: CellDataConfig) -> Source:
+    with reading(f"session {name}"):
+        table = memory.as_table(data, config)
+        if config.batch_key and "batch" not in table.annotations:
+            raise InputError(f"has no column {config.batch_key!r} in obs (data.batch_key).")
+    return Source(name, arrays=memory.to_arrays(table))
+
+
+def _from_files(group: list[Path], outlines: Mapping[Path, Outline], config: CellDataConfig) -> Source:
+    columns = {column for path in group for column in outlines[path].columns}
+    if config.batch_key and config.batch_key not in columns:
+        remedy = suggest(config.batch_key, columns) if columns else "Leave the key unset: a file is then one batch."
+        raise InputError(f"{group[0]}: has no column {config.batch_key!r} in obs (data.batch_key). {remedy}")
+    stems = [files.sample_name(path) for path in group]
+    parts = [part for path in group for part in files.all_parts(path)]
+    name = pairing.split_names(stems)[0] or "+".join(stems)
+    return Source(name, tuple(parts), {"matrices": [parts.index(path) for path in group]})
+
+
+def read_table(source: Source, config: CellDataConfig, notes: list[str]) -> CellTable:
+    if source.arrays:
+        return memory.from_arrays(source.arrays)
+    if not source.files:
+        notes.append("These cells are simulated. Use --data for your own.")
+        return simulate()
+    paths = [source.files[place] for place in source.options["matrices"]]
+    endings = pairing.split_names([files.sample_name(path) for path in paths])[1]
+    tables: dict[Path, CellTable] = {}
+    for path, ending in zip(paths, endings, strict=True):
+        outline = files.outline(path, config)
+        name = modality_name(ending) or memory.DEFAULT_MODALITY
+        with reading(path):
+            table = tabulate(outline, files.values(path, outline.origin), name)
+            if config.layer is None and not all(are_counts(one.values.data) for one in table.modalities.values()):
+                raise InputError(
+                    "has no raw counts: some values are fractions or negative. To model them as they are, "
+                    f"use --set data.layer={outline.origin or 'X'} --set model.likelihood=zin."
+                )
+            if any(table.modalities.keys() & other.modalities.keys() for other in tables.values()):
+                raise InputError("names its modality as a file that it pairs with does. Rename one of the files.")
+        if outline.origin:
+            where = outline.origin if outline.origin in ("X", "raw") else f"layers[{outline.origin!r}]"
+            notes.append(f"{' and '.join(table.modalities)} is read from {where} of {path.name}.")
+        tables[path] = table
+    return pairing.join(tables, notes)
+
+
+def write_session(source: Source, config: CellDataConfig, writer: SessionWriter) -> None:
+    """Write a row a cell: a sparse column for each modality, and the texts `id`, `batch` and perhaps `cell_type`."""
+    table = read_table(source, config, writer.notes)
+    filled = np.flatnonzero(np.sum([one.values.getnnz(axis=1) for one in table.modalities.values()], axis=0))
+    if not len(filled):
+        raise InputError(f"{source}: has no cell with a value other than zero. Leave it out of --data.")
+    if not writer.whole and (empty := len(table.cells) - len(filled)):
+        writer.notes.append(f"{empty:,} cells are left out, because all their values are zero.")
+        table = table.take(filled)
+    annotations = {"batch": np.full(len(table.cells), ONE_BATCH)} | table.annotations
+    batches = np.unique(annotations["batch"]).tolist()
+    if not writer.whole and len(batches) > min(MAX_BATCHES, max(1, len(table.cells) // 2)):
+        raise InputError(
+            f"{source}: has {len(batches):,} batches for {len(table.cells):,} cells, which is too many to learn. "
+            "Set data.batch_key to the column of obs that names samples or runs."
+        )
+    modalities = dict(sorted(table.modalities.items()))
+    writer.info.update(
+        batches=batches,
+        modalities={
+            name: {
+                "features": one.features.tolist(),
+                "counts": are_counts(one.values.data),
+                "negative": bool(one.values.data.min(initial=0) < 0),
+            }
+            for name, one in modalities.items()
+        },
+    )
+    splits = np.full(len(table.cells), SPLITS.index("test"))
+    if not writer.whole:
+        # Dealt in order of batch and name, so every batch reaches every split, however the file was sorted.
+        order = np.lexsort((table.cells, annotations["batch"]))
+        shares = {SPLITS[1]: config.val_fraction, SPLITS[2]: config.test_fraction}
+        splits[order] = deal(len(order), shares, ("cells", config.split_seed))
+    for number, split in enumerate(SPLITS):
+        rows = np.flatnonzero(splits == number)
+        writer.add(
+            split,
+            id=table.cells[rows],
+            **{name: column[rows] for name, column in annotations.items()},
+            **{column_name(name): one.values[rows] for name, one in modalities.items()},
+        )

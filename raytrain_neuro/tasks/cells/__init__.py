@@ -1,0 +1,1 @@
+"""A variational autoencoder for single-cell counts, over one or several paired modalities."""
