@@ -1,0 +1,1 @@
+"""Images or video clips, the responses to them, and behaviour."""

@@ -1,0 +1,27 @@
+"""How images and responses become rows."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from raytrain_neuro.data.config import DataConfig
+
+
+class ImageDataConfig(DataConfig):
+    """docs/vision.md explains each."""
+
+    image_height: int | None = Field(None, ge=4)
+    behaviour: bool = True
+    window_frames: PositiveInt = 60
+    skip_frames: NonNegativeInt = 0
+    stimuli: Literal["auto", "images", "videos"] = "auto"
+    response_start: float = 0.05
+    response_end: float = 0.55
+
+    @model_validator(mode="after")
+    def _leave_something_to_score(self) -> Self:
+        if self.skip_frames >= self.window_frames:
+            raise ValueError("skip_frames must be less than window_frames")
+        if self.response_start >= self.response_end:
+            raise ValueError("response_start must be before response_end")
+        return self

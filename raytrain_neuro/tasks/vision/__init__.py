@@ -1,0 +1,1 @@
+"""Image-to-response models: a shared convolutional core, and a Gaussian readout a session."""

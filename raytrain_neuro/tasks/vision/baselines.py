@@ -1,0 +1,143 @@
+"""Simple models of one session, which take the same exam as the network."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.session import Split
+from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.metrics.correlation import Correlation
+from raytrain_neuro.tasks.vision.scales import Prediction, Scales
+
+# Multiples of the features' total variance.
+PENALTIES = np.logspace(-4, 3, 15).tolist()
+# A fit's time grows with the cube of the lesser of these two.
+MAX_SAMPLES, MAX_VIDEO_FEATURES = 6000, 2048
+LAGS = 8
+# A linear model can predict a negative rate, which has no likelihood.
+LOWEST_SHARE_OF_MEAN = 0.01
+Describe = Callable[[torch.Tensor], torch.Tensor]
+
+
+def _pool(maps: torch.Tensor, rows: int) -> torch.Tensor:
+    height, width = maps.shape[-2:]
+    rows = max(1, min(rows, height))
+    return functional.adaptive_avg_pool2d(maps, (rows, max(1, round(rows * width / height))))
+
+
+def _edges(images: torch.Tensor, rows: int) -> torch.Tensor:
+    """The colour, and the brightness contrast in four directions, in each cell of a grid."""
+    grey = functional.pad(images.mean(1, keepdim=True), (0, 1, 0, 1), mode="replicate")
+    here, right, below, across = grey[..., :-1, :-1], grey[..., :-1, 1:], grey[..., 1:, :-1], grey[..., 1:, 1:]
+    contrasts = torch.cat([here - right, here - below, here - across, right - below], 1).abs()
+    return torch.cat([_pool(images, rows), _pool(contrasts, rows)], 1)
+
+
+@dataclass
+class MeanResponse:
+    scales: Scales
+
+    def rates(self, columns: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return self.scales.mean_rates().expand(columns["responses"].shape)
+
+    def respond(self, batch: Batch) -> Prediction:
+        rates = self.rates({name: values.cpu() for name, values in batch.tensors.items()})
+        parts = (rates, self.scales.responses_std, self.scales.moment_shapes())
+        return Prediction(*(part.to(batch.device) for part in parts))
+
+
+@dataclass
+class Features:
+    """What a ridge sees: a description of the image (for video, of the latest frames), and behaviour values."""
+
+    scales: Scales
+    describe: Describe
+
+    def __call__(self, columns: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        images = self.scales.images(columns["images"])
+        values = self.describe(images.flatten(0, -4)).flatten(1).unflatten(0, images.shape[:-3])
+        if images.ndim == 5:
+            frames = torch.arange(values.shape[1])
+            values = values[:, (frames[:, None] - torch.arange(LAGS)).clamp_min(0)].flatten(2)
+        if "behaviour" not in columns:
+            return values
+        return torch.cat([values, self.scales.behaviour(columns["behaviour"]).mean((-2, -1))], -1)
+
+
+@dataclass
+class Ridge(MeanResponse):
+    features: Features
+    weights: torch.Tensor
+    offset: torch.Tensor
+
+    def from_features(self, features: torch.Tensor) -> torch.Tensor:
+        return torch.maximum(features @ self.weights + self.offset, LOWEST_SHARE_OF_MEAN * self.scales.mean_rates())
+
+    def rates(self, columns: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return self.from_features(self.features(columns))
+
+
+def _samples(data: SessionData, split: Split, features: Features, skip: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """(samples, features), and (samples, units) responses in standard deviations."""
+    window = data.session.window or 1
+    inputs, targets = [], []
+    for chunk in data.chunks(split, size=max(1, 256 // window), limit=max(1, MAX_SAMPLES // (window - skip))):
+        columns = {name: torch.from_numpy(values) for name, values in chunk.items() if name != "id"}
+        inputs.append(features(columns)[:, skip:].flatten(0, -2))
+        targets.append((columns["responses"] / features.scales.responses_std)[:, skip:].flatten(0, -2))
+    return torch.cat(inputs), torch.cat(targets)
+
+
+def _ridges(inputs: torch.Tensor, targets: torch.Tensor, features: Features) -> Iterator[Ridge]:
+    """A ridge on standardised features for each penalty, from one eigendecomposition."""
+    centre, std = inputs.mean(0), inputs.std(0, correction=0)
+    # The floor keeps a nearly constant feature, such as a corner outside the aperture, from being magnified.
+    std = std.clamp_min(0.1 * float(std.mean()) + 1e-6)
+    if values := len(features.scales.behaviour_mean):
+        # Among thousands of pixels, a behaviour value would otherwise be shrunk to nothing.
+        std[-values:] /= max(1, len(std) / 20) ** 0.5
+    x, mean = (inputs - centre) / std, features.scales.mean_rates()
+    y = (targets - mean).nan_to_num(0)
+    wide = x.shape[1] > len(x)
+    power, axes = torch.linalg.eigh(x @ x.T if wide else x.T @ x)
+    basis, along = (x.T @ axes, axes.T @ y) if wide else (axes, axes.T @ (x.T @ y))
+    for penalty in PENALTIES:
+        weights = basis @ (along / (power.clamp_min(0) + penalty * x.shape[1])[:, None]) / std[:, None]
+        yield Ridge(features.scales, features, weights, mean - centre @ weights)
+
+
+def _tuned(data: SessionData, scales: Scales, choices: list[Describe], skip: int) -> Ridge:
+    """The description and penalty with the best mean correlation on the validation split."""
+    best: tuple[float, Ridge] | None = None
+    for describe in choices:
+        features = Features(scales, describe)
+        inputs, responses = _samples(data, "val", features, skip)
+        for ridge in _ridges(*_samples(data, "train", features, skip), features):
+            metric = Correlation(responses.shape[1])
+            metric.update(ridge.from_features(inputs), responses)
+            if best is None or float(metric.compute()) > best[0]:
+                best = (float(metric.compute()), ridge)
+    assert best is not None
+    return best[1]
+
+
+def fit_baselines(data: SessionData, skip_frames: int) -> dict[str, MeanResponse]:
+    """The mean response, and if there is validation data to tune them on, ridges on pixels and on edges."""
+    scales = Scales(data.session)
+    scales.adopt(data.statistics())
+    baselines = {"mean response": MeanResponse(scales)}
+    if not next(data.chunks("val", size=1), None):
+        return baselines
+    channels, rows, columns = data.session.info["image_shape"]
+    if video := data.session.info["video"]:
+        rows = min(rows, int((MAX_VIDEO_FEATURES / (LAGS * channels) * rows / columns) ** 0.5))
+    choices: dict[str, list[Describe]] = {
+        "ridge on pixels": [partial(_pool, rows=size) for size in (rows, rows // 2, rows // 4)],
+        "ridge on edges": [partial(_edges, rows=size) for size in ((3, 5) if video else (3, 4, 6, 8))],
+    }
+    return baselines | {name: _tuned(data, scales, one, skip_frames * video) for name, one in choices.items()}
