@@ -15,8 +15,9 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import choices, intervals, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.observation import timed_recording
-from raytrain_neuro.data.spikes.recording import Recording, cell_label, labels
+from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.sources import FolderSource, folder_id
+from raytrain_neuro.data.spikes.spelling import cell_label, labels
 from raytrain_neuro.data.spikes.times import CHUNK_SPIKES, UnitNumbers, scan
 from raytrain_neuro.errors import InputError
 
@@ -30,7 +31,8 @@ Files = dict[str, Path]
 
 
 def find(path: Path, config: SpikeDataConfig) -> list[Source]:
-    files = {}
+    files: Files = {}
+    pickled = set()
     for probe, present in alf_folder.probes(path).items():
         if "spikes.clusters" not in present:
             raise InputError(f"{present['spikes.times']} has no spikes.clusters.npy beside it. Download that too.")
@@ -38,12 +40,14 @@ def find(path: Path, config: SpikeDataConfig) -> list[Source]:
         used = ["spikes.times", "spikes.clusters", "clusters.channels", "clusters.depths", "clusters.metrics"]
         used.append(_region_dataset(present, config.region_column) or "")
         files |= {f"{probe}/{name}": present[name] for name in used if name in present}
+        named = [path for name, path in present.items() if name.partition(".")[2] in REGION_COLUMNS]
+        pickled |= {path.name for path in named if path.suffix == ".npy" and npy_array(path).dtype.hasobject}
     if trials := alf_folder.trials_file(path):
         files["trials"] = trials
     choices.interval_table({"trials"} & set(files), config.intervals, [])
     # Installing iblatlas changes the regions' names, so it has to change the cache's key.
     options = {"format": "alf", "names": list(files), "atlas": importlib.util.find_spec("iblatlas") is not None}
-    return [FolderSource(folder_id(path), tuple(files.values()), options, folder=path)]
+    return [FolderSource(folder_id(path), tuple(files.values()), options | {"pickled": sorted(pickled)}, folder=path)]
 
 
 def read(source: Source, config: SpikeDataConfig) -> Recording:
@@ -61,7 +65,9 @@ def read(source: Source, config: SpikeDataConfig) -> Recording:
             for piece, units in zip(times.pieces(CHUNK_SPIKES), clusters.pieces(CHUNK_SPIKES), strict=True):
                 yield piece, numbers[probe].index(units) + first
 
-    notes: list[str] = []
+    notes = [
+        f"{name} isn't read, because it is pickled. Save it with .astype(str)." for name in source.options["pickled"]
+    ]
     spikes = scan(chunks, int(edges[-1]), config, notes)
     chosen = choices.interval_table({"trials"} & set(named), config.intervals, notes)
     trials = spikes.in_seconds(_trials(named[chosen])) if chosen else None

@@ -13,7 +13,8 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import choices, intervals, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.observation import timed_recording
-from raytrain_neuro.data.spikes.recording import Recording, labels
+from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.spelling import labels
 from raytrain_neuro.data.spikes.times import scan
 from raytrain_neuro.errors import InputError
 

@@ -12,8 +12,8 @@ import numpy as np
 from raytrain_neuro.data.readers.archive import MAX_RATIO, SUSPECT_BYTES
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import limits
-from raytrain_neuro.data.spikes.recording import labels
 from raytrain_neuro.data.spikes.sources import reading
+from raytrain_neuro.data.spikes.spelling import labels
 from raytrain_neuro.errors import InputError
 
 PIECE = 1 << 19
@@ -81,7 +81,7 @@ class PartialSource(Source):
                 digest.update(f"{name} {found.shape} {found.dtype.kind}".encode())
                 if found.dtype.kind in "biuf":
                     for piece in pieces(found):
-                        digest.update(np.ascontiguousarray(piece))
+                        digest.update(piece.tobytes())
                 else:
                     digest.update(repr(load(file, name).tolist()).encode())
         return digest.digest()

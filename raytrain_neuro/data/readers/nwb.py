@@ -13,9 +13,10 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import choices, intervals, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.observation import timed_recording
-from raytrain_neuro.data.spikes.recording import Recording, labels
+from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.selection import NO_REGION
-from raytrain_neuro.data.spikes.times import scan
+from raytrain_neuro.data.spikes.spelling import labels
+from raytrain_neuro.data.spikes.times import SpikeTimes, scan
 from raytrain_neuro.errors import InputError
 
 ELECTRODES = "general/extracellular_ephys/electrodes"
@@ -53,7 +54,7 @@ def read(source: Source, config: SpikeDataConfig) -> Recording:
         spikes = scan(chunks, len(ends), config, notes)
         chosen = choices.interval_table(tables, config.intervals, notes)
         trials = spikes.in_seconds(_times(tables[chosen])) if chosen else None
-        stated = {unit: spikes.in_seconds(spans) for unit, spans in _observed(units, spikes.unit_spikes).items()}
+        stated = _observed(units, spikes)
         everyone = intervals.merge(np.concatenate(list(stated.values()))) if len(stated) == len(ends) else None
         unit_ids = _per_unit(units, "id", len(ends))
         recording = timed_recording(spikes, unit_ids, config, notes, trials=trials, observed=everyone)
@@ -62,7 +63,7 @@ def read(source: Source, config: SpikeDataConfig) -> Recording:
             recording.observed = intervals.subtract(recording.observed, invalid)
             notes.append("The file's invalid_times are left out.")
         for unit, spans in stated.items():
-            if not np.array_equal(spans, everyone):  # type: ignore[arg-type]
+            if everyone is None or not np.array_equal(spans, everyone):
                 recording.unit_observed[unit] = intervals.intersect(recording.observed, spans)
         if chosen and trials is not None and "split" in tables[chosen]:
             recording.splits = _splits(trials, labels(hdf5.load(tables[chosen], "split")))
@@ -73,7 +74,8 @@ def read(source: Source, config: SpikeDataConfig) -> Recording:
 
 
 def _units_table(file: h5py.File) -> h5py.Group:
-    nested = [table for module in file.get("processing", {}).values() if module for table in module.values()]
+    modules = [module for module in file.get("processing", {}).values() if isinstance(module, h5py.Group)]
+    nested = [table for module in modules for table in module.values()]
     for table in [file.get("units"), *nested]:
         if isinstance(table, h5py.Group) and "spike_times" in table:
             return table
@@ -143,14 +145,14 @@ def _regions(units: h5py.Group, count: int, wanted: str | None) -> list[str]:
     return next((regions for regions in candidates() if _commonest(regions)), [])
 
 
-def _observed(units: h5py.Group, unit_spikes: np.ndarray) -> dict[int, np.ndarray]:
+def _observed(units: h5py.Group, spikes: SpikeTimes) -> dict[int, np.ndarray]:
     """Each unit's obs_intervals. A unit that has spikes and no intervals has simply not been given any."""
     if not len(units.get("obs_intervals", ())):
         return {}
-    ends = _ends(units, "obs_intervals", len(unit_spikes))
-    spans = hdf5.load(units, "obs_intervals", rows=MAX_OBSERVED_ROWS).astype(np.float64, copy=False)
+    ends = _ends(units, "obs_intervals", len(spikes.unit_spikes))
+    spans = spikes.in_seconds(hdf5.load(units, "obs_intervals", rows=MAX_OBSERVED_ROWS))
     merged = [intervals.merge(part.reshape(-1, 2)) for part in np.split(spans, ends[:-1])]
-    return {unit: part for unit, part in enumerate(merged) if len(part) or not unit_spikes[unit]}
+    return {unit: part for unit, part in enumerate(merged) if len(part) or not spikes.unit_spikes[unit]}
 
 
 def _splits(trials: np.ndarray, names: list[str]) -> dict[Split, np.ndarray]:

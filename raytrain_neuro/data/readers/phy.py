@@ -13,8 +13,9 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import choices
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.observation import timed_recording
-from raytrain_neuro.data.spikes.recording import Recording, cell_label, labels
+from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.sources import FolderSource, folder_id
+from raytrain_neuro.data.spikes.spelling import cell_label, folded, labels
 from raytrain_neuro.data.spikes.times import CHUNK_SPIKES, UnitNumbers, scan
 from raytrain_neuro.errors import InputError
 
@@ -104,9 +105,9 @@ def _cluster_labels(files: Sequence[Path], config: SpikeDataConfig) -> tuple[dic
             if column := choices.first_of(columns, names):
                 own: dict[str, str] = {}
                 for unit, label in zip(ids, columns[column], strict=True):
-                    if label and own.setdefault(unit, label).lower() != label.lower():
+                    if label and folded(own.setdefault(unit, label)) != folded(label):
                         raise InputError(f"{path}: cluster {unit} is both {own[unit]} and {label}. Delete one row.")
-                    if label and label.lower() != "unsorted":
+                    if label and folded(label) != "unsorted":
                         found.setdefault(unit, label)
     choices.region_column(offered, config.region_column)
     return quality, regions

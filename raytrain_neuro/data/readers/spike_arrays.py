@@ -11,8 +11,9 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import choices, counts, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.observation import timed_recording
-from raytrain_neuro.data.spikes.recording import Recording, labels
+from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.slabs import SLAB_COUNTS
+from raytrain_neuro.data.spikes.spelling import labels
 from raytrain_neuro.data.spikes.times import CHUNK_SPIKES, UnitNumbers, scan
 from raytrain_neuro.errors import InputError, suggest
 

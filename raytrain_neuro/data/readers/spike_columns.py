@@ -14,8 +14,8 @@ from raytrain_neuro.data.readers.text_numbers import NumberColumn
 from raytrain_neuro.data.readers.text_table import TextTable, open_table, plain_name
 from raytrain_neuro.data.spikes import choices
 from raytrain_neuro.data.spikes.config import TimeUnit
-from raytrain_neuro.data.spikes.recording import cell_label, labels
 from raytrain_neuro.data.spikes.sources import NotSpikesError
+from raytrain_neuro.data.spikes.spelling import cell_label, labels
 from raytrain_neuro.data.spikes.times import CHUNK_SPIKES
 from raytrain_neuro.errors import InputError
 

@@ -1,7 +1,8 @@
 """CSV, TSV and Parquet tables with a row a spike: time, unit, and optionally session, region and trial."""
 
+import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from raytrain_neuro.data.spikes import choices, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.observation import timed_recording
 from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.spelling import folded, usual_spellings
 from raytrain_neuro.data.spikes.spool import Spool
 from raytrain_neuro.data.spikes.times import scan, ticks_a_second
 from raytrain_neuro.errors import InputError
@@ -31,12 +33,14 @@ def find(path: Path, config: SpikeDataConfig) -> list[Source]:
     columns = open_columns(path, config.region_column)
     if columns.time_unit:
         ticks_a_second(columns.time_unit, config)
-    sessions: set[Label] = set()
+    rows: Counter[Label] = Counter()
     if set(SESSION_ROLES) & set(columns.roles):
-        for _, _, keys in columns.batches(SESSION_ROLES):
-            sessions.update(keys)
-            if len(sessions) > MAX_SESSIONS:
+        for _, index, keys in columns.batches(SESSION_ROLES):
+            for key, count in zip(keys, np.bincount(index).tolist(), strict=True):
+                rows[key] += count
+            if len(rows) > MAX_SESSIONS:
                 raise InputError(f"has more sessions than the limit of {MAX_SESSIONS:,}. Check its session column.")
+    sessions = set(_respelt(rows))
     for role, values in zip(SESSION_ROLES, zip(*sessions, strict=True), strict=False):
         if any(values) and not all(values):
             raise InputError(f"some rows have no {role}. Fill in {columns.names[columns.roles[role]]!r} on every row.")
@@ -45,7 +49,7 @@ def find(path: Path, config: SpikeDataConfig) -> list[Source]:
     sources = []
     for subject, session in sorted(sessions or {("", "")}, key=_natural):
         name = f"{subject}_{session or stem}" if several_subjects else session or stem
-        sources.append(Source(name, (path,), {"format": "spike_table", "session": [subject, session]}))
+        sources.append(Source(name, (path,), {"format": "spike_table", "session": [folded(subject), folded(session)]}))
     return sources
 
 
@@ -72,16 +76,19 @@ def read(source: Source, config: SpikeDataConfig) -> Recording:
 
 def _parse(columns: SpikeColumns, session: Label) -> tuple[Spool, list[Label], TableTrials]:
     """One pass over the text, which is slow to parse, leaves the session's spikes in a form that is quick to reread."""
-    spool, trials = Spool(SPIKE), TableTrials()
+    spool, trials, fold = Spool(SPIKE), TableTrials(), functools.cache(folded)
     found: dict[Label, int] = {}
+    rows: Counter[Label] = Counter()
     for times, index, keys in columns.batches([*SESSION_ROLES, "trial", *UNIT_ROLES]):
         units, trial_numbers = np.full(len(keys), -1), np.zeros(len(keys), np.int64)
-        for number, key in enumerate(keys):
-            if key[:2] == session:
+        for number, (key, count) in enumerate(zip(keys, np.bincount(index).tolist(), strict=True)):
+            if (fold(key[0]), fold(key[1])) == session:
                 units[number], trial_numbers[number] = found.setdefault(key[3:], len(found)), trials.number(key[2])
+                rows[key[3:]] += count
                 if not key[3]:
                     time = times[index == number][0]
-                    raise InputError(f"the spike at {time:g} has no unit. Fill it in, or delete the row.")
+                    row = f"the spike at {time:g} has no unit" if time == time else "a row has no unit and no time"
+                    raise InputError(f"{row}. Fill it in, or delete the row.")
         if len(found) > limits.MAX_UNITS:
             limits.check_units(len(found))
         mine = np.flatnonzero(units[index] >= 0)
@@ -91,7 +98,19 @@ def _parse(columns: SpikeColumns, session: Label) -> tuple[Spool, list[Label], T
         spool.append(part)
     if not found:
         raise InputError("has a header but no spikes. Copy or save it again.")
-    return spool, list(found), trials
+    return spool, _respelt(rows), trials
+
+
+def _respelt(rows: Counter[Label]) -> list[Label]:
+    """Each label in its column's usual spelling, so that one "ca1" among the "CA1"s isn't a region of its own."""
+    columns = []
+    for cells in zip(*rows, strict=True):
+        uses: Counter[str] = Counter()
+        for cell, count in zip(cells, rows.values(), strict=True):
+            uses[cell] += count
+        usual = usual_spellings(uses)
+        columns.append([usual[folded(cell)] for cell in cells])
+    return list(zip(*columns, strict=True))
 
 
 def _natural(label: Label) -> list[list[str]]:

@@ -1,6 +1,7 @@
 """CSV and TSV files as people and spreadsheets save them, read a block at a time.
 
-The encoding, separator and line ends are worked out. Title rows, blank rows, comments and repeated headers are skipped.
+The encoding, separator and line ends are worked out.
+Titles, totals, blank rows, comments and repeated headers are skipped.
 """
 
 import codecs
@@ -8,6 +9,7 @@ import csv
 import gzip
 import io
 import itertools
+import os
 import re
 import unicodedata
 import zlib
@@ -22,20 +24,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from raytrain_neuro.data.readers.archive import MAX_RATIO, SUSPECT_BYTES
 from raytrain_neuro.errors import InputError
 
 SEPARATORS = ("\t", ";", ",", "|", " ")
 BLOCK_CHARACTERS = 1 << 22
 MAX_LINE = 1 << 22
+ASIDE = r"(?i)^(#($|\s)|(grand )?totals?:?$)"
 MAX_TITLE_LINES = 200
-MAX_GZIP_RATIO = MAX_RATIO // 10
+MAX_GZIP_RATIO = 150
 
-# A file that isn't UTF-8 is most likely Excel's default on Windows.
-codecs.register_error(
-    "windows-1252",
-    lambda error: (error.object[error.start : error.end].decode("cp1252", "replace"), error.end),  # type: ignore[attr-defined]
-)
+
+def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    """Bytes that aren't UTF-8 are most likely in Excel's default encoding on Windows."""
+    if not isinstance(error, UnicodeDecodeError):
+        raise error
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("raytrain-neuro-windows", _as_windows_text)
 
 
 def plain_name(text: str) -> str:
@@ -51,7 +57,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         with path.open("rb") as file:
             zipped = file.peek(2)[:2] == b"\x1f\x8b"
             stream = gzip.GzipFile(fileobj=file) if zipped else file
-            with io.TextIOWrapper(stream, _encoding(stream.peek(4)[:4]), errors="windows-1252") as text:
+            with io.TextIOWrapper(stream, _encoding(stream.peek(4)[:4]), errors="raytrain-neuro-windows") as text:
                 yield text
     except (OSError, EOFError, zlib.error, csv.Error) as error:
         raise InputError(f"{path}: can't be read ({getattr(error, 'strerror', None) or error}).") from error
@@ -86,10 +92,10 @@ class TextTable:
         for block in self._blocks():
             columns = [pc.utf8_trim_whitespace(column) for column in self._parse(block)]
             skip = reduce(pc.and_, [pc.equal(column, "") for column in columns])
-            if "#" in block:
-                skip = pc.or_(skip, pc.match_substring_regex(columns[0], r"^#($|\s)"))
+            skip = pc.or_(skip, pc.match_substring_regex(columns[0], ASIDE))
             if self.header:
-                skip = pc.or_(skip, reduce(pc.and_, map(pc.equal, columns[-2:], self.names[-2:])))
+                repeats = [pc.equal(column, name) for column, name in zip(columns, self.names, strict=True) if name]
+                skip = pc.or_(skip, reduce(pc.and_, repeats))
             if not pc.all(skip).as_py() and len(skip):
                 yield [column.filter(pc.invert(skip)) for column in columns] if pc.any(skip).as_py() else columns
 
@@ -104,7 +110,7 @@ class TextTable:
         return columns
 
     def place(self, cell: str) -> str:
-        """ "FILE, line N" for the first row with this cell, to begin a message."""
+        """The file and the first line with this cell, to begin a message."""
         with open_text(self.path) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
                 if number > self.skipped and cell in line and cell in next(_rows(line, self.separator), []):
@@ -112,7 +118,7 @@ class TextTable:
         return str(self.path)
 
     def _blocks(self) -> Iterator[str]:
-        room = max(SUSPECT_BYTES // 8, MAX_GZIP_RATIO * self.path.stat().st_size)
+        characters = 0
         with open_text(self.path) as file:
             for _ in range(self.skipped):
                 file.readline(MAX_LINE)
@@ -126,7 +132,8 @@ class TextTable:
                         block += line
                         if line.count('"') % 2:
                             break
-                if (room := room - len(block)) < 0:
+                characters += len(block)
+                if characters > BLOCK_CHARACTERS * 2 + MAX_GZIP_RATIO * os.lseek(file.fileno(), 0, os.SEEK_CUR):
                     raise InputError(f"{self.path}: unpacks to over {MAX_GZIP_RATIO} times its size. Unpack it first.")
                 yield block.replace("\x1a", "").replace("\ufeff", "")
 

@@ -69,12 +69,12 @@ def _slabs(cells: Iterable[np.ndarray], bins: int, units: int, scratch: Path | N
     edges = np.r_[np.arange(0, bins * units, size), bins * units]
     spool = Spool(np.uint32, scratch)
     try:
-        places = []
+        places: list[np.ndarray] = []
         for run in _runs(cells):
             run.sort()
-            ends = np.searchsorted(run, edges)
+            cuts = np.searchsorted(run, edges)
             # Only the low 32 bits are kept. They are enough, since a cell is read back as its distance from an edge.
-            places.append(ends + spool.append(run.astype(np.uint32)))
+            places.append(cuts + spool.append(run.astype(np.uint32)))
         for slab, (edge, length) in enumerate(zip(edges.astype(np.uint32), np.diff(edges), strict=False)):
             counts = np.zeros(length, np.uint32)
             for ends in places:

@@ -39,6 +39,8 @@ def check_layout(shape: tuple[int, ...], dtype: np.dtype) -> None:
         raise InputError(f"its counts are of type {dtype}. Save them as numbers.")
     if len(shape) not in (2, 3) or 0 in shape:
         raise InputError(f"its counts have shape {shape}. Save them as (trials, bins, units) or (bins, units).")
+    if len(shape) == 3 and shape[0] > limits.MAX_INTERVALS:
+        raise InputError(f"has {shape[0]:,} trials, and the limit is {limits.MAX_INTERVALS:,}. Check its axes' order.")
     limits.check_units(shape[-1])
     limits.check_size(math.prod(shape[:-1]), shape[-1])
 
@@ -68,7 +70,7 @@ def binned_recording(slabs: Slabs, shape: tuple[int, ...], file_bin_size: float)
     for slab in slabs():
         unit_spikes += _whole_counts(slab).sum(axis=0, dtype=np.int64)
         if slab.dtype.kind == "f" and (missing := np.isnan(slab)).any():
-            everywhere = missing.all(axis=1)
+            everywhere = np.asarray(missing.all(axis=1))
             blank.append(intervals.runs(everywhere) + bins)
             for unit in np.flatnonzero(missing[~everywhere].any(axis=0)).tolist():
                 unit_blank[unit].append(intervals.runs(missing[:, unit]) + bins)

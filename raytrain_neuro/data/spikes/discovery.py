@@ -23,6 +23,8 @@ UNREAD_SUFFIXES = (".mat", ".xlsx", ".xls", ".nex", ".nex5", ".plx", ".pl2", ".n
 # A shell's `data/*` brings these along.
 DOCUMENT_NAMES = ("readme*", "licen[cs]e*", "*.md", "*.json", "*.yaml", "*.yml", "*.pdf", "*.log")
 IGNORED_NAMES = (".*", "~$*", "__macosx", "__pycache__", "readme*", "licen[cs]e*")
+# With `--data .`, earlier runs and a Python environment may lie among the recordings.
+NOT_DATA_MARKERS = ("run.json", "pyvenv.cfg", "conda-meta")
 SKIP_HINT = " To go on without it, set data.skip_bad_files=true."
 LOGGER = logging.getLogger("raytrain_neuro")
 Warn = Callable[[str], None]
@@ -41,7 +43,8 @@ def find_sources(
         places: dict[Path, tuple[Path, bool]] = {}
         for path in data:
             for place, named in _places(Path(path)):
-                places.setdefault(Path(os.path.realpath(place)), (place, named))
+                if (real := Path(os.path.realpath(place))) not in places or named:
+                    places[real] = place, named
         finders = {str(place): partial(_in_place, place, config) for place, _ in places.values()}
         sources = _collect(finders, config, warn, {str(place) for place, named in places.values() if not named})
     else:
@@ -152,6 +155,7 @@ def _walk(folder: Path, seen: set[Path], depth: int) -> Iterator[Path]:
             children = [folder / "alf"]
     if is_session:
         yield folder
+    if is_session or (depth and any(child.name in NOT_DATA_MARKERS for child in children)):
         return
     for child in children:
         if _named_like(child, IGNORED_NAMES):

@@ -124,7 +124,8 @@ def _long_enough(
     if not len(kept):
         raise InputError(
             f"is too short for a window of {window * config.bin_size:g} s: the longest of its {kind} has "
-            f"{rows.bins.max(initial=0) * config.bin_size:g} s. Lower data.window or data.bin_size, or leave it out."
+            f"{rows.bins.max(initial=0) * config.bin_size:g} s. "
+            f"Lower data.window or data.bin_size{', set data.intervals' if kind == 'trials' else ''}, or leave it out."
         )
     if lost := total - len(np.unique(kept.origins)):
         notes.append(f"{lost} of {total} {kind} are left out: they have less than a window of usable time.")

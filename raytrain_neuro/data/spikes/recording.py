@@ -1,6 +1,5 @@
 """What every spike reader returns: one session as its file describes it, before any filter."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,23 +47,3 @@ class Recording:
     splits: dict[Split, np.ndarray] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     true_rates: Activity | None = None
-
-
-def labels(values: object) -> list[str]:
-    """Ids or names as text, however a file stores them: bytes are decoded, 3.0 is "3", and NaN is ""."""
-    return [_label(value) for value in np.asarray(values).reshape(-1).tolist()]
-
-
-def _label(value: object) -> str:
-    if isinstance(value, bytes):
-        value = value.decode(errors="replace")
-    if value is None or (isinstance(value, float) and value != value):
-        return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-
-
-def cell_label(cell: str) -> str:
-    """An id from a table, where a spreadsheet or numpy may have written 7 as 7.0, 7,00 or 7.0e+00."""
-    if re.fullmatch(r"-?\d+[.,](\d*[eE]\+?\d\d?|0{1,2}|0{4,})", cell):
-        return _label(float(cell.replace(",", ".")))
-    return cell

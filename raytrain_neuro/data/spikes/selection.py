@@ -6,6 +6,7 @@ import numpy as np
 
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.spelling import folded
 from raytrain_neuro.errors import InputError
 
 NO_REGION = {"", "none", "nan", "na", "n/a", "null", "unknown", "unspecified", "undefined"}
@@ -27,17 +28,17 @@ def unique_ids(unit_ids: list[str], notes: list[str]) -> list[str]:
 
 def region_names(recording: Recording) -> list[str]:
     """Each unit's region, or "" where the file has none or a placeholder such as "unknown"."""
-    return ["" if name.lower() in NO_REGION else name for name in recording.regions or [""] * len(recording.unit_ids)]
+    return ["" if folded(name) in NO_REGION else name for name in recording.regions or [""] * len(recording.unit_ids)]
 
 
 def by_quality(recording: Recording, wanted: list[str] | None, notes: list[str]) -> np.ndarray:
     """Indices of the units with a wanted label. By default, those that aren't labelled noise."""
-    found = np.array([label.lower() for label in recording.quality], str)
+    found = np.array([folded(label) for label in recording.quality], str)
     if not any(recording.quality):
         if wanted:
             notes.append("data.quality doesn't apply, because the units have no quality labels.")
         return np.arange(len(recording.unit_ids))
-    kept = np.isin(found, [label.lower() for label in wanted]) if wanted else found != "noise"
+    kept = np.isin(found, [folded(label) for label in wanted]) if wanted else found != "noise"
     if not kept.any():
         known = ", ".join(sorted(set(found) - {""})[:20])
         raise InputError(f"no unit has a wanted quality label. Set data.quality to some of: {known}.")

@@ -16,7 +16,7 @@ class Spool:
 
     def __init__(self, dtype: DTypeLike, folder: Path | None = None) -> None:
         self._dtype = np.dtype(dtype)
-        self._file = tempfile.SpooledTemporaryFile(MEMORY_BYTES, dir=folder)  # type: ignore[call-overload]  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(MEMORY_BYTES, dir=str(folder) if folder else None)  # noqa: SIM115
         self._ends = [0]
         self.close = weakref.finalize(self, self._file.close)
 
@@ -24,7 +24,7 @@ class Spool:
         """Returns the position of the first of them."""
         start = self._ends[-1]
         self._file.seek(start * self._dtype.itemsize)
-        self._file.write(np.ascontiguousarray(values, self._dtype).view(np.uint8))
+        self._file.write(np.ascontiguousarray(values, self._dtype).view(np.uint8).data)
         self._ends.append(start + len(values))
         return start
 

@@ -18,6 +18,11 @@ Chunks = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
 SET_UNIT = "Set data.time_unit to ms, us or samples"
 
 
+def _are_small(ids: np.ndarray) -> bool:
+    """Whether ids can index a table, which is much quicker than searching for each."""
+    return bool(ids.dtype.kind in "iu" and len(ids) and ids.min() >= 0 and ids.max() < 1 << 22)
+
+
 class UnitNumbers:
     """Turns the ids that spikes carry into indices of `ids`."""
 
@@ -26,7 +31,7 @@ class UnitNumbers:
         self._order = np.argsort(ids, kind="stable")
         self._sorted = ids[self._order]
         self._table = None
-        if ids.dtype.kind in "iu" and len(ids) and ids.min() >= 0 and ids.max() < 1 << 22:
+        if _are_small(ids):
             self._table = np.zeros(int(ids.max()) + 1, np.int64)
             self._table[ids] = np.arange(len(ids))
 
@@ -34,7 +39,8 @@ class UnitNumbers:
     def found_in(cls, pieces: Iterable[np.ndarray]) -> "UnitNumbers":
         ids = None
         for piece in pieces:
-            ids = np.unique(piece) if ids is None else np.union1d(ids, np.unique(piece))
+            seen = np.flatnonzero(np.bincount(piece.astype(np.int64))) if _are_small(piece) else np.unique(piece)
+            ids = seen.astype(piece.dtype) if ids is None else np.union1d(ids, seen.astype(piece.dtype))
             limits.check_units(len(ids))
         if ids is None:
             raise InputError("has no spikes. Leave it out of --data.")
