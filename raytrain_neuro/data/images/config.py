@@ -10,7 +10,7 @@ from raytrain_neuro.data.config import DataConfig
 class ImageDataConfig(DataConfig):
     """docs/vision.md explains each."""
 
-    image_height: int | None = Field(None, ge=4)
+    image_height: int | None = Field(default=None, ge=4)
     behaviour: bool = True
     window_frames: PositiveInt = 60
     skip_frames: NonNegativeInt = 0

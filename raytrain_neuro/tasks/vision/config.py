@@ -20,7 +20,7 @@ KernelSize = Annotated[PositiveInt, AfterValidator(_odd)]
 
 class ModelConfig(Section):
     gabor_filters: NonNegativeInt = 0
-    gabor_grid: int = Field(7, ge=2)
+    gabor_grid: int = Field(default=7, ge=2)
 
     layers: PositiveInt = 4
     width: PositiveInt = 64
@@ -32,7 +32,7 @@ class ModelConfig(Section):
     separable: bool = True
     batch_norm: bool = True
     activation: Literal["elu", "relu"] = "elu"
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
 
     readout: Literal["sample", "average"] = "sample"
     readout_spread: PositiveFloat = 0.1
@@ -49,7 +49,7 @@ class LossConfig(Section):
 class VisionTrainConfig(TrainConfig):
     base_lr: PositiveFloat = 0.005
     readout_lr_scale: PositiveFloat = 1.0
-    shift: float = Field(0.0, ge=0, le=0.5)
+    shift: float = Field(default=0.0, ge=0, le=0.5)
 
 
 class VisionConfig(TaskConfig):

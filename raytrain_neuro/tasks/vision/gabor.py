@@ -54,6 +54,6 @@ class GaborEnergy(nn.Module):
         """(..., channels, height, width) to (..., filters + channels, rows, columns)."""
         frames = images.flatten(0, -4).contiguous(memory_format=torch.channels_last)
         size = grid_size(self._grid, *frames.shape[-2:])
-        contrast = functional.conv2d(frames, self.kernels, stride=STRIDE, padding=KERNEL // 2).abs()
+        contrast = functional.conv2d(frames, self.kernels, stride=STRIDE, padding=KERNEL // 2).abs_()
         energy = (functional.adaptive_avg_pool2d(contrast, size) + ENERGY_FLOOR).sqrt()
         return torch.cat([energy, functional.adaptive_avg_pool2d(frames, size)], 1).unflatten(0, images.shape[:-3])
