@@ -19,7 +19,7 @@ from raytrain_neuro.training import modules
 from raytrain_neuro.training.callbacks import Callback
 from raytrain_neuro.training.collective import Collective
 from raytrain_neuro.training.exam import CPU, Exam, Scores
-from raytrain_neuro.training.objective import Objective
+from raytrain_neuro.training.objective import TRAINING_LOSS, Objective
 from raytrain_neuro.training.precision import Precision
 from raytrain_neuro.training.rates import Rates
 from raytrain_neuro.training.step import Stepper
@@ -53,7 +53,7 @@ class Loop:
     Attributes:
         history: A row for each epoch and each validation.
         best_row: The row with the best monitored score, whose weights are `best_weights`.
-        scores: The latest validation, by session too.
+        scores: The latest validation, by session too, and `judged_weights` the weights that it scored.
     """
 
     def __init__(
@@ -91,13 +91,14 @@ class Loop:
             self.objective = Objective.of(type(task), objective)
             self.monitor = Objective.of(type(task), train.monitor or objective, key="train.monitor")
         else:
-            self.objective = self.monitor = Objective("train/loss", "min")
+            self.objective = self.monitor = TRAINING_LOSS
 
         self.step = 0
         self.finished = False
         self.history: list[Row] = []
         self.best_row: Row | None = None
         self.best_weights: modules.Weights = {}
+        self.judged_weights: modules.Weights = {}
         self.scores = Scores({}, {})
         self._stopping = Stopping()
         self._stop_requested = False
@@ -219,11 +220,11 @@ class Loop:
             if not math.isfinite(row[name]):
                 raise DivergedError(f"{name} was {row[name]} at step {self.step}")
         merit = self.monitor.merit(row[self.monitor.name])
+        self.judged_weights = modules.copy_weights(self.model)
+        if modules.has_nan(self.judged_weights):
+            raise DivergedError(f"a weight was NaN at step {self.step}")
         if self.best_row is None or merit > self.monitor.merit(self.best_row[self.monitor.name]):
-            weights = modules.copy_weights(self.model)
-            if modules.has_nan(weights):
-                raise DivergedError(f"a weight was NaN at step {self.step}")
-            self.best_row, self.best_weights = row, weights
+            self.best_row, self.best_weights = row, self.judged_weights
         verdict = self._stopping.observe(merit, self.epoch, self.config.train)
         if verdict == "restore":
             self.model.load_state_dict(self.best_weights)

@@ -1,9 +1,14 @@
 """Which number ranks trials, and which picks a trial's best checkpoint."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 from raytrain_neuro.errors import InputError, suggest
-from raytrain_neuro.training.task import Direction, Task
+
+if TYPE_CHECKING:
+    from raytrain_neuro.training.task import Task
+
+Direction = Literal["max", "min"]
 
 
 @dataclass(frozen=True)
@@ -14,7 +19,7 @@ class Objective:
     direction: Direction
 
     @classmethod
-    def of(cls, task: type[Task], name: str | None = None, *, key: str = "search.objective") -> "Objective":
+    def of(cls, task: "type[Task]", name: str | None = None, *, key: str = "search.objective") -> "Objective":
         """The task's objective of that name, with or without `val/`, or its default one."""
         short = (name or next(iter(task.objectives))).removeprefix("val/")
         if short not in task.objectives:
@@ -29,3 +34,7 @@ class Objective:
     def merit(self, value: float) -> float:
         """The value, signed so that higher is better."""
         return value if self.direction == "max" else -value
+
+
+# What a training run watches when it has no validation data.
+TRAINING_LOSS = Objective("train/loss", "min")

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -18,9 +18,9 @@ from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.training.config import TaskConfig
+from raytrain_neuro.training.objective import Direction
 
 ConfigT = TypeVar("ConfigT", bound=TaskConfig)
-Direction = Literal["max", "min"]
 Metrics = Mapping[str, Metric]
 # The paths that the user gave (none for the built-in data), or arrays in memory by session id.
 Data = Sequence[Path] | Mapping[str, Any]
@@ -58,11 +58,13 @@ class Task(ABC, Generic[ConfigT]):
         Config: The task's settings, which a space file fills in.
         objectives: The scores that may rank trials, each with its direction. The first is the default.
         data_version: Raise this when `read` or `statistics` changes, so that cached sessions are made again.
+        resizable: Shared weights whose first axis follows the data. Transfer copies the rows that both models have.
     """
 
     Config: ClassVar[type[TaskConfig]] = TaskConfig
     objectives: ClassVar[Mapping[str, Direction]]
     data_version: ClassVar[int] = 1
+    resizable: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: ConfigT, sessions: Sequence[Session]) -> None:
         """Raise InputError here for sessions that don't suit the settings, or each other."""
@@ -90,6 +92,10 @@ class Task(ABC, Generic[ConfigT]):
     @classmethod
     def check_search(cls, searched: Mapping[str, Sequence[Any]], config: ConfigT) -> None:
         """Raise InputError if trials couldn't be compared. `searched` has each key's choices, or its two ends."""
+
+    @classmethod
+    def check_objective(cls, name: str, config: ConfigT) -> None:
+        """Raise InputError if these settings can't give the score `name`, which is one of `objectives`."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:

@@ -1,0 +1,74 @@
+"""MtM's settings. The defaults are the published recipe; docs/mtm.md explains each key."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from raytrain_neuro.data.spikes.config import SpikeDataConfig
+from raytrain_neuro.section import Section
+from raytrain_neuro.training.config import ExamConfig, TaskConfig, TrainConfig
+from raytrain_neuro.training.plugins import NamedPlugin
+
+MODES = ("neuron", "causal", "inter_region", "intra_region")
+
+
+class ModeWeights(Section):
+    neuron: NonNegativeFloat = 1.0
+    causal: NonNegativeFloat = 1.0
+    inter_region: NonNegativeFloat = 1.0
+    intra_region: NonNegativeFloat = 1.0
+
+
+class MaskingConfig(Section):
+    ratio: float = Field(0.3, gt=0, lt=1)
+    causal_ratio: float = Field(0.1, gt=0, lt=1)
+    weights: ModeWeights = ModeWeights()
+
+
+class MtmExamConfig(ExamConfig):
+    ratio: float = Field(0.25, gt=0, le=0.5)
+    causal_ratio: float = Field(0.1, gt=0, lt=1)
+    masks_per_mode: PositiveInt | None = 2
+    non_target_regions: list[str] = Field(default_factory=lambda: ["root", "void"])
+
+
+class ModelConfig(Section):
+    width: PositiveInt = 256
+    layers: NonNegativeInt = 12
+    heads: PositiveInt = 8
+    feedforward: PositiveInt = 4
+    dropout: float = Field(0.2, ge=0, lt=1)
+    dropout_style: Literal["token", "window"] = "token"
+    stitcher_width: PositiveInt | None = 668
+    final_norm: bool = True
+    start: Literal["random", "data"] = "random"
+    scale_inputs: bool = False
+    smoothing: NonNegativeFloat = 0.0
+    unmasked_channels: NonNegativeInt = 0
+    session_positions: bool = False
+    network: NamedPlugin | None = None
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width {self.width} must be a multiple of heads, {self.heads}")
+        return self
+
+
+class MtmTrainConfig(TrainConfig):
+    epochs: PositiveInt = 200
+    base_lr: PositiveFloat = 1e-4
+    weight_decay: NonNegativeFloat = 1e-4
+    clip_norm: PositiveFloat | None = 1.0
+    lr_schedule: Literal["constant", "onecycle"] = "onecycle"
+    stitcher_lr_scale: NonNegativeFloat = 1.0
+    readout_lr_scale: PositiveFloat = 1.0
+    readout_l2: NonNegativeFloat = 0.0
+
+
+class MtmConfig(TaskConfig):
+    data: SpikeDataConfig = SpikeDataConfig()
+    exam: MtmExamConfig = MtmExamConfig()
+    masking: MaskingConfig = MaskingConfig()
+    model: ModelConfig = ModelConfig()
+    train: MtmTrainConfig = MtmTrainConfig()

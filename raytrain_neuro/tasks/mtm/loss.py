@@ -1,0 +1,57 @@
+"""MtM's training loss."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.session import Session
+from raytrain_neuro.metrics.poisson import stirling
+from raytrain_neuro.tasks.mtm.masks import Mask
+from raytrain_neuro.tasks.mtm.model import MtmModel
+from raytrain_neuro.tasks.mtm.question import Question
+from raytrain_neuro.training.task import Loss
+
+
+class _PoissonSum(torch.autograd.Function):
+    """The sum of exp(z) - y z where `scored`. By hand, it takes half the passes over the largest arrays."""
+
+    @staticmethod
+    def forward(context, log_rates: torch.Tensor, counts: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:  # type: ignore[no-untyped-def]
+        # `counts` is already zero where not scored.
+        rates = log_rates.exp().mul_(scored)
+        total = rates.sum() - torch.dot(counts.reshape(-1), log_rates.reshape(-1))
+        context.save_for_backward(rates.sub_(counts))
+        return total
+
+    @staticmethod
+    def backward(context, outer: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[no-untyped-def]
+        return context.saved_tensors[0] * outer, None, None
+
+
+def masked_loss(model: nn.Module, batch: Batch, mask: Mask) -> Loss:
+    """Poisson negative log-likelihood of the scored entries, with Stirling's term."""
+    counts = batch["counts"].to(batch.dtype)
+    question = Question.ask(batch.session.index, counts, mask)
+    log_rates = model(question).to(batch.dtype)
+    scored = 1 - question.wanted(question.visible)
+    targets = question.wanted(counts) * scored
+    with torch.autocast(batch.device.type, enabled=False):
+        total = _PoissonSum.apply(log_rates, targets, scored) + stirling(targets)
+    hidden = mask.hidden[:, mask.first_bin :, slice(None) if mask.units is None else mask.units]
+    count = np.count_nonzero(hidden) * (targets.numel() // hidden.size)
+    return Loss(total, count, {f"loss_{mask.mode}": (total, count)})
+
+
+def readout_penalty(model: MtmModel, strength: float, sessions: Sequence[Session]) -> dict[str, torch.Tensor]:
+    """A Gaussian prior on each unit's readout weights, on the scale of a mean loss an entry.
+
+    Unlike weight decay, this shrinks a unit with few spikes more than one with many.
+    """
+    terms = []
+    for session in sessions:
+        weight = model.parts(session.index).readout.weight
+        terms.append(weight.square().sum() * (strength / (2 * len(weight) * session.info["training_bins"])))
+    return {"readout_l2": torch.stack(terms).mean()}

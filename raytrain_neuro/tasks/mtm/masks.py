@@ -1,0 +1,103 @@
+"""Which entries are hidden and which are scored, in training and in the exam."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.session import Session
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.tasks.mtm.config import MODES, MaskingConfig, MtmExamConfig
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """The scored entries are the hidden ones among `units`, from `first_bin` on.
+
+    Attributes:
+        hidden: (windows or 1, bins or 1, units) bool.
+        units: Indices of the units to predict, or None for all.
+    """
+
+    mode: str
+    hidden: np.ndarray
+    units: np.ndarray | None = None
+    first_bin: int = 0
+
+
+def causal_bins(ratio: float, bins: int) -> int:
+    # The small term keeps 0.29 x 100 from becoming 28.
+    return max(1, math.floor(ratio * bins + 1e-9))
+
+
+class Masker:
+    """One session's masks."""
+
+    def __init__(self, session: Session, exam: MtmExamConfig) -> None:
+        labels = np.asarray(session.info["regions"], dtype=str)
+        self._session, self._exam = session, exam
+        self._units, self._bins = len(labels), session.window or 1
+        names = sorted(set(labels.tolist()))
+        targets = [name for name in names if name and name not in exam.non_target_regions]
+        self.regions = [np.flatnonzero(labels == name) for name in targets] if len(names) > 1 else []
+        self.modes = MODES if self.regions else MODES[:2]
+
+    def shares(self, config: MaskingConfig) -> np.ndarray:
+        """How often each of `modes` is drawn."""
+        weights = np.array([getattr(config.weights, mode) for mode in self.modes])
+        if not weights.sum():
+            raise InputError(f"masking.weights: session {self._session.id} can use only {', '.join(self.modes)}.")
+        return weights / weights.sum()
+
+    def draw(self, batch: Batch, config: MaskingConfig) -> Mask:
+        """A training mask. The mode and region belong to the whole batch, the hidden units to each window."""
+        shared = batch.shared_random("mask")
+        mode = self.modes[
+            min(int(np.searchsorted(self.shares(config).cumsum(), shared.random(), "right")), len(self.modes) - 1)
+        ]
+        if mode == "causal":
+            return self._causal(config.causal_ratio)
+        if mode == "neuron":
+            return Mask(mode, batch.uniform("mask", 1, self._units) < config.ratio)
+        region = self.regions[shared.integers(len(self.regions))]
+        if mode == "inter_region":
+            return self._hiding(mode, region)
+        hidden = np.ones((len(batch), 1, self._units), bool)
+        hidden[..., region] = batch.uniform("mask", 1, len(region)) < config.ratio
+        return Mask(mode, hidden, region)
+
+    def exam(self, *, complete: bool) -> list[Mask]:
+        """Masks that score each entry at most once a mode. Complete ones score every unit and every region."""
+        random = keyed_generator("exam masks", self._exam.seed, self._session.id)
+        folds = round(1 / self._exam.ratio)
+
+        def divide(units: np.ndarray) -> list[np.ndarray]:
+            return [np.sort(fold) for fold in np.array_split(random.permutation(units), folds) if len(fold)]
+
+        by_mode = [[self._hiding("neuron", fold) for fold in divide(np.arange(self._units))]]
+        by_mode.append([self._causal(self._exam.causal_ratio)])
+        if self.regions:
+            # Large regions tend to come first: a sample of tiny ones would make a noisy score.
+            sizes = np.array([len(region) for region in self.regions])
+            order = random.choice(len(sizes), len(sizes), replace=False, p=sizes / sizes.sum())
+            regions = [self.regions[index] for index in order]
+            by_mode.append([self._hiding("inter_region", region) for region in regions])
+            within = [(turn, region, fold) for region in regions for turn, fold in enumerate(divide(region))]
+            within.sort(key=lambda entry: entry[0])
+            by_mode.append([self._hiding("intra_region", fold, within=region) for _, region, fold in within])
+        return [mask for masks in by_mode for mask in masks[: None if complete else self._exam.masks_per_mode]]
+
+    def _hiding(self, mode: str, units: np.ndarray, within: np.ndarray | None = None) -> Mask:
+        hidden = np.full((1, 1, self._units), within is not None)
+        if within is not None:
+            hidden[..., within] = False
+        hidden[..., units] = True
+        return Mask(mode, hidden, units)
+
+    def _causal(self, ratio: float) -> Mask:
+        first = self._bins - causal_bins(ratio, self._bins)
+        hidden = np.zeros((1, self._bins, self._units), bool)
+        hidden[:, first:] = True
+        return Mask("causal", hidden, first_bin=first)

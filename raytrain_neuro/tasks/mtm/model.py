@@ -1,0 +1,90 @@
+"""The MtM network: a stitcher and a readout a session, around a shared transformer."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from raytrain_neuro.data.session import Session
+from raytrain_neuro.tasks.mtm.config import MODES, ModelConfig
+from raytrain_neuro.tasks.mtm.question import Question
+from raytrain_neuro.tasks.mtm.stitcher import Smoothing, Stitcher
+from raytrain_neuro.tasks.mtm.transformer import Layer, drop
+
+
+class SessionParts(nn.Module):
+    """Everything that belongs to one session."""
+
+    def __init__(self, session: Session, config: ModelConfig) -> None:
+        super().__init__()
+        units = len(session.info["regions"])
+        self.stitcher = Stitcher(units, config)
+        self.token = nn.Parameter(0.02 * torch.randn(config.width))
+        self.readout = nn.Linear(config.width, units)
+        self.positions = (
+            nn.Parameter(torch.zeros(session.window or 1, config.width)) if config.session_positions else None
+        )
+
+    def start_from(self, statistics: Mapping[str, np.ndarray], config: ModelConfig) -> None:
+        self.stitcher.start_from(statistics)
+        if config.start == "data":
+            self.readout.weight.zero_()
+            self.readout.bias.copy_(torch.from_numpy(statistics["mean"]).log())
+
+
+class MtmModel(nn.Module):
+    def __init__(self, config: ModelConfig, sessions: Sequence[Session]) -> None:
+        super().__init__()
+        self.config = config
+        width, stitched = config.width, config.stitcher_width or config.width
+        self.smoothing = Smoothing(stitched, config.smoothing) if config.smoothing else None
+        self.embed: nn.Module = nn.Identity()
+        if config.stitcher_width:
+            self.embed = nn.Sequential(nn.Linear(stitched, 2 * stitched), nn.Softsign(), nn.Linear(2 * stitched, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(max(session.window or 1 for session in sessions), width))
+        self.mode_tokens = nn.Parameter(0.02 * torch.randn(len(MODES), width))
+        self.layers = nn.Sequential(*(Layer(config) for _ in range(config.layers)))
+        self.norm = nn.LayerNorm(width) if config.final_norm else nn.Identity()
+        self.sessions = nn.ModuleList(SessionParts(session, config) for session in sessions)
+
+    def parts(self, session: int) -> SessionParts:
+        # By name: indexing a ModuleList takes longer the more sessions it has.
+        parts = getattr(self.sessions, str(session))
+        assert isinstance(parts, SessionParts)
+        return parts
+
+    def forward(self, question: Question) -> torch.Tensor:
+        readout = self.parts(question.session).readout
+        weight, bias = readout.weight, readout.bias
+        if question.units is not None:
+            weight, bias = weight.index_select(0, question.units), bias.index_select(0, question.units)
+        return F.linear(self.latents(question)[:, question.mask.first_bin :], weight, bias)
+
+    def latents(self, question: Question) -> torch.Tensor:
+        """(windows, bins, width): what the readout sees."""
+        config, parts = self.config, self.parts(question.session)
+        windows, bins, _ = question.counts.shape
+        channels = parts.stitcher(question)
+        tokens = self.embed(self.smoothing(channels, question.visible) if self.smoothing else channels)
+        tokens = drop(tokens, config.dropout if self.training else 0.0, each_token=config.dropout_style == "token")
+        positions = self.positions[:bins] if parts.positions is None else self.positions[:bins] + parts.positions[:bins]
+        prefix = torch.stack([parts.token, self.mode_tokens[MODES.index(question.mask.mode)]])
+        tokens = torch.cat([prefix.expand(windows, -1, -1), tokens + positions], dim=1)
+        return self.norm(self.layers(tokens)[:, len(prefix) :])
+
+
+class OwnNetwork(nn.Module):
+    """Puts MtM's questions to a lab's network, which gives log-rates for every bin and unit."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, question: Question) -> torch.Tensor:
+        hidden = (question.visible == 0).expand_as(question.counts)
+        log_rates = self.network(question.counts, hidden, question.session, question.mask.mode)
+        if log_rates.shape != hidden.shape:
+            raise ValueError(f"model.network must return {tuple(hidden.shape)}, not {tuple(log_rates.shape)}.")
+        return question.wanted(log_rates)

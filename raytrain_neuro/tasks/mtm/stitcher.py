@@ -1,0 +1,94 @@
+"""Turns one session's visible counts into channels that every session shares, and smooths them."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from raytrain_neuro.tasks.mtm.config import ModelConfig
+from raytrain_neuro.tasks.mtm.question import Question
+
+# The prior's weight on the strongest component, against 1 for seeing all the units. Weaker ones get more.
+PRIOR = 0.1
+
+
+class Stitcher(nn.Module):
+    """A linear map from units to channels.
+
+    Hiding units shrinks and mixes the channels, differently for each mask. With `model.unmasked_channels`, the
+    leading ones are corrected for that by least squares, as factor analysis does for missing data.
+    """
+
+    centre: torch.Tensor
+    scale: torch.Tensor
+    axes: torch.Tensor
+    gains: torch.Tensor
+
+    def __init__(self, units: int, config: ModelConfig) -> None:
+        super().__init__()
+        self._config = config
+        self.linear = nn.Linear(units, config.stitcher_width or config.width)
+        corrected = min(config.unmasked_channels, self.linear.out_features)
+        self.register_buffer("centre", torch.zeros(units))
+        self.register_buffer("scale", torch.ones(units))
+        self.register_buffer("axes", torch.zeros(corrected, units))
+        self.register_buffer("gains", torch.ones(corrected))
+
+    def start_from(self, statistics: Mapping[str, np.ndarray]) -> None:
+        mean, scale, axes, spread = (torch.from_numpy(statistics[name]) for name in ("mean", "scale", "axes", "spread"))
+        if self._config.scale_inputs:
+            self.centre.copy_(mean)
+            self.scale.copy_(scale)
+        if self._config.start == "data" and len(spread):
+            # Halfway to whitening: the weak components are mostly noise.
+            gains = (spread * spread[0]).rsqrt()
+            started, corrected = min(len(axes), self.linear.out_features), min(len(axes), len(self.axes))
+            self.linear.weight.mul_(0.1)
+            self.linear.weight[:started] = (axes * gains[:, None] * scale / self.scale)[:started]
+            self.linear.bias.zero_()
+            self.axes[:corrected], self.gains[:corrected] = axes[:corrected], gains[:corrected]
+
+    def forward(self, question: Question) -> torch.Tensor:
+        """(windows, bins, channels)."""
+        if not self._config.scale_inputs:
+            channels = F.linear(question.counts, self.linear.weight)
+        else:
+            # Scaling and centring are linear, so they are applied to the weights and not to every count.
+            weight = self.linear.weight * self.scale
+            channels = F.linear(question.counts, weight) - F.linear(question.visible * self.centre, weight)
+        if len(self.axes) and not question.mask.first_bin:
+            leading, rest = channels.tensor_split([len(self.axes)], dim=2)
+            channels = torch.cat([leading @ self._correction(question.visible.amax(1, keepdim=True)), rest], dim=2)
+        return channels + self.linear.bias
+
+    @torch.no_grad()
+    def _correction(self, visible: torch.Tensor) -> torch.Tensor:
+        """(windows or 1, channels, channels), which is the identity when every unit is visible."""
+        with torch.autocast(visible.device.type, enabled=False):
+            seen = (self.axes * visible) @ self.axes.T
+            prior = PRIOR * (self.gains / self.gains[0]).square()
+            inverse = torch.linalg.inv_ex(seen + prior.diag()).inverse  # inv would wait for a GPU, to check it.
+            return inverse * self.gains * ((self.axes.square().sum(1) + prior) / self.gains)[:, None]
+
+
+class Smoothing(nn.Module):
+    """Gaussian smoothing over bins, with a learned width for each channel."""
+
+    def __init__(self, channels: int, bins: float) -> None:
+        super().__init__()
+        self.log_width = nn.Parameter(torch.full((channels,), math.log(bins)))
+
+    def forward(self, channels: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+        bins = torch.arange(channels.shape[1], device=channels.device)
+        closeness = (bins[:, None] - bins).square() * (-0.5 * (-2 * self.log_width).exp())[:, None, None]
+        if visible.shape[1] > 1:
+            # Wholly hidden bins take their value from the nearest visible ones.
+            closeness = closeness - 1e6 * (1 - visible.amax((0, 2)))
+        smoothed = torch.bmm(closeness.softmax(2), channels.permute(2, 1, 0).contiguous())
+        # Through a flat view, so that the gradient comes back contiguous: on strided ones, bmm loops in C++.
+        return (
+            smoothed.flatten(1).T.contiguous().view(smoothed.shape[1], -1, len(smoothed)).transpose(0, 1).contiguous()
+        )

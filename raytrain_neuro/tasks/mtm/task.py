@@ -1,0 +1,129 @@
+"""Multi-task masked spike modelling (Zhang et al. 2024)."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.spikes.discovery import find_sources
+from raytrain_neuro.data.spikes.sessions import write_session
+from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.data.writer import SessionWriter
+from raytrain_neuro.metrics.poisson import BitsPerSpike
+from raytrain_neuro.tasks.mtm.baselines import TrueRates, session_baselines
+from raytrain_neuro.tasks.mtm.config import MODES, MtmConfig
+from raytrain_neuro.tasks.mtm.fitted import FittedMtm
+from raytrain_neuro.tasks.mtm.loss import masked_loss, readout_penalty
+from raytrain_neuro.tasks.mtm.masks import Mask, Masker
+from raytrain_neuro.tasks.mtm.model import MtmModel, OwnNetwork
+from raytrain_neuro.tasks.mtm.optimiser import build_optimiser
+from raytrain_neuro.tasks.mtm.question import Question
+from raytrain_neuro.tasks.mtm.scores import summarise_modes
+from raytrain_neuro.tasks.mtm.statistics import session_statistics
+from raytrain_neuro.training.task import Data, Direction, Phase, Task
+
+_SCORES: dict[str, Direction] = {"bps": "max", "d2": "max", "loss": "min"}
+
+
+class MtmTask(Task[MtmConfig]):
+    Config = MtmConfig
+    resizable = ("positions",)
+    objectives: ClassVar[Mapping[str, Direction]] = _SCORES | {
+        f"{score}_{mode}": direction for score, direction in _SCORES.items() for mode in MODES
+    }
+
+    def __init__(self, config: MtmConfig, sessions: Sequence[Session]) -> None:
+        super().__init__(config, sessions)
+        self._maskers = [Masker(session, config.exam) for session in sessions]
+        for masker in self._maskers:
+            masker.shares(config.masking)
+        self._exam_masks: dict[tuple[int, bool], list[Mask]] = {}
+
+    @classmethod
+    def sources(cls, data: Data, config: MtmConfig) -> list[Source]:
+        return find_sources(data, config.data)
+
+    @classmethod
+    def read(cls, source: Source, config: MtmConfig, writer: SessionWriter) -> None:
+        write_session(source, config.data, writer)
+
+    @classmethod
+    def statistics(cls, data: SessionData, config: MtmConfig) -> dict[str, np.ndarray]:
+        statistics = session_statistics(data)
+        data.session.info["mean_counts"] = statistics["mean"].tolist()
+        data.session.info["training_bins"] = int(data.extent("train").lengths.sum())
+        return statistics
+
+    def notes(self) -> list[str]:
+        plain = [session.id for session in self.sessions if not self._maskers[session.index].regions]
+        return [f"The region modes are left out for sessions with fewer than two regions: {', '.join(plain)}."] * bool(
+            plain
+        )
+
+    def build_model(self) -> nn.Module:
+        if self.config.model.network:
+            units = [len(session.info["regions"]) for session in self.sessions]
+            return OwnNetwork(self.config.model.network.build(units, self.config.model))
+        return MtmModel(self.config.model, self.sessions)
+
+    def initialise(self, model: nn.Module, data: Sequence[SessionData]) -> None:
+        if isinstance(model, MtmModel):
+            for one in data:
+                if statistics := one.statistics():
+                    model.parts(one.session.index).start_from(statistics, self.config.model)
+
+    def phases(self, model: nn.Module) -> list[Phase]:
+        def loss(batch: Batch) -> Any:
+            return masked_loss(model, batch, self._maskers[batch.session.index].draw(batch, self.config.masking))
+
+        strength = self.config.train.readout_l2
+        penalty = partial(readout_penalty, model, strength) if strength and isinstance(model, MtmModel) else None
+        return [Phase(build_optimiser(model, self.config.train), loss, penalty)]
+
+    def exam_masks(self, session: Session, *, complete: bool) -> list[Mask]:
+        key = (session.index, complete)
+        if key not in self._exam_masks:
+            self._exam_masks[key] = self._maskers[session.index].exam(complete=complete)
+        return self._exam_masks[key]
+
+    def metrics(self, session: Session) -> dict[str, BitsPerSpike]:
+        return {mode: BitsPerSpike(len(session.info["regions"])) for mode in self._maskers[session.index].modes}
+
+    def examine(self, model: Any, batch: Batch, metrics: Mapping[str, BitsPerSpike]) -> None:
+        counts = batch["counts"].to(batch.dtype)
+        for mask in self.exam_masks(batch.session, complete=batch.split == "test"):
+            question = Question.ask(batch.session.index, counts, mask)
+            log_rates = question.wanted(batch["true_rates"].log()) if isinstance(model, TrueRates) else model(question)
+            metrics[mask.mode].update(log_rates, question.wanted(counts), question.units)
+
+    def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
+        return summarise_modes(
+            metrics, {session.id: session.info["mean_counts"] for session in self.sessions if session.id in metrics}
+        )
+
+    def baselines(self, data: SessionData) -> dict[str, Any]:
+        return session_baselines(data, self.exam_masks(data.session, complete=False))
+
+    def session_modules(self, model: nn.Module, session: Session) -> list[nn.Module]:
+        return [model.parts(session.index)] if isinstance(model, MtmModel) else []
+
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
+        """`rates` in spikes a second, each unit's from a pass that hid it, and `latents` averaged over the passes."""
+        counts = batch["counts"].to(batch.dtype)
+        rates, latents = torch.empty_like(counts), []
+        for mask in self.exam_masks(batch.session, complete=True):
+            if mask.mode == "neuron":
+                question = Question.ask(batch.session.index, counts, mask)
+                rates[..., question.units] = model(question).exp() / batch.session.info["bin_size"]
+                if isinstance(model, MtmModel):
+                    latents.append(model.latents(question))
+        return {"rates": rates} | ({"latents": torch.stack(latents).mean(0)} if latents else {})
+
+    def fitted(self, model: nn.Module) -> FittedMtm:
+        return FittedMtm(model, self.sessions)

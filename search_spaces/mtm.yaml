@@ -1,0 +1,46 @@
+# Masked spike modelling at a size that a laptop can search. docs/mtm.md explains every key.
+#
+# A plain value is fixed. {low, high} is a searched range and {choices: [...]} a searched list;
+# `default` is the first trial's value, and the one that `train` uses.
+task: mtm
+
+data:
+  bin_size: 0.02              # seconds; the window is 1 s, or the trial's length if that is shorter
+
+exam:
+  non_target_regions: [void]  # labels that the region modes never pick
+
+masking:
+  ratio: {default: 0.3, low: 0.15, high: 0.5}
+  causal_ratio: {default: 0.1, low: 0.05, high: 0.3}
+  weights: {neuron: 4, causal: 1, inter_region: 1, intra_region: 2}
+
+model:
+  width: 64
+  layers: 2
+  heads: 4
+  feedforward: 2
+  dropout: {default: 0.1, low: 0.0, high: 0.3}
+  dropout_style: window
+  stitcher_width: null
+  final_norm: false
+  start: data
+  scale_inputs: true
+  smoothing: 2
+  unmasked_channels: 32
+  session_positions: true
+
+train:
+  epochs: 40
+  batch_size: 16
+  base_lr: {default: 5e-4, low: 1e-4, high: 3e-3, log: true}   # the peak rate is this x sqrt(batch_size)
+  warmup: 0.05
+  stitcher_lr_scale: 0.1
+  readout_lr_scale: 2
+  readout_l2: {default: 60, low: 10, high: 400, log: true}
+  validate_every: 4           # epochs
+  patience: {default: 5, low: 2, high: 8}                      # validations
+
+search:
+  objective: bps
+  trials: 16
