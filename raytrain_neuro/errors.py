@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -10,6 +11,22 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that produced no model."""
+
+
+class InterruptedRun(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended a run cleanly. `run` holds the best so far."""
+
+    def __init__(self, run: Any, resume_command: str, signal: int) -> None:
+        super().__init__(f"Stopped. To go on: {resume_command}")
+        self.run, self.signal = run, signal
+
+
+def describe(error: BaseException) -> str:
+    """An error's cause on one line, with its type unless the message was written for users."""
+    text = " ".join(str(error).split())[:500]
+    if isinstance(error, MemoryError) or "can't allocate memory" in text or "out of memory" in text:
+        return f"out of memory: {text}"
+    return text if type(error).__module__.startswith("raytrain_neuro") else f"{type(error).__name__}: {text}"
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

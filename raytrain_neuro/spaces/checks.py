@@ -23,9 +23,9 @@ def check_space(space: Space) -> None:
             for values in itertools.islice(itertools.product(*(extremes[key] for key in chosen)), 200):
                 space.config(dict(zip(chosen, values, strict=True)))
     task = space.task_class
-    Objective.of(task, space.search.objective)
-    for monitor in extremes.get("train.monitor", [space.values["train.monitor"]]):
-        Objective.of(task, monitor, key="train.monitor")
+    task.check_search(extremes, space.config())
+    task.check_objective(space.objective.score_name, space.config())
+    for monitor in filter(None, extremes.get("train.monitor", [space.values["train.monitor"]])):
+        task.check_objective(Objective.of(task, monitor, key="train.monitor").score_name, space.config())
     for reference in references(space):
         import_named(reference)
-    task.check_search(extremes, space.config())

@@ -55,6 +55,18 @@ def flatten(document: Mapping[Any, Any], known: Mapping[str, Any], prefix: str =
     return flat
 
 
+def fixed_value(key: str, value: Any, types: set[Any]) -> Any:
+    """A value as its key's `types` take it: a lone item stands for a list of one."""
+    numeric = bool(types & {int, float})
+    if isinstance(value, list | tuple) and numeric and not types & {list, tuple}:
+        raise InputError(f"{key}: a list is ambiguous. Write {{choices: {list(value)}}} or {{low: ..., high: ...}}.")
+    if isinstance(value, bool) and numeric and bool not in types:
+        raise InputError(f"{key}: must be a number, but it is {str(value).lower()}.")
+    if list in types and not isinstance(value, list | tuple | None) and not types & {str, int, float}:
+        return [value]
+    return value
+
+
 def dotted(model: BaseModel) -> dict[str, Any]:
     """Every setting's JSON value, by dotted key."""
     return flatten(model.model_dump(mode="json"), annotations(type(model)))

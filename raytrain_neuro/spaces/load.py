@@ -12,7 +12,7 @@ from raytrain_neuro.spaces.checks import check_space
 from raytrain_neuro.spaces.dimension import Dimension
 from raytrain_neuro.spaces.own_code import anchored
 from raytrain_neuro.spaces.space import SearchConfig, Space
-from raytrain_neuro.spaces.yaml_text import parse_yaml, read_yaml
+from raytrain_neuro.spaces.yaml_text import read_yaml
 from raytrain_neuro.tasks.registry import task_class
 from raytrain_neuro.training.plugins import look_in
 
@@ -45,23 +45,6 @@ def with_overrides(space: Space, overrides: Mapping[str, Any]) -> Space:
     }
     document = {**space.values, **searched, "search": space.search.model_dump()}
     return _build(space.name, space.task, [(f"the space {space.name}", document)], overrides)
-
-
-def parse_assignments(assignments: list[str]) -> dict[str, Any]:
-    """`--set KEY=VALUE` arguments, whose values are read as in a space file."""
-    overrides = {}
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not equals or not key.strip():
-            raise InputError(f"--set takes KEY=VALUE, such as train.epochs=10, not {assignment!r}.")
-        try:
-            value = parse_yaml(text, f"--set {key}")
-        except InputError:
-            if text.lstrip().startswith(("[", "{")):
-                raise
-            value = text  # Such as a pattern that starts with *.
-        overrides[key.strip()] = value
-    return overrides
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -127,19 +110,12 @@ def _build(name: str, task: str, layers: list[Layer], overrides: Mapping[str, An
 
 def _entry(key: str, value: Any, types: set[Any]) -> Any:
     """A Dimension, or a fixed value."""
-    numeric = bool(types & {int, float})
     if isinstance(value, Mapping) and dict not in types and "use" not in value:
         fields = {str(name).lower(): item for name, item in value.items()}
         if "choices" not in fields and int in types and float not in types:
             fields["integer"] = True
         return keys.validated(Dimension, fields, key)
-    if isinstance(value, list | tuple) and numeric and not types & {list, tuple}:
-        raise InputError(f"{key}: a list is ambiguous. Write {{choices: {list(value)}}} or {{low: ..., high: ...}}.")
-    if isinstance(value, bool) and numeric and bool not in types:
-        raise InputError(f"{key}: must be a number, but it is {str(value).lower()}.")
-    if list in types and not isinstance(value, list | tuple | None) and not types & {str, int, float}:
-        return [value]
-    return value
+    return keys.fixed_value(key, value, types)
 
 
 def _start(key: str, dimension: Dimension, task_default: Any) -> Any:

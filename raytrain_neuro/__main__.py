@@ -1,0 +1,3 @@
+from raytrain_neuro.cli.main import main
+
+raise SystemExit(main())

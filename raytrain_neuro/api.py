@@ -1,0 +1,105 @@
+"""What the command line and notebooks call. Heavy imports wait until a call, so that a time budget counts them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from raytrain_neuro.results.progress import Progress, progress_for
+from raytrain_neuro.results.request import Compute, PathLike, Request, check_count, normalised_data
+
+if TYPE_CHECKING:
+    from raytrain_neuro.results.evaluation import Evaluation
+    from raytrain_neuro.results.run import Run
+
+
+def tune(
+    space: PathLike | None = None,
+    *,
+    data: Any = None,
+    out: PathLike | None = None,
+    trials: int | None = None,
+    time_budget: float | None = None,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    init_from: PathLike | None = None,
+    trusted: bool = False,
+    progress: bool | Progress = True,
+    **compute: Any,
+) -> "Run":
+    """Search a space, and return the run. The options are the command line's, by the same names.
+
+    Args:
+        space: A built-in space's name, or a YAML file.
+        data: A path, a list of paths, or a dict of arrays by session id. None means the built-in data.
+        trials: The run's total, so a larger number with `resume` extends it.
+        time_budget: Wall time for the whole call, in seconds.
+        overrides: Values by dotted key, as with `--set`.
+        compute: `workers`, `concurrent`, `device`, `address`, `cache_dir` and `temp_dir`.
+
+    Raises:
+        InputError: For a mistake in a file or an option.
+        RunError: If no trial gave a model.
+    """
+    options = {name: value for name, value in locals().items() if name not in ("progress", "compute")}
+    return _launch(Request(kind="tune", compute=Compute(**compute), **options), progress)
+
+
+def train(
+    space: PathLike | None = None,
+    *,
+    data: Any = None,
+    out: PathLike | None = None,
+    trials: int | None = None,
+    time_budget: float | None = None,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    from_run: PathLike | None = None,
+    init_from: PathLike | None = None,
+    trusted: bool = False,
+    progress: bool | Progress = True,
+    **compute: Any,
+) -> "Run":
+    """Train one configuration: the space's defaults, or with `from_run` that run's winner. Otherwise as `tune`."""
+    options = {name: value for name, value in locals().items() if name not in ("progress", "compute")}
+    return _launch(Request(kind="train", compute=Compute(**compute), **options), progress)
+
+
+def _launch(request: Request, progress: bool | Progress) -> "Run":
+    from raytrain_neuro.cluster.launch import launch
+
+    with progress_for(progress) as reporter:
+        return launch(request, reporter)
+
+
+def evaluate(
+    run: "Run | PathLike",
+    *,
+    seeds: int = 5,
+    runner_up: bool = False,
+    data: Any = None,
+    trusted: bool = False,
+    progress: bool | Progress = True,
+    **compute: Any,
+) -> "Evaluation":
+    """Retrain a run's winner on fresh seeds, and score it and the baselines on the test split.
+
+    Args:
+        runner_up: Do the same for the second-best trial.
+        data: The run's recordings, if they have moved and its cache is gone.
+    """
+    from raytrain_neuro.cluster.evaluating import evaluate_run
+    from raytrain_neuro.results.run import opened
+
+    check_count("--seeds", seeds)
+    with progress_for(progress) as reporter:
+        return evaluate_run(opened(run, trusted=trusted), data, seeds, runner_up, Compute(**compute), reporter)
+
+
+def inspect(data: Any, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Describe spike recordings as `inspect --json` does. Only the `data.` keys of `overrides` matter."""
+    from raytrain_neuro.data.spikes.config import SpikeDataConfig
+    from raytrain_neuro.data.spikes.summary import inspect_sessions
+    from raytrain_neuro.spaces.assignments import section_from
+
+    return inspect_sessions(normalised_data(data), section_from(SpikeDataConfig, "data", overrides or {}))

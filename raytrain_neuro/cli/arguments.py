@@ -1,0 +1,90 @@
+"""The command line's grammar."""
+
+import argparse
+from typing import NoReturn
+
+from raytrain_neuro.errors import InputError
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: object) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(**options, allow_abbrev=False)  # type: ignore[arg-type]
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="raytrain-neuro", description="Train and tune models of multi-session neural recordings.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, *, on_run: bool = False) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+        if on_run:
+            added.add_argument("run", metavar="RUN", help="a run folder")
+            _trust(added)
+        return added
+
+    _training(command("tune", "search a space for the best model"))
+    train = command("train", "train one configuration")
+    train.add_argument("--from-run", metavar="RUN", help="use this run's winning settings")
+    _training(train)
+
+    inspect = command("inspect", "show what would be trained on, without training")
+    inspect.add_argument("data", metavar="PATH", nargs="+", help="spike files, folders or globs")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+    _set(inspect)
+
+    evaluate = command("evaluate", "retrain the winner on fresh seeds and score the test split", on_run=True)
+    evaluate.add_argument("--seeds", type=int, default=5, metavar="N", help="how many (default 5)")
+    evaluate.add_argument("--runner-up", action="store_true", help="evaluate the second-best trial too")
+    _data(evaluate, "the run's recordings, if they have moved")
+    _compute(evaluate)
+
+    predict = command("predict", "write the winner's rates, latents or class scores", on_run=True)
+    _data(predict, "recordings of sessions that the run knows (default: the run's own)")
+    predict.add_argument("--out", metavar="DIR", help="default: RUN/predictions")
+    _set(predict)
+
+    command("report", "write RUN/report.html, and the trials as CSV and Parquet", on_run=True)
+    return parser
+
+
+def _training(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--space", metavar="NAME|FILE", help="mtm, mtm_10m, vision, cells, snn, or a YAML file")
+    _data(parser, "files, folders or globs (default: built-in simulated data)")
+    parser.add_argument("--out", metavar="DIR", help="the run folder (default: runs/<space>-<time>)")
+    parser.add_argument("--trials", type=int, metavar="N", help="the run's total number of trials")
+    parser.add_argument("--time-budget", type=float, metavar="SECONDS", help="wall time for the whole command")
+    parser.add_argument("--seed", type=int, metavar="N", help="seeds the training and the search, never the exam")
+    _set(parser)
+    parser.add_argument("--resume", action="store_true", help="continue the run in --out, or start it")
+    parser.add_argument("--init-from", metavar="RUN", help="start from the shared weights of this run's winner")
+    _trust(parser)
+    _compute(parser)
+
+
+def _data(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--data", nargs="+", action="extend", metavar="PATH", help=purpose)
+
+
+def _set(parser: argparse.ArgumentParser) -> None:
+    purpose = "pin a setting, such as train.epochs=50"
+    parser.add_argument(
+        "--set", dest="overrides", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=purpose
+    )
+
+
+def _trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trust", dest="trusted", action="store_true", help="allow importing a run folder's own code")
+
+
+def _compute(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("compute")
+    group.add_argument("--workers", type=int, default=1, metavar="N", help="workers a trial (default 1)")
+    group.add_argument("--concurrent", type=int, metavar="N", help="trials at a time (default: what fits)")
+    group.add_argument("--device", choices=["auto", "cpu", "gpu"], default="auto", help="default: GPUs, if any")
+    group.add_argument("--address", metavar="HOST:PORT", help="an existing Ray cluster (default: $RAY_ADDRESS)")
+    group.add_argument("--cache-dir", metavar="DIR", help="prepared data, to share between runs (default: RUN/cache)")
+    group.add_argument("--temp-dir", metavar="DIR", help="a local Ray's temporary folder")

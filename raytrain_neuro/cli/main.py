@@ -1,0 +1,72 @@
+"""Runs a command, and turns its errors into a message and an exit status."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from raytrain_neuro import api
+from raytrain_neuro.cli.arguments import build_parser
+from raytrain_neuro.cli.live import make_console, terminal_progress
+from raytrain_neuro.errors import InputError, InterruptedRun, RunError
+from raytrain_neuro.wording import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        options = vars(build_parser().parse_args(arguments))
+        _run(options.pop("command"), options)
+    except InputError as error:
+        return _fail(f"error: {error}", 2)
+    except RunError as error:
+        return _fail(f"error: {error}", 1)
+    except InterruptedRun as stopped:
+        from raytrain_neuro.cli.summary import show_run
+
+        show_run(stopped.run, make_console())
+        return _fail(str(stopped), 128 + stopped.signal)
+    except KeyboardInterrupt:
+        return _fail("Stopped.", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again as it exits.
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        return _fail(f"error: {error}", 1)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(printable(message), file=sys.stderr)
+    return status
+
+
+def _run(command: str, options: dict[str, Any]) -> None:
+    console = make_console()
+    if "overrides" in options:
+        from raytrain_neuro.spaces.assignments import parse_assignments
+
+        options["overrides"] = parse_assignments(options["overrides"])
+    if command in ("tune", "train"):
+        run = getattr(api, command)(**options, progress=terminal_progress(console))
+        from raytrain_neuro.cli.summary import show_run
+
+        show_run(run, console)
+    elif command == "evaluate":
+        evaluation = api.evaluate(**options, progress=terminal_progress(console))
+        from raytrain_neuro.cli.summary import show_evaluation
+
+        show_evaluation(evaluation, console)
+    elif command == "inspect":
+        from raytrain_neuro.cli.inspection import show_inspection
+
+        logging.basicConfig(format="%(message)s")
+        summary = api.inspect(options["data"], overrides=options["overrides"])
+        print(json.dumps(summary, indent=1)) if options["json"] else show_inspection(summary, console)
+    elif command == "predict":
+        for path in api.predict(**options):
+            print(printable(path))
+    else:
+        print(printable(api.report(**options)))

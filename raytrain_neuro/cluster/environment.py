@@ -1,0 +1,97 @@
+"""The environment and size of a Ray that we start ourselves. This must be usable before Ray is imported."""
+
+import math
+import os
+import re
+import secrets
+import site
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+# One a process, because Ray caches the first token that it reads.
+_TOKEN = secrets.token_hex(32)
+
+# For any cluster: the driver reads these, and Ray Train passes its own on to the workers.
+DRIVER = {
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # Else a late call from a thread starts a second, default cluster.
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "30",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",  # The run folder is what resumes, not Tune's own snapshot.
+    "TUNE_RESULT_BUFFER_LENGTH": "1",
+}
+
+
+def private_environment(current: Mapping[str, str], home: Path) -> dict[str, str]:
+    """What a local Ray needs so that it listens on loopback, asks nobody anything, and leaves the real home alone.
+
+    Ray queries the cloud metadata addresses unless its home holds a bootstrap file, so it gets a home that does.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": current.get("RAY_AUTH_TOKEN", _TOKEN),
+        "RAY_worker_niceness": "0",  # At Ray's default of 15, any other busy process starves the training.
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def allocated_cores(current: Mapping[str, str], cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that the affinity mask, Slurm and a container's quota all allow."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    limits += _number(current.get("SLURM_CPUS_PER_TASK") or current.get("SLURM_CPUS_ON_NODE"))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        words = " ".join((cgroup / file).read_text() for file in files if (cgroup / file).is_file()).split()
+        if len(words) == 2 and words[0].isdigit():
+            limits.append(math.floor(int(words[0]) / int(words[1])))
+    return max(1, min(limits))
+
+
+def allocated_memory(current: Mapping[str, str], cores: int, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The same for memory, in bytes."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits += [megabytes << 20 for megabytes in _number(current.get("SLURM_MEM_PER_NODE"))]
+    limits += [cores * megabytes << 20 for megabytes in _number(current.get("SLURM_MEM_PER_CPU"))]
+    for file in (cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes"):
+        limits += _number(file.read_text() if file.is_file() else None)
+    return min(limits)
+
+
+def _number(text: str | None) -> list[int]:
+    match = re.match(r"[1-9]\d*", text or "")
+    return [int(match[0])] if match else []
+
+
+def job_working_folder() -> Path | None:
+    """The copy of the working folder that `ray job submit` runs in, which is deleted after the job."""
+    here = Path.cwd()
+    return next((path for path in (here, *here.parents) if path.parent.name == "working_dir_files"), None)

@@ -1,0 +1,74 @@
+"""Shares a cluster's cores and GPUs among trials. Pure arithmetic, so it needs no Ray."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.wording import count
+
+MOST_THREADS = 16
+MOST_THREADS_BESIDE_A_GPU = 4
+MOST_WORKERS_A_CORE = 2
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: float = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`concurrent` trials at a time, each with `workers` workers that get `cpus` and `gpus` apiece."""
+
+    workers: int
+    concurrent: int
+    cpus: float
+    gpus: float
+
+    @property
+    def threads(self) -> int:
+        return max(1, int(self.cpus))
+
+    def room(self, nodes: Sequence[Node]) -> int:
+        """How many such workers the nodes hold."""
+        return sum(int(min(n.cpus / self.cpus, n.gpus / self.gpus if self.gpus else math.inf) + 1e-6) for n in nodes)
+
+    def __str__(self) -> str:
+        each = count(self.threads, "thread") + (" on a shared core" if self.cpus < 1 else "")
+        if self.gpus:
+            each += " and " + ("a GPU" if self.gpus == 1 else f"1/{round(1 / self.gpus)} of a GPU")
+        return f"{count(self.concurrent, 'trial')} at a time, {count(self.workers, 'worker')} a trial, {each} a worker"
+
+
+def make_plan(
+    nodes: Sequence[Node], *, workers: int, concurrent: int | None, trials: int, device: str, independent: bool = False
+) -> Plan:
+    cores, gpus = sum(int(node.cpus) for node in nodes), sum(int(node.gpus) for node in nodes)
+    if device == "gpu" and not gpus:
+        raise InputError("--device gpu: there is no GPU that Ray can use.")
+    use_gpus = gpus > 0 and device != "cpu"
+    if concurrent is None:
+        # With every trial started at once, none could learn from another's result.
+        concurrent = (
+            gpus // workers if use_gpus else min(cores // workers, trials if independent else max(2, trials // 3))
+        )
+    concurrent = max(1, min(concurrent, trials))
+    needed = workers * concurrent
+    asked = f"{count(concurrent, 'trial')} of {count(workers, 'worker')}"
+    if use_gpus and workers > 1 and needed > gpus:
+        raise InputError(
+            f"{asked} need {needed} GPUs, and there {'is' if gpus == 1 else 'are'} {gpus}. Workers of one trial can't "
+            "share a GPU. Lower --workers or --concurrent, or use --device cpu."
+        )
+    share = math.floor(1e4 / math.ceil(needed / gpus)) / 1e4 if use_gpus else 0
+    plan = Plan(workers, concurrent, 1, share)
+    for cpus in (*range(MOST_THREADS_BESIDE_A_GPU if use_gpus else MOST_THREADS, 0, -1), 1 / MOST_WORKERS_A_CORE):
+        if (plan := replace(plan, cpus=cpus)).room(nodes) >= needed:
+            return plan
+    raise InputError(
+        f"{asked} need at least {count(math.ceil(needed / MOST_WORKERS_A_CORE), 'CPU core')}"
+        f"{' beside their GPUs' if use_gpus else ''}, and there {'is' if cores == 1 else 'are'} {cores}. "
+        "Lower --workers or --concurrent."
+    )

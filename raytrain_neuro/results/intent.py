@@ -1,0 +1,85 @@
+"""Works out a request's space and data, from its own options and the runs that it names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.results.changes import check_same_space
+from raytrain_neuro.results.request import Request, normalised_data
+from raytrain_neuro.results.run import Run, load_run
+from raytrain_neuro.results.source_copy import relocated
+from raytrain_neuro.spaces.load import load_space, with_overrides
+from raytrain_neuro.spaces.space import Space
+
+
+@dataclass(frozen=True)
+class Intent:
+    """`data` is None where an earlier run's prepared sessions are to be used as they are."""
+
+    space: Space
+    data: list[Path] | Mapping[str, Any] | None
+    earlier: Run | None
+    donor: Run | None
+
+
+def resolve(request: Request, resumed: Run | None) -> Intent:
+    template = load_run(request.from_run, trusted=request.trusted) if request.from_run else None
+    donor = load_run(request.init_from, trusted=request.trusted) if request.init_from else None
+    space = _space(request, template, donor, resumed)
+    if resumed:
+        if resumed.record.kind != request.kind:
+            raise InputError(f"{resumed.folder} was made by `{resumed.record.kind}`, so resume it with that.")
+        check_same_space(resumed, space)
+        if "search.trials" not in request.settings():
+            trials = resumed.stored_space.search.trials
+            space = replace(space, search=space.search.model_copy(update={"trials": trials}))
+    earlier = resumed or template
+    data = normalised_data(request.data) if request.data is not None or not earlier else earlier_data(earlier, space)
+    return Intent(space, data, earlier, donor)
+
+
+def _space(request: Request, template: Run | None, donor: Run | None, resumed: Run | None) -> Space:
+    settings = request.settings()
+    if request.space and template:
+        raise InputError("Give --space or --from-run, not both: the run already has its space.")
+    if request.space:
+        space = load_space(request.space, settings)
+    elif base := template or resumed or donor:
+        space = base.space if base is resumed else replace(base.space, values=base.space.values | base.winner().params)
+        # A budget belongs to the command that gave it.
+        space = with_overrides(space, {"search.time_budget": None} | settings)
+    else:
+        raise InputError("Give --space: a name such as mtm, or a YAML file.")
+    if donor and not template:
+        space = _shaped_like(donor, space, settings)
+    if request.kind == "train":
+        if request.trials not in (None, 1):
+            raise InputError("`train` runs one configuration. For more seeds use `evaluate`, and to search use `tune`.")
+        return replace(space.pinned(), search=space.search.model_copy(update={"trials": 1, "prune": False}))
+    if not space.searched:
+        raise InputError(f"The space {space.name} has nothing left to search. Use `train` for one configuration.")
+    return space
+
+
+def _shaped_like(donor: Run, space: Space, settings: Mapping[str, Any]) -> Space:
+    """The donor's weights fit only its own network, so its model settings replace the space's."""
+    if donor.stored_space.task != relocated(space).task:
+        raise InputError(f"--init-from: {donor.folder} is a {donor.stored_space.task} run, not {space.task}.")
+    winner = donor.space.values | donor.winner().params
+    shape = {key: value for key, value in winner.items() if key.startswith("model.") and not key.endswith("dropout")}
+    return with_overrides(space, {key: value for key, value in shape.items() if key not in settings})
+
+
+def earlier_data(run: Run, space: Space) -> list[Path] | None:
+    """The run's own paths, to be read and checked again. If they are gone, its prepared sessions will do."""
+    paths = None if run.record.data is None else [Path(path) for path in run.record.data]
+    if paths is not None and all(
+        path.exists() or any(Path(path.anchor).glob(str(path.relative_to(path.anchor)))) for path in paths
+    ):
+        return paths
+    same = all(space.values[key] == value for key, value in run.stored_space.values.items() if key.startswith("data."))
+    if same and run.prepared():
+        return None
+    raise InputError(f"The recordings of {run.folder} are no longer where they were. Give them with --data.")

@@ -1,0 +1,157 @@
+"""Reads a run folder: finished, moved, or still being written. This needs no Ray and unpickles nothing."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.store import Store
+from raytrain_neuro.errors import InputError, RunError
+from raytrain_neuro.results.folder import RunFolder
+from raytrain_neuro.results.records import CEILING, TrialRecord, ranked
+from raytrain_neuro.results.source_copy import importable
+from raytrain_neuro.spaces.own_code import references
+from raytrain_neuro.spaces.space import Space
+from raytrain_neuro.training import checkpoint
+from raytrain_neuro.training.modules import Weights, has_nan
+from raytrain_neuro.training.precision import weight_type
+from raytrain_neuro.training.preparation import is_whole
+from raytrain_neuro.training.task import Task
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def load_run(folder: str | os.PathLike[str], *, trusted: bool = False) -> "Run":
+    """Open a folder that `tune` or `train` wrote.
+
+    Args:
+        trusted: Allow importing the lab's own code that the run names. Tables and reports never need this.
+    """
+    return Run(Path(folder).expanduser().resolve(), trusted=trusted)
+
+
+def opened(run: "Run | str | os.PathLike[str]", *, trusted: bool = False) -> "Run":
+    return Run(run.folder, trusted=trusted or run.trusted) if isinstance(run, Run) else load_run(run, trusted=trusted)
+
+
+class Run:
+    """A search or a training run. Each property reads the folder anew."""
+
+    def __init__(self, folder: Path, *, trusted: bool = False) -> None:
+        self.folder = folder
+        self.files = RunFolder(folder)
+        self.record = self.files.read()
+        self.objective = self.record.objective
+        self.stored_space = Space.from_json(self.record.space)
+        self.trusted = trusted
+
+    def __repr__(self) -> str:
+        return f"load_run({str(self.folder)!r})"
+
+    @property
+    def trials(self) -> "pd.DataFrame":
+        """A row a search trial: trial, status, objective, epochs, seconds, the searched keys, and cause."""
+        import pandas as pd
+
+        rows = [
+            {
+                "trial": r.number,
+                **r.model_dump(include={"status", "objective", "epochs", "seconds", "cause"}),
+                **r.params,
+            }
+            for r in self.files.trial_records()
+        ]
+        columns = ["trial", "status", "objective", "epochs", "seconds", *self.stored_space.searched, "cause"]
+        return pd.DataFrame(rows, columns=columns).astype({"objective": float})
+
+    @property
+    def history(self) -> "pd.DataFrame":
+        """A row for each epoch and each validation of every trial: trial, epoch, and a column a metric."""
+        import pandas as pd
+
+        records = self.files.trial_records()
+        rows = [{"trial": r.number, **row} for r in records for row in self.files.trial(r.number).history()]
+        return pd.DataFrame(rows, columns=None if rows else ["trial", "epoch"])
+
+    @property
+    def baselines(self) -> dict[str, dict[str, Any]]:
+        """By name, the `scores` and `by_session` of each baseline on this run's validation exam."""
+        return json.loads(self.files.baselines.read_bytes()) if self.files.baselines.exists() else {}
+
+    @property
+    def best_config(self) -> dict[str, Any]:
+        """Every setting of the winner, by dotted key."""
+        return {**self.stored_space.values, **self.winner().params}
+
+    def best_model(self) -> Any:
+        """The winner at its best checkpoint, on the CPU. It needs neither Ray nor the training data."""
+        task, model = self.trained(self.winner())
+        return task.fitted(model)
+
+    # What follows serves the package itself, and isn't part of the public surface.
+
+    def ranking(self) -> list[TrialRecord]:
+        return ranked(self.files.trial_records(), self.objective)
+
+    def winner(self) -> TrialRecord:
+        if ranking := self.ranking():
+            return ranking[0]
+        if broken := [record for record in self.files.trial_records() if record.cause]:
+            first = broken[0]
+            raise RunError(f"No trial gave a model. Trial {first.number} {first.status}: {first.cause}")
+        raise RunError(f"No trial in {self.folder} has reached its first validation. Give it longer, with --resume.")
+
+    def better_baselines(self) -> list[str]:
+        """The baselines that beat the winner on the validation exam."""
+        best, name, merit = self.winner().objective or 0, self.objective.score_name, self.objective.merit
+        scores = {baseline: entry["scores"].get(name) for baseline, entry in self.baselines.items()}
+        return [b for b, score in scores.items() if b != CEILING and score is not None and merit(score) > merit(best)]
+
+    @property
+    def space(self) -> Space:
+        """The space, ready to import its task."""
+        if (own := references(self.stored_space)) and not self.trusted:
+            raise InputError(
+                f"{self.folder} uses its own code ({own[0]}). If you trust it, pass --trust, or trusted=True in Python."
+            )
+        return importable(self.stored_space, self.files.source)
+
+    def task(self, trial: TrialRecord | None = None, sessions: Sequence[Session] | None = None) -> Task:
+        space = self.space
+        return space.task_class(space.config(trial.params if trial else None), sessions or self.record.sessions)
+
+    def weights(self, trial: TrialRecord) -> Weights:
+        """The trial's best checkpoint that is whole and free of NaN."""
+        folder, problem = self.files.trial(trial.number), "only the best few trials keep theirs"
+        # The second list covers a run that has replaced the checkpoint meanwhile.
+        for kept in [*trial.checkpoints, *folder.read().checkpoints]:
+            try:
+                weights = checkpoint.load(folder.path / Path(kept.file).name)
+            except checkpoint.DamagedCheckpointError as error:
+                problem = str(error)
+                continue
+            if not has_nan(weights):
+                return weights
+            problem = f"{kept.file} holds NaN"
+        raise InputError(f"Trial {trial.number} of {self.folder} has no usable weights: {problem}.")
+
+    def trained(self, trial: TrialRecord) -> tuple[Task, nn.Module]:
+        task = self.task(trial)
+        model = task.build_model().to(dtype=weight_type(task.config.train.precision))
+        model.load_state_dict(self.weights(trial))
+        return task, model.eval()
+
+    def prepared(self) -> list[Path] | None:
+        """The sessions' cache folders, if they are all still there."""
+        folders = [self.folder / name for name in self.record.prepared]
+        return folders if all(map(is_whole, folders)) else None
+
+    def store(self) -> Store:
+        if (folders := self.prepared()) is None:
+            raise InputError(f"The prepared data of {self.folder} is gone. Give its recordings again with --data.")
+        return Store(folders)
