@@ -72,7 +72,7 @@ def _slabs(cells: Iterable[np.ndarray], bins: int, units: int, scratch: Path | N
         places: list[np.ndarray] = []
         for run in _runs(cells):
             run.sort()
-            cuts = np.searchsorted(run, edges)
+            cuts = np.asarray(np.searchsorted(run, edges))
             # Only the low 32 bits are kept. They are enough, since a cell is read back as its distance from an edge.
             places.append(cuts + spool.append(run.astype(np.uint32)))
         for slab, (edge, length) in enumerate(zip(edges.astype(np.uint32), np.diff(edges), strict=False)):

@@ -47,6 +47,8 @@ def lay_out(
             "to another table or to `all`."
         )
     limits.check_size(intervals.duration(pieces) / config.bin_size, len(recording.unit_ids))
+    if (used := intervals.duration(pieces)) < (recorded := intervals.duration(observed)) / 2:
+        notes.append(f"Only its trials are used: {used:,.0f} of {recorded:,.0f} s. data.intervals=all uses the rest.")
     by_trial = recording.trials is not None and not _are_phases(pieces, origins, config, notes)
     window = _window(intervals.whole_bins(pieces, config.bin_size), by_trial, config, notes)
 

@@ -172,6 +172,8 @@ def _check_rates(spikes: SpikeTimes, assumed: bool, whole_numbers: bool) -> None
         cause = "are all whole numbers"
     elif assumed and seconds > 600 and fired.max() < 0.2 * seconds:
         cause = f"would have its busiest unit fire at {fired.max() / seconds:.2g} Hz for {seconds:,.0f} s"
+    elif assumed and seconds > 86_400 and np.median(fired) < 0.05 * seconds:
+        cause = f"would have most units fire at under 0.05 Hz for {seconds / 86_400:.1f} days"
     elif spikes.ticks != 1 and fired.sum() >= 1000 and np.median(fired) > 500 * seconds:
         raise InputError(
             f"its {fired.sum():,} spikes would all fall within {seconds:.3g} s, too fast for neurons. "

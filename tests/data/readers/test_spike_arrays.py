@@ -129,6 +129,13 @@ def test_times_that_cannot_be_seconds_ask_for_their_unit(npz, unit, ticks):
     prepare(path, time_unit=unit, sample_rate=30_000).assert_holds(times, units)
 
 
+def test_milliseconds_are_noticed_beside_one_very_busy_unit(npz):
+    times, units = make_spikes(100)
+    hash_times = np.linspace(0, 100, 30_000)
+    path = npz(counts=None, spike_times=np.r_[times, hash_times] * 1000, spike_units=np.r_[units, np.full(30_000, 9)])
+    assert "data.time_unit" in refusal(path)
+
+
 def test_a_time_unit_wrongly_set_is_noticed(npz):
     times, units = make_spikes()
     path = npz(counts=None, spike_times=times, spike_units=units)

@@ -96,6 +96,7 @@ def test_a_few_short_trials_do_not_shorten_the_window():
     session = prepare(timed(trials=trials))
     assert (session.session.window, len(session.rows)) == (29, 38)
     assert "1 of 39 trials are left out" in session.notes
+    assert "Only its trials are used: 12 of 40 s" in prepare(timed(trials=trials[6:27])).notes
 
 
 def test_trials_after_the_last_spike_are_not_silence():
