@@ -21,6 +21,7 @@ def describe(values: Any) -> Column:
 
 
 def to_table(values: Mapping[str, Any], columns: Mapping[str, Column]) -> pa.Table:
+    """A copy, so the caller may reuse its arrays."""
     arrays = {}
     for name, column in columns.items():
         rows = values[name]
@@ -35,7 +36,7 @@ def to_table(values: Mapping[str, Any], columns: Mapping[str, Column]) -> pa.Tab
             ends = np.cumsum([0] + [row.size for row in rows])
             arrays[name] = _lists(ends, np.concatenate([row.reshape(-1) for row in rows]))
         else:
-            arrays[name] = _lists(np.arange(len(rows) + 1) * math.prod(column.shape), rows.reshape(-1))
+            arrays[name] = _lists(np.arange(len(rows) + 1) * math.prod(column.shape), rows.flatten())
     return pa.table(arrays)
 
 

@@ -72,7 +72,7 @@ class SessionWriter:
             table = blocks.to_table({name: rows[start:stop] for name, rows in values.items()}, self._columns)
             if self._pending[split] and table.schema != self._pending[split][0].schema:
                 self._flush(split)
-            self._pending[split].append(table.take(np.arange(len(table))))  # A copy: the caller may reuse its arrays.
+            self._pending[split].append(table)
             self._pending_bytes[split] += int(ends[stop - 1]) - before
             start = stop
 

@@ -88,7 +88,5 @@ class Smoothing(nn.Module):
             # Wholly hidden bins take their value from the nearest visible ones.
             closeness = closeness - 1e6 * (1 - visible.amax((0, 2)))
         smoothed = torch.bmm(closeness.softmax(2), channels.permute(2, 1, 0).contiguous())
-        # Through a flat view, so that the gradient comes back contiguous: on strided ones, bmm loops in C++.
-        return (
-            smoothed.flatten(1).T.contiguous().view(smoothed.shape[1], -1, len(smoothed)).transpose(0, 1).contiguous()
-        )
+        # Through a flat view, so that the gradient comes back contiguous: bmm is slow on strided ones.
+        return smoothed.view(-1).view_as(smoothed).permute(2, 1, 0).contiguous()
