@@ -50,7 +50,7 @@ class _ResponseSurvey:
         if self.missing:
             notes.append(f"Responses that are NaN ({self.missing:,}) are neither trained on nor scored.")
         for split, (low, high) in sorted(self.ranges.items()):
-            if split != "train" and (constant := int((~(high > low)).sum())):
+            if split != "train" and (constant := int((high == low).sum())):
                 notes.append(f"Warning: {constant} of {len(low)} units never vary in the {split} split, and score 0.")
         return notes
 

@@ -10,6 +10,7 @@ from raytrain_neuro.data.images.recording import Recording
 from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.spikes.splits import deal
 from raytrain_neuro.errors import InputError
+from raytrain_neuro.wording import count
 
 TIERS: dict[str, Split] = {
     "train": "train",
@@ -34,8 +35,8 @@ def assign_splits(recording: Recording, session: str, config: ImageDataConfig, n
         splits = [split_of(tier) for tier in recording.tiers]
         if "train" not in splits:
             raise InputError(f"has no trial in the tier 'train', only in {sorted(set(recording.tiers))[:8]}.")
-        for tier, count in sorted(Counter(tier for tier in recording.tiers if not split_of(tier)).items()):
-            notes.append(f"Left out the tier {tier!r} ({count} trials).")
+        for tier, trials in sorted(Counter(tier for tier in recording.tiers if not split_of(tier)).items()):
+            notes.append(f"Left out the tier {tier!r} ({count(trials, 'trial')}).")
         tests = [trial for trial, split in enumerate(splits) if split == "test"]
         if tests and not any(np.nan_to_num(recording.responses(trial)).any() for trial in tests):
             notes.append(f"Left out the test tier ({len(tests)} trials), whose responses are withheld: all are zero.")

@@ -71,12 +71,16 @@ class Features:
 
 @dataclass
 class Ridge(MeanResponse):
+    """`weights` apply to the components of the features, so that every penalty shares one `basis`."""
+
     features: Features
+    centre: torch.Tensor
+    basis: torch.Tensor
     weights: torch.Tensor
-    offset: torch.Tensor
 
     def from_features(self, features: torch.Tensor) -> torch.Tensor:
-        return torch.maximum(features @ self.weights + self.offset, LOWEST_SHARE_OF_MEAN * self.scales.mean_rates())
+        mean = self.scales.mean_rates()
+        return torch.maximum(mean + (features - self.centre) @ self.basis @ self.weights, LOWEST_SHARE_OF_MEAN * mean)
 
     def rates(self, columns: Mapping[str, torch.Tensor]) -> torch.Tensor:
         return self.from_features(self.features(columns))
@@ -101,14 +105,14 @@ def _ridges(inputs: torch.Tensor, targets: torch.Tensor, features: Features) -> 
     if values := len(features.scales.behaviour_mean):
         # Among thousands of pixels, a behaviour value would otherwise be shrunk to nothing.
         std[-values:] /= max(1, len(std) / 20) ** 0.5
-    x, mean = (inputs - centre) / std, features.scales.mean_rates()
-    y = (targets - mean).nan_to_num(0)
+    x, y = (inputs - centre) / std, (targets - features.scales.mean_rates()).nan_to_num(0)
     wide = x.shape[1] > len(x)
     power, axes = torch.linalg.eigh(x @ x.T if wide else x.T @ x)
     basis, along = (x.T @ axes, axes.T @ y) if wide else (axes, axes.T @ (x.T @ y))
+    basis = basis / std[:, None]
     for penalty in PENALTIES:
-        weights = basis @ (along / (power.clamp_min(0) + penalty * x.shape[1])[:, None]) / std[:, None]
-        yield Ridge(features.scales, features, weights, mean - centre @ weights)
+        weights = along / (power.clamp_min(0) + penalty * x.shape[1])[:, None]
+        yield Ridge(features.scales, features, centre, basis, weights)
 
 
 def _tuned(data: SessionData, scales: Scales, choices: list[Describe], skip: int) -> Ridge:

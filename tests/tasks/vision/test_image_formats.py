@@ -38,7 +38,7 @@ def test_sensorium_trials_go_by_number_into_their_tiers(tmp_path, pack):
         np.testing.assert_allclose(by_trial(data, column), values[:12], rtol=1e-6)
     assert (trials_of(data, "val"), trials_of(data, "test")) == ([8, 9], [10, 11])
     assert (data.session.id, data.session.info["unit_ids"]) == ("static1-2-3", ["101", "102", "103"])
-    assert "Left out the tier 'final_test' (1 trials)." in data.session.notes
+    assert "Left out the tier 'final_test' (1 trial)." in data.session.notes
     assert listing(tmp_path / "data") == before
 
 

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain_neuro import InputError
+from raytrain_neuro import InputError, load_run
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.spaces.load import load_space
 from raytrain_neuro.tasks.vision.task import VisionTask
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.local import local_loop, local_store
+from tests.local_run import local_run
 from tests.tasks.vision import recordings as make
 
 TWO = {"a": make.stills(), "b": make.stills(20, units=2, seed=1)}
@@ -162,7 +163,17 @@ def test_the_default_space_learns_the_complex_cells_that_a_ridge_cannot(tmp_path
     assert all("simulated" in session.notes[0] for session in store.sessions)
 
 
-def test_the_tiny_space_trains(tmp_path):
-    space = load_space(Path(__file__).parents[2] / "tiny/vision.yaml")
-    row = local_loop(space.task_class, space.config(), [], tmp_path).run().history[-1]
-    assert {"train/smoothness", "train/readout_l1", "val/bps", "val/gamma_loss"} <= row.keys()
+@pytest.mark.parametrize("model", [{}, make.GABOR])
+def test_bf16_trains_close_to_float32(tmp_path, model):
+    half, full = (make.loop(tmp_path, TWO, model=model, train={"precision": p}).run() for p in ("bf16", "float32"))
+    assert half.history[-1]["val/poisson_loss"] == pytest.approx(full.history[-1]["val/poisson_loss"], abs=0.01)
+
+
+def test_a_run_folder_gives_baselines_and_per_unit_scores(tmp_path):
+    local_run(tmp_path / "run", Path(__file__).parents[2] / "tiny/vision.yaml", baselines=True)
+    run = load_run(tmp_path / "run")
+    assert {"train/smoothness", "train/readout_l1", "val/bps", "val/gamma_loss"} <= set(run.history.columns)
+    assert set(run.baselines) == {"mean response", "ridge on pixels", "ridge on edges"}
+    table = run.best_model().unit_scores(run.store())
+    assert table.correlation.mean() == pytest.approx(run.trials.objective[0])
+    assert run.best_model().predict(np.zeros((2, 28, 28)), session="simulated-2").shape == (2, 16)
