@@ -50,7 +50,7 @@ def fit_no_latent(data: SessionData, config: CellsConfig) -> NoLatent:
 
     rows, offsets = (array[:: 1 + len(array) * features // VALIDATION_VALUES] for array in tile(data.extent("val")))
     validation = gather("val", Piece(0, rows, offsets, ("no latent",), 0, len(rows))) if len(rows) else None
-    planner = Planner([data.extent("train")], max(16, STEP_VALUES // features), drop_last=True)
+    planner = Planner([data.extent("train")], min(128, max(16, STEP_VALUES // features)), drop_last=True)
     pieces = (step[0] for epoch in range(STEPS) for step in planner.epoch(epoch))
     optimiser = torch.optim.Adam(model.parameters())
     best, lowest = model, math.inf

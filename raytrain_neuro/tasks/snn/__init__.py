@@ -1,0 +1,1 @@
+"""A spiking classifier whose input is made as the simulation runs."""

@@ -1,0 +1,149 @@
+"""Finds files of labelled images, and writes each as a session."""
+
+import glob
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.readers import labelled_arrays, labelled_table
+from raytrain_neuro.data.readers.archive import npz_arrays
+from raytrain_neuro.data.readers.labelled_arrays import LabelledImages
+from raytrain_neuro.data.session import SPLITS, Split
+from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.spikes.splits import TRAIN, deal
+from raytrain_neuro.data.writer import SessionWriter
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.tasks.snn.config import SnnDataConfig
+from raytrain_neuro.training.task import Data
+
+SUFFIX = re.compile(r"\.(npz|[ct]sv(\.gz)?)$", re.IGNORECASE)
+FORMATS = "Give an .npz file with images and labels, or a CSV file with a row an image."
+
+
+def find_sources(data: Data, config: SnnDataConfig) -> list[Source]:
+    if isinstance(data, Mapping):
+        return [_from_memory(str(name), given) for name, given in data.items()]
+    if not data:
+        return [Source("simulated")]
+    files = list(dict.fromkeys(file for path in data for file in _files(path)))
+    for file in [] if config.skip_bad_files else files:
+        if file.suffix.lower() == ".npz":
+            _named(file, labelled_arrays.array_names, npz_arrays(file))
+        else:
+            labelled_table.find_table(file)
+    return [Source(SUFFIX.sub("", file.name), (file,)) for file in files]
+
+
+def _files(path: Path) -> list[Path]:
+    places = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
+    if not places:
+        raise InputError(f"{path}: no such file or folder.")
+    inside = [file for place in places for file in (sorted(place.iterdir()) if place.is_dir() else [place])]
+    if files := [file for file in inside if SUFFIX.search(file.name) and not file.name.startswith(".")]:
+        return files
+    raise InputError(f"{path}: has no images. {FORMATS}")
+
+
+def _from_memory(name: str, given: Any) -> Source:
+    if isinstance(given, tuple) and len(given) == 2:
+        given = {"images": given[0], "labels": given[1]}
+    arrays = given if isinstance(given, Mapping) else {"images": given}
+    source = Source(name, arrays={str(key): np.asarray(array) for key, array in arrays.items()})
+    _named(source, labelled_arrays.array_names, source.arrays)
+    return source
+
+
+def _named(name: object, function: Any, *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except InputError as error:
+        raise InputError(str(error) if str(error).startswith(str(name)) else f"{name}: {error}") from error
+
+
+def simulated_bars(samples: int = 1200, size: int = 12, orientations: int = 10) -> LabelledImages:
+    """Noisy bars near the centre, labelled by their orientation in degrees."""
+    random = keyed_generator("bars")
+    degrees = np.arange(samples) % orientations * (180 // orientations)
+    angles = np.radians(degrees + random.normal(0, 3, samples))[:, None, None]
+    rows, columns = np.mgrid[:size, :size] - (size - 1) / 2
+    across = rows * np.cos(angles) + columns * np.sin(angles) - random.uniform(-3, 3, (samples, 1, 1))
+    images = np.exp(-(across**2) / 2) + random.normal(0, 0.45, across.shape)
+    notes = ["These images are simulated. Use --data for your own."]
+    return LabelledImages((images.clip(0, 1) * 255).astype(np.uint8), degrees.astype(str), notes=notes)
+
+
+def _load(source: Source, config: SnnDataConfig, whole: bool) -> LabelledImages:
+    if source.arrays:
+        return _named(source, labelled_arrays.from_arrays, source.arrays, source.arrays.__getitem__)
+    if not source.files:
+        return simulated_bars()
+    if source.files[0].suffix.lower() != ".npz":
+        return labelled_table.read_table(source.files[0], config.label_column, labels_optional=whole)
+    stored = npz_arrays(source.files[0])
+    return _named(source, labelled_arrays.from_arrays, stored, lambda name: stored[name].load())
+
+
+def as_pictures(images: np.ndarray) -> np.ndarray:
+    """Height and width last: a square number of pixels becomes a square, and trailing colours come first."""
+    side = math.isqrt(images.shape[1])
+    if images.ndim == 2 and side > 1 and side**2 == images.shape[1]:
+        return images.reshape(-1, side, side)
+    if images.ndim == 4 and images.shape[3] <= 4 < images.shape[1]:
+        images = np.moveaxis(images, 3, 1)
+    return images[:, 0] if images.ndim == 4 and images.shape[1] == 1 else images
+
+
+def in_class_order(labels: Any) -> list[str]:
+    """The distinct labels: numbers by size, then names."""
+    return sorted(
+        set(labels), key=lambda label: (0, int(label), label) if re.fullmatch(r"-?\d+", label) else (1, 0, label)
+    )
+
+
+def _splits(labelled: LabelledImages, labels: np.ndarray, config: SnnDataConfig) -> np.ndarray:
+    """The file's own splits, and those that it lacks dealt from its training images, evenly over the classes."""
+    splits = np.full(len(labels), TRAIN) if labelled.splits is None else labelled.splits.copy()
+    wanted: dict[Split, float] = {"val": config.val_fraction, "test": config.test_fraction}
+    shares = {split: share for split, share in wanted.items() if SPLITS.index(split) not in splits}
+    free = np.flatnonzero(splits == TRAIN)
+    free = free[np.argsort(labels[free], kind="stable")]
+    splits[free] = deal(len(free), shares, ("images", config.split_seed))
+    return splits
+
+
+def write_session(source: Source, config: SnnDataConfig, writer: SessionWriter) -> None:
+    """Write `image`, and the texts `label` and `id`, which is the image's place in the file, from 0."""
+    labelled = _load(source, config, writer.whole)
+    if not labelled.images.size:
+        raise InputError(f"{source}: has no images. {FORMATS}")
+    images = as_pictures(labelled.images)
+    if images.dtype.kind == "f":
+        images = images.astype(np.float32)
+        if len(broken := np.flatnonzero(~np.isfinite(images.reshape(len(images), -1)).all(axis=1))):
+            raise InputError(
+                f"{source}: image {broken[0] + 1:,} has a missing or infinite pixel. Fill it in, or remove it."
+            )
+    if labelled.labels is None and not writer.whole:
+        raise InputError(f"{source}: has no labels. Save them beside the images, as `labels`.")
+    labels = np.full(len(images), "") if labelled.labels is None else labelled.labels
+    classes = in_class_order(labels.tolist())
+    if not writer.whole and len(classes) > max(2, len(labels) // 2):
+        raise InputError(
+            f"{source}: has {len(classes):,} classes for {len(labels):,} images. Check that these are the labels."
+        )
+    writer.notes += labelled.notes
+    writer.info.update(shape=list(images.shape[1:]), classes=classes)
+    if labelled.splits is not None and not writer.whole:
+        writer.notes.append("The file's own splits are kept. Any that it lacks are taken from its training images.")
+    splits = np.full(len(labels), SPLITS.index("test")) if writer.whole else _splits(labelled, labels, config)
+    for number, split in enumerate(SPLITS):
+        rows = np.flatnonzero(splits == number)
+        if split != "train" and not writer.whole:
+            # Error bars resample runs of held-out rows, which mustn't each hold one class of a sorted file.
+            rows = keyed_generator("order", split).permutation(rows)
+        writer.add(split, id=rows.astype(str), image=images[rows], label=labels[rows])

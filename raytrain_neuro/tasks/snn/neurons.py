@@ -1,0 +1,31 @@
+"""Leaky integrate-and-fire neurons with an arctangent surrogate gradient."""
+
+import math
+from typing import Any
+
+import torch
+
+THRESHOLD = 1.0
+
+
+class _Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, excess: torch.Tensor, slope: float) -> torch.Tensor:
+        context.save_for_backward(excess)
+        context.slope = slope
+        # The product is zero, unless the potential is NaN or infinite, which must not pass for silence.
+        return (excess > 0) + 0 * excess
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        (excess,) = context.saved_tensors
+        return gradient * (context.slope / 2) / (1 + (math.pi / 2 * context.slope * excess).square()), None
+
+
+def integrate_and_fire(
+    current: torch.Tensor, potential: torch.Tensor, decay: float, slope: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One step's spikes and potential. A spike takes the threshold off at the next step, outside the gradient."""
+    reset = (potential > THRESHOLD).to(potential.dtype)
+    potential = torch.add(current, potential, alpha=decay).sub(reset, alpha=THRESHOLD)
+    return _Spike.apply(potential - THRESHOLD, slope), potential
