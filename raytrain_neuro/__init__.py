@@ -3,10 +3,15 @@
 import importlib
 from typing import Any
 
+from raytrain_neuro import font_cache
+
+font_cache.keep_out_of_home()
+
 # Loaded on first use, so that importing the package costs neither torch nor Ray.
 _PUBLIC = {
-    "api": ("tune", "train", "evaluate"),
+    "api": ("tune", "train", "evaluate", "predict", "report"),
     "results.run": ("load_run",),
+    "results.comparison": ("compare_runs",),
     "errors": ("InputError", "RunError"),
     "section": ("Section",),
     "training.task": ("Task", "Phase", "Loss"),
@@ -17,10 +22,12 @@ _PUBLIC = {
     "metrics.poisson": ("BitsPerSpike", "PoissonD2"),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "plots"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return importlib.import_module(f"{__name__}.plots")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

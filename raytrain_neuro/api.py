@@ -1,6 +1,7 @@
 """What the command line and notebooks call. Heavy imports wait until a call, so that a time budget counts them."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raytrain_neuro.results.progress import Progress, progress_for
@@ -94,6 +95,35 @@ def evaluate(
     check_count("--seeds", seeds)
     with progress_for(progress) as reporter:
         return evaluate_run(opened(run, trusted=trusted), data, seeds, runner_up, Compute(**compute), reporter)
+
+
+def predict(
+    run: "Run | PathLike",
+    *,
+    data: Any = None,
+    out: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    trusted: bool = False,
+) -> list[Path]:
+    """Write the winner's outputs for every sample or bin, and return each session's .npz and .parquet file.
+
+    Args:
+        data: As for `tune`. None means the run's own files.
+        out: A folder. By default, `predictions` in the run folder.
+        overrides: Keys that say how to read the files, such as `data.sample_rate`.
+    """
+    from raytrain_neuro.results.prediction import command
+    from raytrain_neuro.results.run import opened
+
+    return command.predict(opened(run, trusted=trusted), data, out, overrides or {})
+
+
+def report(run: "Run | PathLike", *, trusted: bool = False) -> Path:
+    """Write the run's report.html, which is returned, and its trials and history as CSV and Parquet."""
+    from raytrain_neuro.results.report import write_report_and_tables
+    from raytrain_neuro.results.run import opened
+
+    return write_report_and_tables(opened(run, trusted=trusted))
 
 
 def inspect(data: Any, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""A run's figures. `raytrain_neuro.plots` is their public home."""

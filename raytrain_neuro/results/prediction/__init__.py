@@ -1,0 +1,1 @@
+"""Applies a run's winner to recordings, without Ray."""

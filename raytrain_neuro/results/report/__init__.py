@@ -1,0 +1,31 @@
+"""The run's HTML report, and the tables that go with it."""
+
+import logging
+from pathlib import Path
+
+from raytrain_neuro import atomic
+from raytrain_neuro.errors import describe
+from raytrain_neuro.results.run import Run
+from raytrain_neuro.results.snapshot import Snapshot
+from raytrain_neuro.wording import printable
+
+
+def write_report_and_tables(run: Run) -> Path:
+    # Imported here, so that nobody pays for them before a report is due.
+    from raytrain_neuro.results.export import export_tables
+    from raytrain_neuro.results.report.page import render
+
+    snapshot = Snapshot.of(run)
+    atomic.write_text(run.files.report, render(snapshot))
+    export_tables(snapshot)
+    return run.files.report
+
+
+def write_report(run: Run) -> Path:
+    """For the end of a search, which has its result whatever happens here: a failure is logged, not raised."""
+    try:
+        write_report_and_tables(run)
+    except Exception as error:
+        message = f"The report is incomplete ({describe(error)}). To try again: raytrain-neuro report {run.folder}"
+        logging.getLogger("raytrain_neuro").warning(printable(message))
+    return run.files.report

@@ -1,0 +1,147 @@
+"""Gathers a run's figures, tables and sentences, and fills the template with them."""
+
+import base64
+import io
+import json
+import shlex
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from raytrain_neuro.errors import InputError, describe
+from raytrain_neuro.results.evaluation import SUMMARY
+from raytrain_neuro.results.overview import data_lines
+from raytrain_neuro.results.plots import outputs, scores, search, settings, style
+from raytrain_neuro.results.records import CEILING
+from raytrain_neuro.results.report import tables
+from raytrain_neuro.results.report.cautions import cautions
+from raytrain_neuro.results.snapshot import Snapshot
+from raytrain_neuro.wording import count, printable
+
+PLOTS: list[Callable[[Snapshot], Figure]] = [
+    search.best_score,
+    search.learning_curves,
+    search.score_against_cost,
+    settings.importances,
+    settings.slices,
+    scores.scores_by_mode,
+    scores.scores_by_session,
+    outputs.predictions,
+]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A figure as a data address, or the reason that there is none."""
+
+    address: str = ""
+    wide: bool = False
+    reason: str = ""
+
+
+def _picture(draw: Callable[[Snapshot], Figure], run: Snapshot) -> Picture:
+    try:
+        with warnings.catch_warnings(), style.styled():
+            warnings.simplefilter("ignore")  # Such as of glyphs that matplotlib lacks, which the browser will draw.
+            figure, svg = draw(run), io.BytesIO()
+            figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
+    except InputError as error:
+        return Picture(reason=str(error))
+    except Exception as error:  # A lab's own task may raise anything, and the rest of the report still stands.
+        return Picture(reason=f"It couldn't be drawn ({describe(error)}).")
+    address = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+    return Picture(address, wide=figure.get_figwidth() > style.HALF)
+
+
+def _duration(seconds: float) -> str:
+    return (
+        f"{seconds / 3600:.1f} h"
+        if seconds > 7200
+        else f"{seconds / 60:.1f} min"
+        if seconds > 90
+        else f"{seconds:.0f} s"
+    )
+
+
+def _headlines(run: Snapshot, evaluation: dict[str, Any] | None) -> list[tuple[str, str, str]]:
+    """(title, figure, remark) of each card at the top."""
+    records, name, cards = run.files.trial_records(), run.objective.score_name, []
+    if ranking := run.ranking():
+        better = "higher" if run.objective.direction == "max" else "lower"
+        title = f"{'validation' if run.validated else 'training'} {name}"
+        cards.append((title, tables.score(ranking[0].objective), f"trial {ranking[0].number}; {better} is better"))
+    rivals = {other: entry["scores"].get(name) for other, entry in run.baselines.items() if other != CEILING}
+    if known := {other: score for other, score in rivals.items() if score is not None}:
+        best = max(known, key=lambda other: run.objective.merit(known[other]))
+        cards.append(("best baseline", tables.score(known[best]), best))
+    if evaluation:
+        first = evaluation["trials"][0]
+        entry = first["scores"][evaluation["score"]]
+        deviation = "" if entry["sd"] is None else f"± {entry['sd']:.4f} over "
+        remark = f"{deviation}{count(len(entry['values']), 'seed')} of trial {first['trial']}"
+        cards.append((f"test {evaluation['score']}", tables.score(entry["mean"]), remark))
+    statuses = Counter(record.status for record in records).most_common()
+    cards.append(("trials", str(len(records)), ", ".join(f"{number} {status}" for status, number in statuses)))
+    return [*cards, ("compute", _duration(sum(record.seconds for record in records)), "summed over the trials")]
+
+
+def _evaluation(run: Snapshot) -> tuple[dict[str, Any] | None, dict[str, tables.Table], list[str]]:
+    """The test results, their tables, and any caution about them."""
+    path = run.files.evaluation / SUMMARY
+    if not path.exists():
+        return None, {}, []
+    try:
+        document = json.loads(path.read_bytes())
+        shown = tables.evaluation(document)
+    except (ValueError, LookupError, TypeError) as error:
+        return None, {}, [f"The test results are left out, because {path} is damaged ({describe(error)})."]
+    first = document["trials"][0]
+    found = [
+        f"On the test split, the winner loses to the baseline “{name}”."
+        for name, gain in first["gains"].items()
+        if name != CEILING and (gain["gain"] or 0) < 0
+    ]
+    if run.ranking() and first["trial"] != run.winner().number:
+        found.append(f"The test results are of trial {first['trial']}, which no longer leads. Run evaluate again.")
+    return document, shown, found
+
+
+def render(run: Snapshot) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["text"] = printable
+    document, test, test_cautions = _evaluation(run)
+    won, (summary, *notes) = bool(run.ranking()), data_lines(run)
+    return environment.get_template("page.html").render(
+        name=run.folder.name,
+        record=run.record,
+        space=run.stored_space,
+        started=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(run.record.created)),
+        headlines=_headlines(run, document),
+        cautions=cautions(run) + test_cautions,
+        pictures={draw.__name__: _picture(draw, run) for draw in PLOTS},
+        winning_settings=tables.winning_settings(run) if won else None,
+        validation=tables.validation(run) if won else None,
+        has_ceiling=CEILING in run.baselines,
+        test=test,
+        trials=tables.trials(run),
+        failures=tables.failures(run),
+        sessions=tables.sessions(run),
+        all_settings=tables.all_settings(run),
+        data_summary=summary.removeprefix("Data: "),
+        notes=notes,
+        command=shlex.join(run.record.command),
+        evaluate_command=shlex.join(["raytrain-neuro", "evaluate", str(run.folder)]),
+    )
