@@ -3,9 +3,10 @@
     python benchmarks/cells_quality.py RUN              # a finished run's winner
     python benchmarks/cells_quality.py --data PATH      # the space's defaults, trained here without Ray
 
-The same settings are trained again without the discriminator. A held-out cell's neighbours are the 10 nearest
-training cells of its session. The principal components are those of the encoder's own levels, fitted to the training
-cells, either centred or standardised: whichever is more accurate on the validation cells.
+The same settings are trained again without the discriminator. A held-out cell's type is the vote of the 10 nearest
+training cells of its session, and its mixing is counted over the 30 nearest. The principal components are those of the
+encoder's own levels, fitted to the training cells, either centred or standardised: whichever is more accurate on the
+validation cells.
 """
 
 import tempfile
@@ -22,7 +23,7 @@ from raytrain_neuro.tasks.cells.cells import Measured
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.loop import Loop
 
-NEIGHBOURS = 10
+VOTERS, NEIGHBOURS = 10, 30
 
 
 def neighbour_scores(embed, train, held):
@@ -30,7 +31,7 @@ def neighbour_scores(embed, train, held):
     rows = nearest(embed(train), embed(held), NEIGHBOURS)
     typed, batched = "cell_type" in train, len(set(train["batch"])) > 1
     return (
-        neighbour_accuracy(train["cell_type"][rows], held["cell_type"]) if typed else np.nan,
+        neighbour_accuracy(train["cell_type"][rows[:, :VOTERS]], held["cell_type"]) if typed else np.nan,
         batch_mixing(train["batch"][rows], held["batch"], train["batch"]) if batched else np.nan,
     )
 

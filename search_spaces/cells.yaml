@@ -9,8 +9,10 @@ task: cells
 train:
   epochs: 30
   batch_size: 64
-  base_lr: {default: 8e-3, low: 4e-3, high: 1.2e-2, log: true}
+  base_lr: {default: 6e-3, low: 4e-3, high: 1e-2, log: true}
   lr_schedule: onecycle
+  session_schedule: round_robin
+  batches_per_step: round     # each step has cells of every session, for the discriminator to compare
   burn_in: 5          # epochs over which the noise on the discriminator's input fades
   validate_every: 3
 
@@ -23,9 +25,9 @@ model:
   layers: 1
   width: {default: 128, choices: [128, 256]}
   dropout: 0
-  kl_weight: {default: 1.5, low: 1.25, high: 2}     # below 1, likelihood holds up but cell types blur
+  kl_weight: {default: 1.25, low: 1.1, high: 1.6}   # below 1, likelihood holds up but cell types blur
   # Not searched, because likelihood doesn't reward mixing. Raise it to mix batches more; 0 turns it off.
-  discriminator_weight: 0.01
+  discriminator_weight: 0.05
 
 search:
   trials: 8

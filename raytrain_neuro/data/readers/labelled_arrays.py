@@ -67,7 +67,8 @@ def array_names(names: Collection[str]) -> dict[int | None, tuple[str, str | Non
 
 
 def from_arrays(names: Collection[str], load: Callable[[str], np.ndarray]) -> LabelledImages:
-    images, labels, splits = [], [], []
+    images: list[np.ndarray] = []
+    labels, splits = [], []
     parts = array_names(names)
     for split, (image_name, label_name) in parts.items():
         part = load(image_name)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raytrain_neuro.data.readers.labelled_arrays import LabelledImages
 from raytrain_neuro.data.readers.text_numbers import MISSING, NumberColumn
@@ -102,12 +103,19 @@ def read_table(path: Path, label_column: str | None, *, labels_optional: bool = 
     """With `labels_optional`, a table with just enough columns for a square image has no labels."""
     table = find_table(path)
     first = next(table.batches(), [])
-    blank = {column for column, cells in enumerate(first) if not any(cells.to_pylist())}
+    blank = {column for column, cells in enumerate(first) if not pc.any(pc.not_equal(cells, "")).as_py()}
     columns = [column for column in range(len(table.names)) if column not in blank]
     if table.header and plain_name(table.names[columns[0]]) in set(INDEX_NAMES) - {label_column}:
         columns = columns[1:]
     label = _label_column(table, columns, label_column, labels_optional)
-    pixels = {column: NumberColumn(table, column) for column in columns if column != label}
+    remarks = [
+        column
+        for column in columns
+        if column != label
+        and not any(NUMERIC.fullmatch(cell) or cell.lower() == "nan" for cell in first[column][:100].to_pylist())
+    ]
+    notes = [f"Column {table.names[column]!r} is left out, because it holds text." for column in remarks]
+    pixels = {column: NumberColumn(table, column) for column in columns if column not in (label, *remarks)}
     images, labels = [], []
     for batch in table.batches():
         images.append(np.stack([_numbers(parser, batch[column]) for column, parser in pixels.items()], axis=1))
@@ -116,6 +124,7 @@ def read_table(path: Path, label_column: str | None, *, labels_optional: bool = 
     if (row := next((row for row, text in enumerate(labels, 1) if text in missing), None)) is not None:
         raise InputError(f"{path}: image {row:,} has no label. Give it one, or delete its row.")
     if label is None:
-        return LabelledImages(np.concatenate(images), None)
+        return LabelledImages(np.concatenate(images), None, notes=notes)
     where = repr(table.names[label]) if table.header else f"{label + 1} of {len(columns)}"
-    return LabelledImages(np.concatenate(images), np.array(labels), notes=[f"The labels are read from column {where}."])
+    notes.append(f"The labels are read from column {where}.")
+    return LabelledImages(np.concatenate(images), np.array(labels), notes=notes)

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from raytrain_neuro.data.cells.table import UNTYPED, Outline, modality_names, texts
+from raytrain_neuro.data.readers.text_table import open_text
 from raytrain_neuro.errors import InputError
 
 MATRIX_MARKET = re.compile(r"(?P<prefix>.*)matrix\.mtx(\.gz)?")
@@ -96,10 +97,8 @@ def _open(path: Path) -> Any:
 
 
 def _rows(path: Path) -> list[list[str]]:
-    with _open(path) as file:
-        content = file.read()
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    lines = content.decode(encoding, errors="replace").splitlines()
+    with open_text(path) as file:
+        lines = list(file)
     return [[field.strip().strip('"') for field in line.split("\t")] for line in lines if line.strip()]
 
 

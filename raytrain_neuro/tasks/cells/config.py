@@ -42,7 +42,7 @@ class CellsExamConfig(ExamConfig):
 
 
 class CellsConfig(TaskConfig):
-    data: CellDataConfig = Field(default_factory=CellDataConfig)
+    data: CellDataConfig = CellDataConfig()
     exam: CellsExamConfig = CellsExamConfig()
     masking: CellsMaskingConfig = CellsMaskingConfig()
     model: CellsModelConfig = CellsModelConfig()

@@ -33,13 +33,16 @@ class Encoder(nn.Module):
     centre: torch.Tensor
     spread: torch.Tensor
 
-    def __init__(self, features: int, config: CellsModelConfig) -> None:
+    def __init__(self, features: int, config: CellsModelConfig, shared: bool) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("spread", torch.ones(features))
         layers: list[nn.Module] = []
+        # A training batch has one session's cells. Batch norm would take out the differences between sessions, which
+        # would hide them from the discriminator and leave them in the embedding.
+        kind = nn.Identity if not config.batch_norm else nn.LayerNorm if shared else BatchNorm
         for _ in range(config.layers):
-            norm = BatchNorm(config.width) if config.batch_norm else nn.Identity()
+            norm = kind(config.width)
             layers += [nn.Linear(features, config.width), nn.LeakyReLU(LEAK), norm, nn.Dropout(config.dropout)]
             features = config.width
         self.layers = nn.Sequential(*layers, nn.Linear(features, 2 * config.latent))
@@ -64,11 +67,11 @@ class Encoder(nn.Module):
 class Panel(nn.Module):
     """What sessions with the same features share: an encoder and a linear decoder a modality, and a discriminator."""
 
-    def __init__(self, modalities: Mapping[str, Any], config: CellsModelConfig) -> None:
+    def __init__(self, modalities: Mapping[str, Any], config: CellsModelConfig, shared: bool) -> None:
         super().__init__()
         self.names = sorted(modalities)
         sizes = [len(modalities[name]["features"]) for name in self.names]
-        self.encoders = nn.ModuleList(Encoder(size, config) for size in sizes)
+        self.encoders = nn.ModuleList(Encoder(size, config, shared) for size in sizes)
         self.decoders = nn.ModuleList(nn.Linear(config.latent, size, bias=False) for size in sizes)
         for weight in self.decoders.parameters():
             nn.init.normal_(weight, std=0.1 / config.latent**0.5)
@@ -108,7 +111,9 @@ class Autoencoder(nn.Module):
         super().__init__()
         self.keys = [panel_key(session.info["modalities"]) for session in sessions]
         panels = {key: session.info["modalities"] for key, session in zip(self.keys, sessions, strict=True)}
-        self.panels: Any = nn.ModuleDict({key: Panel(modalities, config) for key, modalities in panels.items()})
+        self.panels: Any = nn.ModuleDict(
+            {key: Panel(modalities, config, self.keys.count(key) > 1) for key, modalities in panels.items()}
+        )
         self.parts: Any = nn.ModuleList(SessionPart(session, config) for session in sessions)
 
     def panel(self, session: Session) -> Panel:

@@ -54,7 +54,7 @@ class SnnExamConfig(ExamConfig):
 
 
 class SnnConfig(TaskConfig):
-    data: SnnDataConfig = Field(default_factory=SnnDataConfig)
+    data: SnnDataConfig = SnnDataConfig()
     exam: SnnExamConfig = SnnExamConfig()
     stimulus: StimulusConfig = StimulusConfig()
     model: SnnModelConfig = SnnModelConfig()

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import torch
 from torch import nn
@@ -56,9 +57,9 @@ class SpikingNetwork(nn.Module):
         state = tuple(self.image_scale.new_zeros(len(feed), size).requires_grad_(replay) for size in sizes)
         length = math.isqrt(feed.steps) if replay else feed.steps
         for start in range(0, feed.steps, length):
-            arguments = (feed, start, min(start + length, feed.steps), *state)
+            segment = partial(self._segment, feed, start, min(start + length, feed.steps))
             # The reentrant kind builds no graph on the way forward. The other would keep a node for every step.
-            state = checkpoint(self._segment, *arguments, use_reentrant=True) if replay else self._segment(*arguments)
+            state = checkpoint(segment, *state, use_reentrant=True) if replay else segment(*state)
         return state[0]
 
     def _segment(self, feed: Feed, start: int, stop: int, *state: torch.Tensor) -> tuple[torch.Tensor, ...]:

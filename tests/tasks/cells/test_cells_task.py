@@ -205,7 +205,7 @@ def test_losses_of_any_data_are_cell_means_and_train_nothing(loop):
     whole = fitted.losses(BOTH)
     head, tail = (fitted.losses({k: v[rows] for k, v in BOTH.items()}) for rows in (slice(1), slice(1, None)))
     assert whole == pytest.approx({name: (head[name] + 599 * tail[name]) / 600 for name in whole}, rel=1e-5)
-    assert whole["loss"] == pytest.approx(whole["nll"] + 1.5 * whole["kl"] - 0.01 * whole["batch_entropy"])
+    assert whole["loss"] == pytest.approx(whole["nll"] + 1.25 * whole["kl"] - 0.05 * whole["batch_entropy"])
     torch.testing.assert_close(trained.model.state_dict(), before, rtol=0, atol=0)
     with pytest.raises(InputError, match="no batch 'other'"):
         fitted.losses(BOTH, batch="other")

@@ -54,6 +54,13 @@ def test_a_table_from_savetxt(tmp_path):
     assert_read_back(tmp_path / "a.csv", tmp_path)
 
 
+def test_a_column_of_text_beside_the_pixels_is_left_out(tmp_path):
+    frame = pd.DataFrame(PIXELS).assign(label=LABELS, file=[f"{row}.png" for row in range(40)])
+    frame.to_csv(path := tmp_path / "a.csv", index=False)
+    assert_read_back(path, tmp_path)
+    assert "'file' is left out" in read_table(path, None).notes[0]
+
+
 def test_an_ambiguous_label_column_must_be_named(tmp_path):
     np.savetxt(path := tmp_path / "a.csv", np.c_[LABELS[::-1], PIXELS, LABELS], "%d", ",")
     with pytest.raises(InputError, match=r"data\.label_column=first"):
