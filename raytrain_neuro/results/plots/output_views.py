@@ -41,7 +41,7 @@ def rates_over_spikes(sample: Sample) -> Figure:
     # Each unit has its own scale, or the busiest would hide how the rest vary.
     shades = rates[shown] / rates[shown].max(1, keepdims=True).clip(1e-9)
     extent = (0, seconds, len(shown) - 0.5, -0.5)
-    raster.imshow(shades, cmap="Blues", vmin=0, vmax=1.5, aspect="auto", interpolation="none", extent=extent)
+    raster.imshow(shades, cmap="Blues", vmin=0, vmax=2.2, aspect="auto", interpolation="none", extent=extent)
     rows, places = np.nonzero(counts[shown] > 0)
     size = float(np.clip(130 / len(shown), 0.7, 2.2))
     raster.plot(times[places], rows, "|", color=style.INK, markersize=size, markeredgewidth=0.8, rasterized=True)
@@ -56,7 +56,7 @@ def rates_over_spikes(sample: Sample) -> Figure:
         edges = np.arange(len(times) + 1) * info["bin_size"]
         axes.stairs(counts[unit] / info["bin_size"], edges, fill=True, color="#ccd4de", label="observed")
         axes.plot(times, rates[unit], color=style.WINNER, linewidth=1.4, label="predicted")
-        axes.set(title=label(f"unit {info['unit_ids'][unit]}  {regions[unit]}", 50), ylabel="spikes/s")
+        axes.set(title=label(f"busy unit {info['unit_ids'][unit]}  {regions[unit]}", 50), ylabel="spikes/s")
         axes.locator_params(axis="y", nbins=3)
     for axes in figure.axes:
         axes.grid(False)
@@ -89,6 +89,7 @@ def predicted_against_observed(sample: Sample, name: str) -> Figure:
         who = f"{rank} unit ({label(ids[unit] if len(ids) == units else unit, 20)})" if rank else sample.title
         axes.set(xlabel=f"predicted {label(name)}", ylabel="observed", title=f"{who}: r = {correlations[unit]:.2f}")
     if units > 1:
+        panels[2].locator_params(axis="y", integer=True)
         panels[2].stairs(*np.histogram(correlations, 20), fill=True, color=style.COMPLETED)
         panels[2].set(xlabel=f"correlation over {observed.shape[1]} samples", ylabel="units", title=sample.title)
     return figure

@@ -58,9 +58,11 @@ def _dots(run: Snapshot, names: Sequence[str], rows: Sequence[Row], meaning: str
     for baseline, (colour, marker) in style.baseline_looks(run).items():
         theirs = np.array([others[baseline] for _, others in rows], float)
         if np.isfinite(theirs).any():
-            size = (12 if baseline == CEILING else 6) if named else 2.5
+            size = (12 if baseline == CEILING else 7) if named else 2.5
             shape = "|" if baseline == CEILING else marker
-            axes.plot(theirs, places, shape, color=colour, markersize=size, alpha=0.85, label=label(baseline))
+            # Hollow, because simple baselines often score alike.
+            look = {"color": colour, "markersize": size, "fillstyle": "none", "markeredgewidth": 1.3 if named else 0.5}
+            axes.plot(theirs, places, shape, label=label(baseline), **look)
     if named:
         axes.set_yticks(places, [label(name, 28) for name in names], color=style.INK)
     else:

@@ -31,16 +31,16 @@ def importance_shares(run: Snapshot) -> dict[str, float]:
     searched, ranked = _searched(run), style.ranking(run)
     if len(ranked) < FEWEST_TRIALS or len({trial.objective for trial in ranked}) == 1:
         raise NothingToPlotError(f"Importances need {FEWEST_TRIALS} trials with a score, and not all the same.")
-    import optuna
-
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        study = optuna.create_study(direction="maximize", sampler=optuna.samplers.RandomSampler(0))
-    finally:
-        optuna.logging.set_verbosity(verbosity)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+        warnings.simplefilter("ignore")  # Of experimental features, and in a notebook of missing widgets.
+        import optuna
+
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        try:
+            study = optuna.create_study(direction="maximize", sampler=optuna.samplers.RandomSampler(0))
+        finally:
+            optuna.logging.set_verbosity(verbosity)
         for trial in ranked:
             asked = optuna.trial.FixedTrial(trial.params)
             params = {key: dimension.suggest(asked, key) for key, dimension in searched.items()}

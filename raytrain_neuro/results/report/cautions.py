@@ -11,7 +11,7 @@ EDGE_SHARE = 0.05
 
 
 def edge(dimension: Dimension, value: Any) -> str | None:
-    """ "low" or "high" if the value is at that end of its range, and the range could go further."""
+    """The end of its range, "low" or "high", that a value is at. Zero is no edge, since a range rarely goes lower."""
     ends = dimension.extremes()
     if dimension.choices is not None:
         numbers = all(isinstance(choice, int | float) and not isinstance(choice, bool) for choice in ends)

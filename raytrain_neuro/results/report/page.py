@@ -22,7 +22,7 @@ from raytrain_neuro.results.plots import outputs, scores, search, settings, styl
 from raytrain_neuro.results.records import CEILING
 from raytrain_neuro.results.report import tables
 from raytrain_neuro.results.report.cautions import cautions
-from raytrain_neuro.results.snapshot import Snapshot
+from raytrain_neuro.results.snapshot import Snapshot, score_family
 from raytrain_neuro.wording import count, printable
 
 PLOTS: list[Callable[[Snapshot], Figure]] = [
@@ -35,6 +35,7 @@ PLOTS: list[Callable[[Snapshot], Figure]] = [
     scores.scores_by_session,
     outputs.predictions,
 ]
+ONLY_FOR_SEARCHES = (search.score_against_cost, settings.importances, settings.slices)
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,9 @@ def render(run: Snapshot) -> str:
     environment.filters["text"] = printable
     document, test, test_cautions = _evaluation(run)
     won, (summary, *notes) = bool(run.ranking()), data_lines(run)
+    pointless: list[object] = [] if run.record.kind == "tune" else [*ONLY_FOR_SEARCHES]
+    if won and len(score_family(run.objective.score_name, run.winner().scores)) == 1:
+        pointless.append(scores.scores_by_mode)
     return environment.get_template("page.html").render(
         name=run.folder.name,
         record=run.record,
@@ -131,7 +135,7 @@ def render(run: Snapshot) -> str:
         started=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(run.record.created)),
         headlines=_headlines(run, document),
         cautions=cautions(run) + test_cautions,
-        pictures={draw.__name__: _picture(draw, run) for draw in PLOTS},
+        pictures={draw.__name__: _picture(draw, run) for draw in PLOTS if draw not in pointless},
         winning_settings=tables.winning_settings(run) if won else None,
         validation=tables.validation(run) if won else None,
         has_ceiling=CEILING in run.baselines,

@@ -10,6 +10,7 @@ from raytrain_neuro.spaces.dimension import Dimension
 from raytrain_neuro.wording import brief
 
 MOST_TRIAL_NUMBERS = 12
+MOST_SCORES = 4
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ def validation(run: Snapshot) -> Table:
     if not ours:
         return Table([], [])
     names = score_family(run.objective.score_name, ours)
+    if len(names) == 1:
+        names = list(dict.fromkeys([*names, *ours]))[:MOST_SCORES]
     models = [("winner", ours), *((name, entry["scores"]) for name, entry in run.baselines.items())]
     return Table(["model", *names], [[model, *(score(row.get(name)) for name in names)] for model, row in models], 1)
 
