@@ -1,8 +1,6 @@
 """The same as `raytrain-neuro tune`. Try: python tune.py --space mtm"""
 
-import sys
-
-from raytrain_neuro.cli.main import main
+from raytrain_neuro.cli.main import run_program
 
 if __name__ == "__main__":
-    raise SystemExit(main(["tune", *sys.argv[1:]]))
+    run_program("tune")

@@ -1,3 +1,3 @@
-from raytrain_neuro.cli.main import main
+from raytrain_neuro.cli.main import run_program
 
-raise SystemExit(main())
+run_program()

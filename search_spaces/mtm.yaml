@@ -14,6 +14,7 @@ masking:
   ratio: {default: 0.3, low: 0.15, high: 0.5}
   causal_ratio: {default: 0.1, low: 0.05, high: 0.3}
   weights: {neuron: 4, causal: 1, inter_region: 1, intra_region: 2}
+  equal_entries: true
 
 model:
   width: 64
@@ -26,8 +27,8 @@ model:
   final_norm: false
   start: data
   scale_inputs: true
-  smoothing: 2
-  unmasked_channels: 32
+  smoothing: [1, 4]
+  correct_for_mask: true
   session_positions: true
 
 train:

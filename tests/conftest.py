@@ -16,3 +16,9 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set RAYTRAIN_NEURO_TEST_DATA to the folder of real recordings")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    """Prepared sessions, shared by all tests as they would be by searches."""
+    return tmp_path_factory.mktemp("cache")

@@ -1,18 +1,28 @@
 """Runs a command, and turns its errors into a message and an exit status."""
 
+import gc
 import json
 import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from raytrain_neuro import api
 from raytrain_neuro.cli.arguments import build_parser
 from raytrain_neuro.cli.live import make_console, terminal_progress
 from raytrain_neuro.errors import InputError, InterruptedRun, RunError
 from raytrain_neuro.wording import printable
+
+
+def run_program(*command: str) -> NoReturn:
+    """The entry point of a process that does nothing else."""
+    import raytrain_neuro.collector  # noqa: F401
+
+    status = main([*command, *sys.argv[1:]])
+    gc.freeze()  # Collecting torch's and Ray's objects would delay the exit by seconds.
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -90,6 +90,7 @@ def _private_ray(log: Path, temp_dir: Path | None) -> Iterator[None]:
                             log_to_driver=False,
                             configure_logging=False,
                             _temp_dir=str(scratch),
+                            _system_config={"preload_python_modules": ["raytrain_neuro.collector"]},
                         )
                     yield
                 finally:
@@ -128,6 +129,7 @@ def _chatter_to(path: Path) -> Iterator[None]:
 @contextmanager
 def _loggers_to(file: TextIO) -> Iterator[None]:
     handler = logging.StreamHandler(file)
+    handler.setLevel(logging.INFO)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     names = [name for name in logging.root.manager.loggerDict if name.partition(".")[0] in ("ray", "optuna")]
     loggers = [logger for logger in map(logging.getLogger, names) if logger.handlers]

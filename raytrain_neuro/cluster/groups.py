@@ -6,24 +6,24 @@ import os
 import threading
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer
 
-from raytrain_neuro.cluster.backend import OwnProcessGroup
 from raytrain_neuro.cluster.datasets import SharedBlocks
 from raytrain_neuro.cluster.nodes import live_nodes, on_this_node, possible_nodes
 from raytrain_neuro.cluster.plan import Plan
 from raytrain_neuro.cluster.switchboard import LOST, Switchboard
-from raytrain_neuro.cluster.worker import Job, work
+from raytrain_neuro.cluster.trainer import GroupTrainer
+from raytrain_neuro.cluster.worker import Job
+from raytrain_neuro.errors import describe
 from raytrain_neuro.results.progress import Progress
 from raytrain_neuro.wording import count
 
 MOST_FAILED_STARTS = 3
-CLOSING_SECONDS = 10
+CLOSING_SECONDS = 3
 logger = logging.getLogger("ray.raytrain_neuro")
 
 
@@ -56,34 +56,51 @@ class WorkerGroups:
     def __exit__(self, *_: object) -> None:
         self._closing.set()
         self.switchboard.stop.remote(close=True)
-        deadline = time.monotonic() + CLOSING_SECONDS
-        for thread in self._threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
+        started = time.monotonic()
+        # No thread may still be calling Ray when it shuts down.
+        while (alive := [t for t in self._threads if t.is_alive()]) and time.monotonic() < started + 30:
+            alive[0].join(0.2)
+            if time.monotonic() > started + CLOSING_SECONDS:
+                with suppress(ray.exceptions.RayError):
+                    for controller in ray.get(self.switchboard.controllers.remote(), timeout=5):
+                        ray.kill(controller)
         ray.kill(self.switchboard)
 
     def _keep(self, slot: int) -> None:
-        failed_starts = 0
-        while workers := self._wait_for_room(slot):
-            name = f"group-{slot}-{uuid.uuid4().hex[:8]}"
-            try:
-                self._trainer(slot, name, workers).fit()
-            except Exception as error:
-                if self._closing.is_set():
+        try:
+            failed_starts = 0
+            while workers := self._wait_for_room(slot):
+                cause = self._run_group(slot, workers)
+                failed_starts = failed_starts + 1 if cause else 0
+                if failed_starts == MOST_FAILED_STARTS:
+                    self.broken = f"The workers can't be started: {cause}."
                     return
-                logger.warning("%s ended: %s", name, error)
-                cause = _cause(error)
-                started = ray.get(self.switchboard.has_started.remote(name))
-                ray.get(self.switchboard.retire.remote(name, {"status": LOST, "cause": cause}))
-                if started:
-                    failed_starts = 0
-                    self._progress.notice("A group of workers ended, and is being started again.")
-                elif "timed out" in cause:
-                    self._progress.notice(
-                        f"Waiting for the cluster to free or add room for {count(workers, 'worker')}."
-                    )
-                elif (failed_starts := failed_starts + 1) == MOST_FAILED_STARTS:
-                    self.broken = f"The workers can't be started: {cause}"
-                    return
+        except Exception as error:
+            self.broken = f"The Ray cluster was lost ({describe(error)})."
+
+    def _run_group(self, slot: int, workers: int) -> str | None:
+        """Run a group until it ends. Returns the cause if it couldn't be started for a reason other than room."""
+        name = f"group-{slot}-{uuid.uuid4().hex[:8]}"
+        settings = {"job": [self._job], "slot": slot, "name": name}
+        try:
+            GroupTrainer(settings, self._plan, workers, self._scratch, self.switchboard).fit()
+        except Exception as error:
+            logger.warning("%s ended: %s", name, error)
+            cause = _cause(error)
+        else:
+            return None
+        placement = ray.get(self.switchboard.retire.remote(name, {"status": LOST, "cause": cause}))
+        if placement:
+            ray.util.remove_placement_group(placement)
+        if self._closing.is_set():
+            return None
+        if placement:
+            self._progress.notice("A group of workers ended, and is being started again.")
+        elif "timed out" in cause:
+            self._progress.notice(f"Waiting for the cluster to free or add room for {count(workers, 'worker')}.")
+        else:
+            return cause
+        return None
 
     def _wait_for_room(self, slot: int) -> int:
         """Workers for this slot, or 0 once closing. A cluster that has lost a node gets fewer, with the same result."""
@@ -99,18 +116,6 @@ class WorkerGroups:
             if slot == attempt == 0:
                 self._progress.notice("The cluster has no room for a worker. Waiting for a node to join.")
         return 0
-
-    def _trainer(self, slot: int, name: str, workers: int) -> TorchTrainer:
-        plan = self._plan
-        resources = {"CPU": plan.cpus} | ({"GPU": plan.gpus} if plan.gpus else {})
-        no_retries = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
-        return TorchTrainer(
-            work,
-            train_loop_config={"job": [self._job], "slot": slot, "name": name},
-            torch_config=OwnProcessGroup(),  # type: ignore[arg-type]
-            scaling_config=ScalingConfig(num_workers=workers, use_gpu=plan.gpus > 0, resources_per_worker=resources),
-            run_config=RunConfig(name=name, storage_path=str(self._scratch), failure_config=no_retries),
-        )
 
 
 def _cause(error: Exception) -> str:

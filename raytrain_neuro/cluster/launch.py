@@ -3,6 +3,7 @@
 import shlex
 import time
 from pathlib import Path
+from typing import Any
 
 from raytrain_neuro.cluster.connection import connected
 from raytrain_neuro.cluster.environment import job_working_folder
@@ -64,7 +65,7 @@ def launch(request: Request, progress: Progress) -> Run:
                 wanted = space.search.baselines and not folder.baselines.exists()
                 baselines = side_work.submit(write_baselines, run, cpus=0) if wanted else None
                 if trials:
-                    search.run_trials(run, [run.stored_space.defaults()], blocks, plan, stop, progress)
+                    search.run_trials(run, first_trials(run), blocks, plan, stop, progress)
                 if baselines:
                     side_work.finish_baselines(baselines, stop, progress)
         except KeyboardInterrupt:
@@ -73,6 +74,11 @@ def launch(request: Request, progress: Progress) -> Run:
             run, stop.signal = Run(folder.path, trusted=True), stop.signal or 2
         _conclude(run, request, stop, progress)
     return run
+
+
+def first_trials(run: Run) -> list[dict[str, Any]]:
+    """The search starts from the space's defaults."""
+    return [run.stored_space.defaults()]
 
 
 def _conclude(run: Run, request: Request, stop: Stop, progress: Progress) -> None:

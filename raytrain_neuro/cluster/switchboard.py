@@ -19,6 +19,8 @@ class _Group:
     turn: int = 0
     reply: Reply | None = None
     alive: bool = True
+    controller: Any = None
+    placement: Any = None  # Set once its workers are ready.
 
 
 @ray.remote(num_cpus=0, max_concurrency=10_000)
@@ -38,8 +40,8 @@ class Switchboard:
         await self._until(lambda: True)
 
     def _group_for(self, trial: int) -> _Group | None:
-        able = [group for group in self._groups.values() if group.alive and group.trial in (trial, None)]
-        return min(able, key=lambda group: group.trial is None, default=None)
+        able = [group for group in self._groups.values() if group.alive and group.placement]
+        return min((g for g in able if g.trial in (trial, None)), key=lambda group: group.trial is None, default=None)
 
     async def advance(self, trial: int) -> Reply:
         """Have the trial's group, or else the first free one, train it to its next validation."""
@@ -67,15 +69,20 @@ class Switchboard:
         await self._until(lambda: group.turn > done or self._closed or not group.alive)
         return (group.turn, group.trial) if group.alive and not self._closed and group.trial is not None else None
 
-    async def retire(self, name: str, reply: Reply) -> None:
-        """The group is ending. The first cause given is the one that its trial hears."""
+    async def retire(self, name: str, reply: Reply) -> Any:
+        """End a group, and return its placement group. Its trial hears the first cause that is given."""
         group = self._groups.setdefault(name, _Group())
         if group.alive:
             group.alive, group.reply = False, group.reply or reply
         await self._announce()
+        return group.placement
 
-    async def has_started(self, name: str) -> bool:
-        return name in self._groups
+    async def enrol(self, name: str, **parts: Any) -> None:
+        vars(self._groups.setdefault(name, _Group())).update(parts)
+        await self._announce()
+
+    async def controllers(self) -> list[Any]:
+        return [group.controller for group in self._groups.values() if group.controller]
 
     async def stop(self, *, close: bool = False) -> None:
         """Have running trials save and pause. With `close`, the workers quit."""

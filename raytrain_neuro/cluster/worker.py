@@ -67,9 +67,14 @@ class _Worker:
         self._store = Store([run.folder / folder for folder in run.record.prepared], job.blocks.fetch)
         self._stop = job.switchboard.stopped.remote().future()
         self._trial: RecordedTrial | None = None
+        # The first optimiser imports much of torch. Done now, that is start-up and not the first trial's time,
+        # and once frozen, the modules' objects don't slow the collection after each trial.
+        torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        gc.freeze()
 
     def serve(self) -> None:
         done, reply = 0, None
+        self._job.switchboard.enrol.remote(self._name, placement=ray.util.get_current_placement_group())
         while True:
             asked = self._job.switchboard.order.remote(self._name, done, reply) if self._collective.rank == 0 else None
             order = self._collective.gather(asked and ray.get(asked))[0]
@@ -103,8 +108,8 @@ class _Worker:
 
     def _forget_trial(self) -> None:
         self._trial = None
+        gc.collect()
         if self._device.type == "cuda":
-            gc.collect()
             torch.cuda.empty_cache()
 
 

@@ -10,8 +10,8 @@ from raytrain_neuro.section import Section
 class DataConfig(Section):
     """How files become rows. Nothing here can be searched, because it decides the exam."""
 
-    val_fraction: float = Field(0.15, ge=0, lt=1)
-    test_fraction: float = Field(0.15, ge=0, lt=1)
+    val_fraction: float = Field(default=0.15, ge=0, lt=1)
+    test_fraction: float = Field(default=0.15, ge=0, lt=1)
     split_seed: NonNegativeInt = 0
     skip_bad_files: bool = False
 

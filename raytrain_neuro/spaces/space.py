@@ -23,8 +23,8 @@ class SearchConfig(Section):
     time_budget: PositiveFloat | None = None
     random_trials: PositiveInt = 6
     prune: bool = True
-    first_rung: float = Field(0.1, gt=0, lt=1)
-    reduction_factor: float = Field(3.0, gt=1)
+    first_rung: float = Field(default=0.1, gt=0, lt=1)
+    reduction_factor: float = Field(default=3.0, gt=1)
     baselines: bool = True
 
 
@@ -34,7 +34,7 @@ class Space:
 
     name: str
     task: str
-    values: Mapping[str, Any]
+    values: dict[str, Any]
     searched: Mapping[str, Dimension]
     search: SearchConfig
 

@@ -37,12 +37,12 @@ class TrainConfig(Section):
     drop_last: bool = False
 
     lr_schedule: Literal["constant", "onecycle"] = "constant"
-    warmup: float = Field(0.15, ge=0, lt=1)
-    div_factor: float = Field(10.0, ge=1)
-    final_div_factor: float = Field(1e4, ge=1)
+    warmup: float = Field(default=0.15, ge=0, lt=1)
+    div_factor: float = Field(default=10.0, ge=1)
+    final_div_factor: float = Field(default=1e4, ge=1)
     cycle_momentum: bool = True
     plateau_patience: PositiveInt | None = None
-    lr_decay: float = Field(0.3, gt=0, lt=1)
+    lr_decay: float = Field(default=0.3, gt=0, lt=1)
     min_lr: NonNegativeFloat = 0.0
 
     validate_every: PositiveInt = 1

@@ -56,7 +56,7 @@ class Stepper:
         # Every rank adds the same penalty after the reduction, so it counts once.
         terms = phase.penalty(sessions) if phase.penalty else {}
         for name, term in terms.items():
-            self.tally.add(name, term, 1)
+            self._tally_once(name, term)
         if live := [term for term in terms.values() if term.requires_grad]:
             self._precision.scaler.scale(torch.stack(live).sum()).backward()
 
@@ -71,4 +71,9 @@ class Stepper:
             scaler.step(phase.optimiser)
         # An overflow under fp16 is the scaler finding its scale, and it has skipped the step.
         if not scaler.is_enabled() or norm.isfinite():
-            self.tally.add(norm_name, norm, 1)
+            self._tally_once(norm_name, norm)
+
+    def _tally_once(self, name: str, value: torch.Tensor) -> None:
+        """For a value that every rank has alike."""
+        if self._collective.rank == 0:
+            self.tally.add(name, value, 1)

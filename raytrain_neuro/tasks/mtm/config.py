@@ -20,14 +20,15 @@ class ModeWeights(Section):
 
 
 class MaskingConfig(Section):
-    ratio: float = Field(0.3, gt=0, lt=1)
-    causal_ratio: float = Field(0.1, gt=0, lt=1)
+    ratio: float = Field(default=0.3, gt=0, lt=1)
+    causal_ratio: float = Field(default=0.1, gt=0, lt=1)
     weights: ModeWeights = ModeWeights()
+    equal_entries: bool = False
 
 
 class MtmExamConfig(ExamConfig):
-    ratio: float = Field(0.25, gt=0, le=0.5)
-    causal_ratio: float = Field(0.1, gt=0, lt=1)
+    ratio: float = Field(default=0.25, gt=0, le=0.5)
+    causal_ratio: float = Field(default=0.1, gt=0, lt=1)
     masks_per_mode: PositiveInt | None = 2
     non_target_regions: list[str] = Field(default_factory=lambda: ["root", "void"])
 
@@ -37,21 +38,28 @@ class ModelConfig(Section):
     layers: NonNegativeInt = 12
     heads: PositiveInt = 8
     feedforward: PositiveInt = 4
-    dropout: float = Field(0.2, ge=0, lt=1)
+    dropout: float = Field(default=0.2, ge=0, lt=1)
     dropout_style: Literal["token", "window"] = "token"
     stitcher_width: PositiveInt | None = 668
     final_norm: bool = True
     start: Literal["random", "data"] = "random"
     scale_inputs: bool = False
-    smoothing: NonNegativeFloat = 0.0
-    unmasked_channels: NonNegativeInt = 0
+    smoothing: list[PositiveFloat] = Field(default_factory=list)
+    correct_for_mask: bool = False
     session_positions: bool = False
     network: NamedPlugin | None = None
 
+    @property
+    def channels(self) -> int:
+        """The stitcher's outputs. Each smoothing width makes a copy of them."""
+        return (self.stitcher_width or self.width) // (len(self.smoothing) or 1)
+
     @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
+    def _parts_fit(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"width {self.width} must be a multiple of heads, {self.heads}")
+        if (self.stitcher_width or self.width) % (len(self.smoothing) or 1):
+            raise ValueError(f"the stitcher's width must be a multiple of the {len(self.smoothing)} smoothing widths")
         return self
 
 

@@ -14,6 +14,9 @@ from raytrain_neuro.tasks.mtm.model import MtmModel
 from raytrain_neuro.tasks.mtm.question import Question
 from raytrain_neuro.training.task import Loss
 
+# Of a batch's entries, about this share is scored. It keeps both divisors on one scale.
+TYPICAL_SHARE = 0.3
+
 
 class _PoissonSum(torch.autograd.Function):
     """The sum of exp(z) - y z where `scored`. By hand, it takes half the passes over the largest arrays."""
@@ -31,8 +34,12 @@ class _PoissonSum(torch.autograd.Function):
         return context.saved_tensors[0] * outer, None, None
 
 
-def masked_loss(model: nn.Module, batch: Batch, mask: Mask) -> Loss:
-    """Poisson negative log-likelihood of the scored entries, with Stirling's term."""
+def masked_loss(model: nn.Module, batch: Batch, mask: Mask, *, equal_entries: bool = False) -> Loss:
+    """Poisson negative log-likelihood of the scored entries, with Stirling's term.
+
+    A mean over them lets a batch that scores three units move them as far as one that scores three hundred.
+    With `equal_entries` the divisor is the batch's size instead, so that every scored entry weighs the same.
+    """
     counts = batch["counts"].to(batch.dtype)
     question = Question.ask(batch.session.index, counts, mask)
     log_rates = model(question).to(batch.dtype)
@@ -41,8 +48,9 @@ def masked_loss(model: nn.Module, batch: Batch, mask: Mask) -> Loss:
     with torch.autocast(batch.device.type, enabled=False):
         total = _PoissonSum.apply(log_rates, targets, scored) + stirling(targets)
     hidden = mask.hidden[:, mask.first_bin :, slice(None) if mask.units is None else mask.units]
-    count = np.count_nonzero(hidden) * (targets.numel() // hidden.size)
-    return Loss(total, count, {f"loss_{mask.mode}": (total, count)})
+    count = int(np.count_nonzero(hidden)) * (targets.numel() // hidden.size)
+    divisor = TYPICAL_SHARE * counts.numel() if equal_entries and not mask.empty else count
+    return Loss(total, divisor, {"loss": (total, count), f"loss_{mask.mode}": (total, count)})
 
 
 def readout_penalty(model: MtmModel, strength: float, sessions: Sequence[Session]) -> dict[str, torch.Tensor]:

@@ -19,12 +19,14 @@ class Mask:
     Attributes:
         hidden: (windows or 1, bins or 1, units) bool.
         units: Indices of the units to predict, or None for all.
+        empty: Nothing is scored in the whole batch, of which this mask may cover a part.
     """
 
     mode: str
     hidden: np.ndarray
     units: np.ndarray | None = None
     first_bin: int = 0
+    empty: bool = False
 
 
 def causal_bins(ratio: float, bins: int) -> int:
@@ -59,14 +61,17 @@ class Masker:
         ]
         if mode == "causal":
             return self._causal(config.causal_ratio)
+        part = slice(batch.piece.start, batch.piece.start + len(batch))
         if mode == "neuron":
-            return Mask(mode, batch.uniform("mask", 1, self._units) < config.ratio)
+            drawn = shared.random((batch.whole_rows, 1, self._units), np.float32) < config.ratio
+            return Mask(mode, drawn[part], empty=not drawn.any())
         region = self.regions[shared.integers(len(self.regions))]
         if mode == "inter_region":
             return self._hiding(mode, region)
         hidden = np.ones((len(batch), 1, self._units), bool)
-        hidden[..., region] = batch.uniform("mask", 1, len(region)) < config.ratio
-        return Mask(mode, hidden, region)
+        drawn = shared.random((batch.whole_rows, 1, len(region)), np.float32) < config.ratio
+        hidden[..., region] = drawn[part]
+        return Mask(mode, hidden, region, empty=not drawn.any())
 
     def exam(self, *, complete: bool) -> list[Mask]:
         """Masks that score each entry at most once a mode. Complete ones score every unit and every region."""

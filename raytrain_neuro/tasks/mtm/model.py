@@ -39,7 +39,7 @@ class MtmModel(nn.Module):
         super().__init__()
         self.config = config
         width, stitched = config.width, config.stitcher_width or config.width
-        self.smoothing = Smoothing(stitched, config.smoothing) if config.smoothing else None
+        self.smoothing = Smoothing(config.channels, config.smoothing) if config.smoothing else None
         self.embed: nn.Module = nn.Identity()
         if config.stitcher_width:
             self.embed = nn.Sequential(nn.Linear(stitched, 2 * stitched), nn.Softsign(), nn.Linear(2 * stitched, width))
@@ -69,7 +69,9 @@ class MtmModel(nn.Module):
         channels = parts.stitcher(question)
         tokens = self.embed(self.smoothing(channels, question.visible) if self.smoothing else channels)
         tokens = drop(tokens, config.dropout if self.training else 0.0, each_token=config.dropout_style == "token")
-        positions = self.positions[:bins] if parts.positions is None else self.positions[:bins] + parts.positions[:bins]
+        positions: torch.Tensor = self.positions[:bins]
+        if parts.positions is not None:
+            positions = positions + parts.positions[:bins]
         prefix = torch.stack([parts.token, self.mode_tokens[MODES.index(question.mask.mode)]])
         tokens = torch.cat([prefix.expand(windows, -1, -1), tokens + positions], dim=1)
         return self.norm(self.layers(tokens)[:, len(prefix) :])

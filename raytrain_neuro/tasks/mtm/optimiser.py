@@ -1,6 +1,7 @@
 """MtM's optimiser."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,7 +22,7 @@ def build_optimiser(model: nn.Module, config: MtmTrainConfig) -> torch.optim.Ada
     own = {*stitchers, *readouts}
     matrices = {module.weight for module in model.modules() if isinstance(module, nn.Linear | nn.Conv1d)}
     shared = [parameter for parameter in model.parameters() if parameter not in own]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in shared if p in matrices], "weight_decay": config.weight_decay},
         {"params": [p for p in shared if p not in matrices]},
         {"params": stitchers, "lr": peak * config.stitcher_lr_scale},

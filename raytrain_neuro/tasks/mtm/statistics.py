@@ -8,7 +8,7 @@ from raytrain_neuro.data.store import SessionData
 # Components come from an even sample of windows, so that memory doesn't grow with the recording.
 SAMPLE_ENTRIES = 16_000_000
 COMPONENTS = 128
-SMOOTHING_BINS = 3.0
+SMOOTHING_BINS = 0.7
 
 
 def training_sample(data: SessionData) -> torch.Tensor:
@@ -47,9 +47,9 @@ def session_statistics(data: SessionData) -> dict[str, np.ndarray]:
     mean = torch.from_numpy(np.maximum(spikes, 0.5) / bins).float()
     # Poisson noise has a variance equal to the mean. The floor keeps near-silent units from being blown up.
     scale = (mean + 0.5 * mean.mean()).rsqrt()
-    axes, spread = principal_axes(
-        smooth((training_sample(data) - mean) * scale, SMOOTHING_BINS).flatten(0, 1), COMPONENTS
-    )
+    roots = training_sample(data).sqrt_()  # The root keeps a burst from outweighing the other units.
+    centre = roots.mean((0, 1))
+    axes, spread = principal_axes(smooth(roots.sub_(centre).mul_(scale), SMOOTHING_BINS).flatten(0, 1), COMPONENTS)
     real = spread > 1e-3 * spread[0]
-    estimates = {"mean": mean, "scale": scale, "axes": axes[real], "spread": spread[real]}
+    estimates = {"mean": mean, "centre": centre, "scale": scale, "axes": axes[real], "spread": spread[real]}
     return {name: values.numpy() for name, values in estimates.items()}

@@ -1,7 +1,6 @@
 """Turns one session's visible counts into channels that every session shares, and smooths them."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,12 +12,14 @@ from raytrain_neuro.tasks.mtm.question import Question
 
 # The prior's weight on the strongest component, against 1 for seeing all the units. Weaker ones get more.
 PRIOR = 0.1
+# The correction's cost grows with the square of this.
+MOST_CORRECTED = 32
 
 
 class Stitcher(nn.Module):
     """A linear map from units to channels.
 
-    Hiding units shrinks and mixes the channels, differently for each mask. With `model.unmasked_channels`, the
+    Hiding units shrinks and mixes the channels, differently for each mask. With `model.correct_for_mask`, the
     leading ones are corrected for that by least squares, as factor analysis does for missing data.
     """
 
@@ -30,17 +31,19 @@ class Stitcher(nn.Module):
     def __init__(self, units: int, config: ModelConfig) -> None:
         super().__init__()
         self._config = config
-        self.linear = nn.Linear(units, config.stitcher_width or config.width)
-        corrected = min(config.unmasked_channels, self.linear.out_features)
+        self.linear = nn.Linear(units, config.channels)
+        corrected = min(MOST_CORRECTED, config.channels) if config.correct_for_mask else 0
         self.register_buffer("centre", torch.zeros(units))
         self.register_buffer("scale", torch.ones(units))
         self.register_buffer("axes", torch.zeros(corrected, units))
         self.register_buffer("gains", torch.ones(corrected))
 
     def start_from(self, statistics: Mapping[str, np.ndarray]) -> None:
-        mean, scale, axes, spread = (torch.from_numpy(statistics[name]) for name in ("mean", "scale", "axes", "spread"))
+        centre, scale, axes, spread = (
+            torch.from_numpy(statistics[name]) for name in ("centre", "scale", "axes", "spread")
+        )
         if self._config.scale_inputs:
-            self.centre.copy_(mean)
+            self.centre.copy_(centre)
             self.scale.copy_(scale)
         if self._config.start == "data" and len(spread):
             # Halfway to whitening: the weak components are mostly noise.
@@ -58,7 +61,7 @@ class Stitcher(nn.Module):
         else:
             # Scaling and centring are linear, so they are applied to the weights and not to every count.
             weight = self.linear.weight * self.scale
-            channels = F.linear(question.counts, weight) - F.linear(question.visible * self.centre, weight)
+            channels = F.linear(question.counts.sqrt(), weight) - F.linear(question.visible * self.centre, weight)
         if len(self.axes) and not question.mask.first_bin:
             leading, rest = channels.tensor_split([len(self.axes)], dim=2)
             channels = torch.cat([leading @ self._correction(question.visible.amax(1, keepdim=True)), rest], dim=2)
@@ -75,11 +78,12 @@ class Stitcher(nn.Module):
 
 
 class Smoothing(nn.Module):
-    """Gaussian smoothing over bins, with a learned width for each channel."""
+    """Gaussian smoothing over bins, to one copy of the channels for each starting width. Widths are learned."""
 
-    def __init__(self, channels: int, bins: float) -> None:
+    def __init__(self, channels: int, widths: Sequence[float]) -> None:
         super().__init__()
-        self.log_width = nn.Parameter(torch.full((channels,), math.log(bins)))
+        self.log_width = nn.Parameter(torch.tensor(widths).log().repeat_interleave(channels))
+        self._copies = len(widths)
 
     def forward(self, channels: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
         bins = torch.arange(channels.shape[1], device=channels.device)
@@ -87,6 +91,6 @@ class Smoothing(nn.Module):
         if visible.shape[1] > 1:
             # Wholly hidden bins take their value from the nearest visible ones.
             closeness = closeness - 1e6 * (1 - visible.amax((0, 2)))
-        smoothed = torch.bmm(closeness.softmax(2), channels.permute(2, 1, 0).contiguous())
+        smoothed = torch.bmm(closeness.softmax(2), channels.permute(2, 1, 0).repeat(self._copies, 1, 1))
         # Through a flat view, so that the gradient comes back contiguous: bmm is slow on strided ones.
         return smoothed.view(-1).view_as(smoothed).permute(2, 1, 0).contiguous()

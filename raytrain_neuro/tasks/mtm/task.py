@@ -26,7 +26,7 @@ from raytrain_neuro.tasks.mtm.optimiser import build_optimiser
 from raytrain_neuro.tasks.mtm.question import Question
 from raytrain_neuro.tasks.mtm.scores import summarise_modes
 from raytrain_neuro.tasks.mtm.statistics import session_statistics
-from raytrain_neuro.training.task import Data, Direction, Phase, Task
+from raytrain_neuro.training.task import Data, Direction, Loss, Phase, Task
 
 _SCORES: dict[str, Direction] = {"bps": "max", "d2": "max", "loss": "min"}
 
@@ -79,8 +79,11 @@ class MtmTask(Task[MtmConfig]):
                     model.parts(one.session.index).start_from(statistics, self.config.model)
 
     def phases(self, model: nn.Module) -> list[Phase]:
-        def loss(batch: Batch) -> Any:
-            return masked_loss(model, batch, self._maskers[batch.session.index].draw(batch, self.config.masking))
+        masking = self.config.masking
+
+        def loss(batch: Batch) -> Loss:
+            mask = self._maskers[batch.session.index].draw(batch, masking)
+            return masked_loss(model, batch, mask, equal_entries=masking.equal_entries)
 
         strength = self.config.train.readout_l2
         penalty = partial(readout_penalty, model, strength) if strength and isinstance(model, MtmModel) else None

@@ -1,0 +1,66 @@
+"""A user's mistake exits 2 with one message, before Ray starts, and leaves nothing behind."""
+
+import json
+
+import numpy as np
+import pytest
+
+from raytrain_neuro.cli.main import main
+from tests.local_run import local_run
+from tests.loops import TOY
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("raytrain_neuro.cluster.launch.connected", lambda *_: pytest.fail("Ray was started"))
+    (tmp_path / "broken.npz").write_bytes(b"PK\x03\x04 cut short")
+    (tmp_path / "bad.yaml").write_text("task: mtm\ntrain: {epoch: 3}")
+
+
+def everything(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("tune --space mtm --data nowhere", "nowhere"),
+        ("tune --space mtm --data broken.npz", "broken.npz"),
+        ("tune --space bad.yaml", "Did you mean train.epochs?"),
+        ("tune --space mtn", "mtm"),
+        ("tune --space mtm --set epochs", "KEY=VALUE"),
+        ("tune --space mtm --trials 0", "trials"),
+        ("tune --space mtm --time-budget -5", "time_budget"),
+        ("tune --space mtm --workers 0", "--workers"),
+        ("tune --space mtm --resume", "--out"),
+        ("tune --space mtm --out bad.yaml", "can't be written"),
+        ("tune --space mtm --trails 3", "--trails"),
+        ("tune", "--space"),
+        ("train --from-run nowhere", "nowhere"),
+        ("evaluate .", "holds no run"),
+        ("inspect broken.npz", "broken.npz"),
+    ],
+)
+def test_mistakes(arguments, message, tmp_path, capsys):
+    before = everything(tmp_path)
+    assert main(arguments.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert everything(tmp_path) == before
+
+
+def test_an_out_that_holds_a_run_or_other_results_is_left_alone(tmp_path, capsys):
+    local_run(tmp_path / "run", TOY)
+    (tmp_path / "report.html").write_text("mine")
+    before = everything(tmp_path)
+    assert main(["tune", "--space", "mtm", "--out", "run"]) == main(["tune", "--space", "mtm", "--out", "."]) == 2
+    assert "--resume" in capsys.readouterr().err
+    assert everything(tmp_path) == before
+
+
+def test_inspect_prints_json(capsys):
+    np.savez("s.npz", counts=np.ones((10, 20, 3)), bin_size=0.01)
+    assert main(["inspect", "s.npz", "--json", "--set", "data.bin_size=0.04", "train.epochs=1"]) == 0
+    (session,) = json.loads(capsys.readouterr().out)["sessions"]
+    assert (session["id"], session["units"], session["spikes"], session["trials"]) == ("s", 3, 600, 10)

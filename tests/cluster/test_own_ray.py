@@ -1,0 +1,84 @@
+"""The command as a user runs it, starting a private Ray of its own."""
+
+import ipaddress
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from raytrain_neuro import load_run
+from tests.cluster.live import alive, family, is_mid_trial, kill, records, running, wait_for, without_cluster
+from tests.local_run import local_run
+from tests.loops import TESTS, TOY, same_weights, tiny
+
+pytestmark = pytest.mark.ray
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+
+def assert_private(processes, home):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for connection in process.net_connections():
+                for address in filter(None, (connection.laddr, connection.raddr)):
+                    ip = ipaddress.ip_address(address.ip)
+                    assert (getattr(ip, "ipv4_mapped", None) or ip).is_loopback, (process.cmdline(), connection)
+    (raylet,) = alive(processes, "raylet/raylet")
+    assert raylet.environ()["HOME"] != str(home) and raylet.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert not list(home.iterdir())
+
+
+def test_a_search_survives_sigkill_and_sigterm_privately(tmp_path):
+    out, home = tmp_path / "my run", tmp_path / "home"
+    home.mkdir()
+    env = without_cluster() | {"HOME": str(home)}
+    settings = {"model.step_seconds": 0.05, "model.dropout": 0.2, "train.epochs": 12, "train.checkpoint_every_steps": 4}
+    command = [sys.executable, "tune.py", "--space", TOY, "--out", out, "--trials", 4, "--concurrent", 1, "--resume"]
+    command += ["--set", "search.prune=false", *(f"{key}={value}" for key, value in settings.items())]
+
+    with running(command, env=env, **PIPES) as driver:
+        wait_for(lambda: is_mid_trial(out, finished=1) or driver.poll() is not None, "a second trial")
+        assert driver.poll() is None, driver.stderr.read()
+        processes = family(driver)
+        assert_private(processes, home)
+        driver.kill()
+        wait_for(lambda: not alive(processes, "ray::RayTrainWorker"), "the orphaned worker to end", 60)
+        kill(processes)
+    finished = [record for record in records(out) if record.finished]
+
+    with running(command, env=env, **PIPES) as driver:
+        wait_for(lambda: is_mid_trial(out, finished=len(finished) + 1) or driver.poll() is not None, "a later trial")
+        processes = family(driver)
+        driver.terminate()
+        shown, message = driver.communicate(timeout=120)
+    assert driver.returncode == 128 + signal.SIGTERM and "winner" in shown and "\x1b" not in shown, message
+    assert records(out)[-1].status == "interrupted"
+    wait_for(lambda: not alive(processes), "every process to end", 20)
+
+    resume = shlex.split(message.partition("To go on: ")[2])
+    done = subprocess.run([sys.executable, "-m", "raytrain_neuro", *resume[1:]], env=env, text=True, **PIPES)
+    assert (done.returncode, done.stderr) == (0, "")
+    run = load_run(out, trusted=True)
+    assert run.trials.status.tolist() == ["completed"] * 4 and records(out)[: len(finished)] == finished
+    params = [record.params for record in records(out)]
+    unbroken = local_run(tmp_path / "unbroken", TOY, params, overrides=settings | {"model.step_seconds": 0})
+    for ours, theirs in zip(records(out), records(unbroken.folder), strict=True):
+        assert same_weights(run.weights(ours), unbroken.weights(theirs))
+    assert not list(home.iterdir())
+
+
+def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, TESTS.parent], check=True, **PIPES)
+    subprocess.run([*pip, "--target", tmp_path / "site", *tmp_path.glob("*.whl")], check=True, **PIPES)
+    env = without_cluster() | {"PYTHONPATH": str(tmp_path / "site")}
+    where = "from raytrain_neuro.spaces.load import BUILT_IN_FOLDER as f; print(f)"
+    assert str(tmp_path) in subprocess.check_output([sys.executable, "-c", where], cwd=tmp_path, env=env, text=True)
+    command = [tmp_path / "site/bin/raytrain-neuro", "tune", "--space", tiny("mtm"), "--concurrent", "1"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, text=True, **PIPES)
+    assert done.returncode == 0 and "simulated" in done.stdout, done.stderr
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert len(load_run(folder).trials) == 2

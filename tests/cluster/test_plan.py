@@ -1,0 +1,57 @@
+import pytest
+
+from raytrain_neuro import InputError
+from raytrain_neuro.cluster.environment import allocated_cores, allocated_memory, private_environment
+from raytrain_neuro.cluster.plan import Node, Plan, make_plan
+
+
+def plan(nodes, workers=1, concurrent=None, trials=30, device="auto"):
+    return make_plan(nodes, workers=workers, concurrent=concurrent, trials=trials, device=device)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "expected"),
+    [
+        ([Node(2)], {}, Plan(1, 2, 1, 0)),
+        ([Node(2)], {"trials": 1}, Plan(1, 1, 2, 0)),
+        ([Node(2)], {"workers": 3}, Plan(3, 1, 0.5, 0)),
+        ([Node(64)], {}, Plan(1, 10, 6, 0)),
+        ([Node(3), Node(3)], {"workers": 3, "concurrent": 1}, Plan(3, 1, 1, 0)),
+        ([Node(32, 4)], {}, Plan(1, 4, 4, 1)),
+        ([Node(8, 4), Node(8, 4)], {"workers": 4}, Plan(4, 2, 2, 1)),
+        ([Node(8, 1)], {"concurrent": 3}, Plan(1, 3, 2, 0.3333)),
+        ([Node(8, 1)], {"device": "cpu"}, Plan(1, 8, 1, 0)),
+        ([Node(0), Node(16), Node(2, 2)], {}, Plan(1, 2, 1, 1)),
+    ],
+)
+def test_plans(nodes, options, expected):
+    assert plan(nodes, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "message"),
+    [
+        ([Node(2)], {"workers": 9}, "need at least 5 CPU cores, and there are 2"),
+        ([Node(8, 1)], {"workers": 2}, "need 2 GPUs, and there is 1"),
+        ([Node(8)], {"device": "gpu"}, "no GPU"),
+    ],
+)
+def test_a_plan_that_can_never_fit_says_what_is_missing(nodes, options, message):
+    with pytest.raises(InputError, match=message):
+        plan(nodes, **options)
+
+
+def test_a_local_ray_keeps_within_slurm_and_container_limits(tmp_path):
+    assert allocated_cores({"SLURM_CPUS_PER_TASK": "1"}, tmp_path) == 1
+    assert allocated_memory({"SLURM_MEM_PER_CPU": "100"}, 3, tmp_path) == 300 << 20
+    (tmp_path / "cpu.max").write_text("150000 100000\n")
+    (tmp_path / "memory.max").write_text("12345678\n")
+    assert (allocated_cores({}, tmp_path), allocated_memory({}, 1, tmp_path)) == (1, 12345678)
+
+
+def test_the_private_environment_built_from_an_empty_one(tmp_path):
+    values = private_environment({}, tmp_path)
+    assert values["HOME"] == str(tmp_path) and (tmp_path / "ray_bootstrap_config.yaml").read_text().strip() == "{}"
+    assert values["RAY_USAGE_STATS_ENABLED"] == values["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert values["GLOO_SOCKET_IFNAME"].startswith("lo") and len(values["RAY_AUTH_TOKEN"]) >= 32
+    assert "CUDA_VISIBLE_DEVICES" not in values

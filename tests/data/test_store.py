@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.plan import Piece
+from raytrain_neuro.data.store import MANIFEST, Store
+from raytrain_neuro.data.writer import SessionWriter
+
+RANDOM = np.random.default_rng(0)
+COLUMNS = {
+    "image": RANDOM.normal(size=(40, 2, 3)).astype(np.float32),
+    "counts": [RANDOM.integers(0, 999, (length, 5)).astype(np.uint16) for length in RANDOM.integers(6, 12, 40)],
+    "genes": scipy.sparse.random(40, 30, 0.1, "csr", random_state=0),
+    "name": np.array([f"céll {number}" for number in range(40)]),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    writer = SessionWriter(tmp_path, block_bytes=1000)
+    writer.window = 4
+    for part in (slice(0, 3), slice(3, 40)):
+        writer.add("train", **{name: rows[part] for name, rows in COLUMNS.items()})
+    (tmp_path / MANIFEST).write_text(writer.close("s", "").model_dump_json())
+    return tmp_path
+
+
+def test_every_kind_of_column_comes_back_across_blocks(folder):
+    data = Store([folder])[0]
+    rows, offsets = np.array([39, 0, 17, 3]), np.array([2, 0, 1, 2])
+    batch = data.gather("train", rows, offsets)
+    assert len(data.block_paths["train"]) > 5
+    assert np.array_equal(batch["image"], COLUMNS["image"][rows])
+    assert np.array_equal(batch["genes"], COLUMNS["genes"][rows].toarray())
+    assert batch["name"].tolist() == COLUMNS["name"][rows].tolist()
+    assert np.array_equal(
+        batch["counts"], [COLUMNS["counts"][r][o : o + 4] for r, o in zip(rows, offsets, strict=True)]
+    )
+
+
+def test_the_cache_stays_within_its_bound(folder):
+    store = Store([folder], capacity=3000)
+    assert len(store[0].read("train")["image"]) >= 40
+    assert 0 < store.cache.bytes <= 3000
+
+
+def test_a_wider_type_in_a_later_block_keeps_large_counts(tmp_path):
+    writer = SessionWriter(tmp_path)
+    writer.add("train", n=np.array([7], np.uint8))
+    writer.add("train", n=np.array([300], np.uint16))
+    (tmp_path / MANIFEST).write_text(writer.close("s", "").model_dump_json())
+    assert Store([tmp_path])[0].read("train")["n"].tolist() == [7, 300]
+
+
+def test_columns_of_unequal_length_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="same number of rows"):
+        SessionWriter(tmp_path).add("train", x=np.zeros(3), y=np.zeros(4))
+
+
+def test_a_part_of_a_batch_gets_the_same_draws_as_the_whole(folder):
+    piece = Piece(0, np.arange(7), np.zeros(7, int), (1, 2), 0, 7)
+    whole, part = (
+        Batch.gather(Store([folder])[0], "train", p, torch.device("cpu"), torch.float64)
+        for p in (piece, piece.cut(3, 6))
+    )
+    assert np.array_equal(whole.uniform("a", 2, 5)[3:6], part.uniform("a", 2, 5))
+    assert torch.equal(whole.normal("a", 3)[3:6], part.normal("a", 3))
+    assert whole.shared_random("a").random() == part.shared_random("a").random()
+    assert not np.array_equal(whole.uniform("a"), whole.uniform("b"))

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+
+from raytrain_neuro import BitsPerSpike, Mean, PoissonD2
+from raytrain_neuro.metrics.sums import pack, unpack
+
+
+def scored(metric, log_rates, counts):
+    for rows in torch.arange(len(counts)).split(37):
+        metric.update(log_rates[rows], counts[rows])
+    return float(metric.compute())
+
+
+@pytest.fixture(params=["simulated", "recorded"])
+def spikes(request):
+    generator = torch.Generator().manual_seed(0)
+    if request.param == "recorded":
+        file = request.getfixturevalue("real_data") / "steinmetz2019/cori_2016-12-14.npz"
+        counts = torch.from_numpy(np.load(file)["counts"][:20].astype(np.float32)).flatten(0, 1)
+    else:
+        counts = torch.poisson(torch.rand(300, 12, generator=generator) * 3, generator)
+        counts[:, 4] = 0
+    noise = torch.randn(counts.shape, generator=generator)
+    return (0.8 * counts.mean(0) + 0.2 * counts + 1e-3).log() + 0.2 * noise, counts
+
+
+def test_scores_agree_with_brainwidebench(spikes):
+    reference = pytest.importorskip("ibl_bwb_eval.metrics")
+    units = spikes[1].shape[1]
+    assert scored(BitsPerSpike(units), *spikes) == pytest.approx(scored(reference.BPS(), *spikes), abs=1e-5)
+    assert scored(PoissonD2(units), *spikes) == pytest.approx(scored(reference.PoissonD2Score(), *spikes), abs=1e-5)
+
+
+def test_the_loss_is_torchs_with_stirlings_term(spikes):
+    metric = BitsPerSpike(spikes[1].shape[1])
+    metric.update(*spikes)
+    assert float(metric.loss()) == pytest.approx(float(torch.nn.functional.poisson_nll_loss(*spikes, full=True)), 1e-5)
+
+
+def test_false_spikes_for_a_silent_unit_cost_only_in_the_all_units_score():
+    counts, means = torch.tensor([[1.0, 0], [3, 0]]), torch.tensor([2.0, 0.01], dtype=torch.float64)
+    quiet, loud = BitsPerSpike(2), BitsPerSpike(2)
+    quiet.update(torch.tensor([[1.0, 0.01], [3, 0.01]]).log(), counts)
+    loud.update(torch.tensor([[1.0, 5], [3, 5]]).log(), counts)
+    assert quiet.compute() == loud.compute()
+    assert loud.silent().tolist() == [False, True]
+    assert loud.bits_per_spike_against(means) < 0 < quiet.bits_per_spike_against(means)
+
+
+def test_packed_sums_add_up_and_an_unused_metric_has_the_same_shape(spikes):
+    halves = [BitsPerSpike(spikes[1].shape[1]) for _ in range(3)]
+    halves[0].update(spikes[0][:50], spikes[1][:50])
+    halves[1].update(spikes[0][50:], spikes[1][50:])
+    unpack([halves[2]], sum(pack([metric]) for metric in halves))
+    assert float(halves[2].compute()) == pytest.approx(scored(BitsPerSpike(spikes[1].shape[1]), *spikes), abs=1e-12)
+
+
+def test_a_non_finite_value_is_not_averaged_away():
+    mean = Mean()
+    mean.update(torch.tensor([1.0, float("nan")]))
+    assert mean.compute().isnan()
+
+
+def test_a_metric_that_is_not_a_sum_is_refused():
+    with pytest.raises(TypeError, match="isn't a sum"):
+        pack([torchmetrics.MaxMetric()])

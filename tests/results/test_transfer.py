@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+
+from raytrain_neuro import InputError
+from raytrain_neuro.results.transfer import shared_weights
+from tests.local_run import finish, local_run, new_run, open_trial
+from tests.loops import same_weights, tiny
+
+
+def recording(seed, bins=10, units=9):
+    return {"counts": np.random.default_rng(seed).poisson(0.5, (30, bins, units)), "bin_size": 0.02}
+
+
+@pytest.fixture(scope="module")
+def donor(tmp_path_factory):
+    return local_run(
+        tmp_path_factory.mktemp("donor"), tiny("mtm"), [{"train.base_lr": 2e-3}], data={"old": recording(0)}
+    )
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_new_sessions_get_new_parts_and_the_rest_is_kept(donor, tmp_path, frozen):
+    data = {"new": recording(1, units=5), "old": recording(0)}
+    run = new_run(
+        tmp_path, None, kind="train", init_from=donor.folder, data=data, overrides={"train.freeze_shared": frozen}
+    )
+    trial, (task, source) = open_trial(run), donor.trained(donor.winner())
+    loop, place = trial.loop, {session.id: session.index for session in run.record.sessions}
+    assert same_weights(shared_weights(loop.task, loop.model), shared_weights(task, source))
+    assert same_weights(loop.model.parts(place["old"]).state_dict(), source.parts(0).state_dict())
+    finish(run, trial)
+    assert same_weights(shared_weights(loop.task, loop.model), shared_weights(task, source)) == frozen
+    assert loop.model.parts(place["new"]).readout.weight.any()
+
+
+def test_the_donors_shape_replaces_the_spaces_and_windows_may_differ(donor, tmp_path):
+    run = new_run(tmp_path, "mtm", init_from=donor.folder, data={"new": recording(1, bins=6)})
+    assert torch.equal(open_trial(run).loop.model.positions, donor.best_model().module.positions[:6])
+
+
+def test_a_network_of_another_shape_is_refused(donor, tmp_path):
+    with pytest.raises(InputError, match="same model settings"):
+        new_run(tmp_path, tiny("mtm"), init_from=donor.folder, overrides={"model.width": 8})
+
+
+def test_from_run_trains_the_winners_settings_on_other_data(donor, tmp_path):
+    run = local_run(tmp_path, None, kind="train", from_run=donor.folder, data={"new": recording(2)})
+    assert run.best_config == donor.best_config and run.best_model().sessions == ["new"]

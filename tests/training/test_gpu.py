@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from tests.loops import make_loop, tiny
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+@pytest.mark.parametrize("precision", ["float32", "bf16", "fp16"])
+@pytest.mark.parametrize("task", ["mtm", "vision", "cells", "snn"])
+def test_a_gpu_scores_about_as_the_cpu_does(cache, task, precision):
+    cpu = make_loop(cache, tiny(task)).run()
+    gpu = make_loop(cache, tiny(task), {"train.precision": precision}, device=torch.device("cuda")).run()
+    name = cpu.objective.name
+    assert next(gpu.model.parameters()).is_cuda
+    assert gpu.best_row[name] == pytest.approx(cpu.best_row[name], rel=0.1, abs=0.1)
+
+
+def test_an_mtm_step_does_not_wait_for_the_gpu(cache):
+    loop = make_loop(cache, tiny("mtm"), {"train.precision": "bf16"}, device=torch.device("cuda"))
+    loop.advance()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for step in loop._planner.epoch(1):
+            loop._train(step, 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loop.step == 2 * loop.steps_per_epoch

@@ -1,0 +1,33 @@
+import numpy as np
+
+from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.training.local import local_store
+
+
+def prepared(path, cache, settings=None):
+    space = load_space("mtm", settings)
+    return local_store(space.task_class, space.config(), [path], cache).folders[0]
+
+
+def save(path, seed=0):
+    path.parent.mkdir(exist_ok=True)
+    np.savez(path, counts=np.random.default_rng(seed).poisson(1, (20, 10, 4)), bin_size=0.02)
+    return path
+
+
+def test_the_cache_is_keyed_by_content_and_data_settings(tmp_path):
+    cache, file = tmp_path / "cache", save(tmp_path / "a/s.npz")
+    first = prepared(file, cache)
+    made = (first / "train-00000.arrow").stat().st_mtime_ns
+    assert prepared(save(tmp_path / "moved/s.npz"), cache, {"train.seed": 3, "masking.ratio": 0.4}) == first
+    assert (first / "train-00000.arrow").stat().st_mtime_ns == made
+    assert prepared(file, cache, {"data.bin_size": 0.04}) != first
+    assert prepared(save(file, seed=1), cache) != first
+
+
+def test_a_damaged_entry_is_made_again(tmp_path):
+    block = prepared(save(tmp_path / "s.npz"), tmp_path / "cache") / "val-00000.arrow"
+    whole = block.read_bytes()
+    block.write_bytes(whole[:100])
+    prepared(tmp_path / "s.npz", tmp_path / "cache")
+    assert block.read_bytes() == whole
