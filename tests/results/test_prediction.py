@@ -13,6 +13,7 @@ from raytrain_neuro.results.prediction import files
 from raytrain_neuro.results.prediction.destination import file_stems
 from raytrain_neuro.results.prediction.outputs import _windows
 from tests.local_run import local_run
+from tests.spike_files import write_every_format
 
 TESTS = Path(__file__).parents[1]
 TINY = TESTS / "tiny"
@@ -107,6 +108,17 @@ def test_what_doesnt_fit_the_model_is_refused(spikes, tmp_path, options, message
     with pytest.raises(InputError, match=message):
         predict(spikes, out=tmp_path, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_every_spike_format_is_predicted_with_no_time_twice(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    write_every_format(folder)
+    overrides = {"data.file_bin_size": 0.02, "train.epochs": 1}
+    run = local_run(tmp_path / "run", TINY / "mtm.yaml", data=folder, overrides=overrides)
+    for data, path in zip(run.store(), predict(run)[1::2], strict=True):
+        table = pd.read_parquet(path)
+        assert len(table) >= sum(data.extent(split).lengths.sum() for split in ("train", "val", "test"))
+        assert np.diff(np.sort(table.time)).min() > 0.0199 and table.notna().all(axis=None)
 
 
 def test_only_the_same_prediction_is_replaced(spikes, tmp_path):

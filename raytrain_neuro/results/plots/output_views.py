@@ -11,7 +11,7 @@ from raytrain_neuro.data.session import Session
 from raytrain_neuro.results.plots import style
 from raytrain_neuro.results.plots.style import NothingToPlotError, label
 
-TRACES, MOST_ROWS, MOST_NAMED = 3, 300, 20
+TRACES, MOST_ROWS, MOST_NAMED = 3, 100, 20
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,24 @@ def rates_over_spikes(sample: Sample) -> Figure:
     extent = (0, seconds, len(shown) - 0.5, -0.5)
     raster.imshow(shades, cmap="Blues", vmin=0, vmax=2.2, aspect="auto", interpolation="none", extent=extent)
     rows, places = np.nonzero(counts[shown] > 0)
-    size = float(np.clip(130 / len(shown), 0.7, 2.2))
+    size = float(min(220 / len(shown), 4))
     raster.plot(times[places], rows, "|", color=style.INK, markersize=size, markeredgewidth=0.8, rasterized=True)
     names, firsts, sizes = np.unique([regions[unit] for unit in shown], return_index=True, return_counts=True)
     roomy = (sizes >= len(shown) / 25) & (names != "")
     raster.set_yticks((firsts + (sizes - 1) / 2)[roomy], [label(name, 16) for name in names[roomy]])
     for first in firsts[1:]:
         raster.axhline(first - 0.5, color="white", linewidth=1)
-    raster.set(ylabel=f"{len(shown)} of {units} units", title=f"{sample.title}: spikes over predicted rates")
+    which = f"the {len(shown)} busiest of {units:,} units" if len(shown) < units else "units"
+    raster.set(ylabel=which, title=f"{sample.title}: spikes over predicted rates")
     for place, unit in enumerate(busiest[:TRACES].tolist()):
         axes = figure.add_subplot(grid[place, 1])
         edges = np.arange(len(times) + 1) * info["bin_size"]
         axes.stairs(counts[unit] / info["bin_size"], edges, fill=True, color="#ccd4de", label="observed")
         axes.plot(times, rates[unit], color=style.WINNER, linewidth=1.4, label="predicted")
-        axes.set(title=label(f"busy unit {info['unit_ids'][unit]}  {regions[unit]}", 50), ylabel="spikes/s")
+        axes.set(
+            title=label(f"unit {info['unit_ids'][unit]} {regions[unit] and f'({regions[unit]})'}", 50),
+            ylabel="spikes/s",
+        )
         axes.locator_params(axis="y", nbins=3)
     for axes in figure.axes:
         axes.grid(False)
@@ -123,7 +127,8 @@ def embedding(samples: Sequence[Sample]) -> Figure:
 def confusion(sample: Sample, classes: Sequence[str]) -> Figure:
     places = {name: place for place, name in enumerate(classes)}
     table = np.zeros((len(classes), len(classes)), int)
-    np.add.at(table, ([places[name] for name in sample.inputs["label"]], sample.outputs["class"]), 1)
+    for truth, guess in zip(sample.inputs["label"], sample.outputs["class"], strict=True):
+        table[places[truth], guess] += 1
     figure = style.new_figure(height=4.6)
     axes = figure.subplots()
     shares = table / table.sum(1, keepdims=True).clip(1)

@@ -1,6 +1,7 @@
 """The winner's validation scores beside the baselines'."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -61,13 +62,19 @@ def _dots(run: Snapshot, names: Sequence[str], rows: Sequence[Row], meaning: str
             size = (12 if baseline == CEILING else 7) if named else 2.5
             shape = "|" if baseline == CEILING else marker
             # Hollow, because simple baselines often score alike.
-            look = {"color": colour, "markersize": size, "fillstyle": "none", "markeredgewidth": 1.3 if named else 0.5}
+            look: dict[str, Any] = {
+                "color": colour,
+                "markersize": size,
+                "fillstyle": "none",
+                "markeredgewidth": 1.3 if named else 0.5,
+            }
             axes.plot(theirs, places, shape, label=label(baseline), **look)
     if named:
         axes.set_yticks(places, [label(name, 28) for name in names], color=style.INK)
     else:
         axes.set_ylabel(f"{len(rows):,} sessions, best first")
-    axes.set(xlabel=meaning, ylim=(len(rows) + 0.6, 0.4))
+    margin = max(0.6, len(rows) / 40)
+    axes.set(xlabel=meaning, ylim=(len(rows) + margin, 1 - margin))
     axes.locator_params(axis="x", nbins=6)
     style.add_legend(figure, axes, 3)
     return figure

@@ -1,6 +1,7 @@
 """How the search went: its progress, its trials' curves, and what they cost."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -76,8 +77,12 @@ def learning_curves(run: Snapshot) -> Figure:
             won, gap = status == "winner", np.full((1, 2), np.nan)
             joined = np.vstack([part for curve in chosen for part in (curve, gap)])
             ends = (np.cumsum([len(curve) + 1 for curve in chosen]) - 2).tolist()
-            look = {"linewidth": 2 if won else 1, "markersize": 13 if won else 7, "zorder": 4 if won else 3}
-            edge = {"markeredgecolor": "white", "markeredgewidth": 0.6}
+            look: dict[str, Any] = {
+                "linewidth": 2 if won else 1,
+                "markersize": 13 if won else 7,
+                "zorder": 4 if won else 3,
+            }
+            edge: dict[str, Any] = {"markeredgecolor": "white", "markeredgewidth": 0.6}
             axes.plot(*joined.T, color=colour, marker=marker, markevery=ends, label=status, **look, **edge)
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
     axes.set(xlabel=clock, ylabel=label(name))
@@ -134,7 +139,7 @@ def compare(runs: Sequence[RunLike]) -> Figure:
         figure = style.new_figure(7.5, 4.2)
         axes = figure.subplots()
         axes.set_prop_cycle(color=style.SERIES)
-        look = {"where": "post", "linewidth": 2, "marker": "o", "markevery": [-1]}
+        look: dict[str, Any] = {"where": "post", "linewidth": 2, "marker": "o", "markevery": [-1]}
         lines = [axes.step(compute / scale, scores, **look)[0] for compute, scores in curves.values()]
         objectives = ", ".join(dict.fromkeys(run.objective.name for run in snapshots))
         axes.set(xlabel=f"compute (trial-{unit})", ylabel=label(objectives, 60), xlim=(0, None))

@@ -134,6 +134,11 @@ def scatter_trials(axes: Axes, ranked: list[TrialRecord], place: Callable[[Trial
         won = status == "winner"
         if trials := ranked[:1] if won else [trial for trial in ranked[1:] if trial.status == status]:
             points: Any = [place(trial) for trial in trials], [trial.objective for trial in trials]
-            look = {"color": colour, "marker": marker, "markersize": 14 if won else 7, "zorder": 4 if won else 3}
+            look: dict[str, Any] = {
+                "color": colour,
+                "marker": marker,
+                "markersize": 14 if won else 7,
+                "zorder": 4 if won else 3,
+            }
             axes.plot(*points, linestyle="", markeredgecolor="white", markeredgewidth=0.6, label=status, **look)
     axes.margins(0.07, 0.1)

@@ -1,5 +1,6 @@
 """The run's HTML report, and the tables that go with it."""
 
+import gc
 import logging
 from pathlib import Path
 
@@ -16,7 +17,13 @@ def write_report_and_tables(run: Run) -> Path:
     from raytrain_neuro.results.report.page import render
 
     snapshot = Snapshot.of(run)
-    atomic.write_text(run.files.report, render(snapshot))
+    collecting = gc.isenabled()
+    gc.disable()  # Figures make enough objects to set off full collections, which are slow once torch is loaded.
+    try:
+        atomic.write_text(run.files.report, render(snapshot))
+    finally:
+        if collecting:
+            gc.enable()
     export_tables(snapshot)
     return run.files.report
 

@@ -38,7 +38,7 @@ def cautions(run: Snapshot) -> list[str]:
         found.append("There is no validation data, so the score is the training loss and says nothing of new data.")
     for name in run.better_baselines():
         theirs = run.baselines[name]["scores"][run.objective.score_name]
-        found.append(f"The winner loses to the baseline “{name}”: {brief(winner.objective)} against {brief(theirs)}.")
+        found.append(f"The winner loses to the baseline “{name}”: {winner.objective:.4f} against {theirs:.4f}.")
     # A lone trial has the defaults, which no score chose.
     for key, dimension in run.stored_space.searched.items() if len(ranking) > 1 else ():
         if side := edge(dimension, winner.params[key]):

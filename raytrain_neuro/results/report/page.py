@@ -52,6 +52,9 @@ def _picture(draw: Callable[[Snapshot], Figure], run: Snapshot) -> Picture:
         with warnings.catch_warnings(), style.styled():
             warnings.simplefilter("ignore")  # Such as of glyphs that matplotlib lacks, which the browser will draw.
             figure, svg = draw(run), io.BytesIO()
+            if layout := figure.get_layout_engine():  # Left to savefig, this would draw the figure twice.
+                layout.execute(figure)
+                figure.set_layout_engine(None)
             figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
     except InputError as error:
         return Picture(reason=str(error))

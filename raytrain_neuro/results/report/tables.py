@@ -24,7 +24,7 @@ class Table:
 
 
 def score(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}" if abs(value) < 1e4 else f"{value:.4g}"
+    return "-" if value is None else f"{value:.4f}" if abs(value) < 1e3 else f"{value:.7g}"
 
 
 def setting(value: Any) -> str:
