@@ -35,6 +35,7 @@ def connected(log: Path, compute: Compute, stop: Stop) -> Iterator[None]:
         stack.enter_context(environment({name: os.environ.get(name, value) for name, value in DRIVER.items()}))
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
             stack.enter_context(_chatter_to(log))
+            stop.disconnects = False
         elif address == "local":
             stack.enter_context(_private_ray(log, absolute(compute.temp_dir) if compute.temp_dir else None))
         else:

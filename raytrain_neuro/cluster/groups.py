@@ -15,6 +15,7 @@ import ray
 from raytrain_neuro.cluster.datasets import SharedBlocks
 from raytrain_neuro.cluster.nodes import live_nodes, on_this_node, possible_nodes
 from raytrain_neuro.cluster.plan import Plan
+from raytrain_neuro.cluster.stopping import Stop
 from raytrain_neuro.cluster.switchboard import LOST, Switchboard
 from raytrain_neuro.cluster.trainer import GroupTrainer
 from raytrain_neuro.cluster.worker import Job
@@ -23,7 +24,7 @@ from raytrain_neuro.results.progress import Progress
 from raytrain_neuro.wording import count
 
 MOST_FAILED_STARTS = 3
-CLOSING_SECONDS = 3
+CLOSING_SECONDS = 40
 logger = logging.getLogger("ray.raytrain_neuro")
 
 
@@ -35,7 +36,7 @@ class WorkerGroups:
         broken: Why workers can't be started at all, once that is clear.
     """
 
-    def __init__(self, folder: Path, scratch: Path, blocks: SharedBlocks, plan: Plan, progress: Progress) -> None:
+    def __init__(self, folder: Path, scratch: Path, blocks: SharedBlocks, plan: Plan, stop: Stop, progress: Progress) -> None:
         name = f"raytrain-neuro-{uuid.uuid4().hex}"
         self.address = {"switchboard": name, "namespace": ray.get_runtime_context().namespace}
         self.switchboard: Any = Switchboard.options(name=name, scheduling_strategy=on_this_node()).remote()  # type: ignore[attr-defined]
@@ -43,6 +44,8 @@ class WorkerGroups:
         self._plan, self._scratch, self._progress = plan, scratch, progress
         home = os.environ.get("HOME") if len(ray.nodes()) == 1 else None
         self._job = ray.put(Job(folder, blocks, self.switchboard, plan.threads, plan.gpus > 0, home))
+        # A group that is killed while it starts keeps its resources until we leave Ray.
+        self._grace = 1 if stop.disconnects else CLOSING_SECONDS
         self._closing = threading.Event()
         self._threads = [
             threading.Thread(target=self._keep, args=(slot,), daemon=True) for slot in range(plan.concurrent)
@@ -58,9 +61,9 @@ class WorkerGroups:
         self.switchboard.stop.remote(close=True)
         started = time.monotonic()
         # No thread may still be calling Ray when it shuts down.
-        while (alive := [t for t in self._threads if t.is_alive()]) and time.monotonic() < started + 30:
+        while (alive := [t for t in self._threads if t.is_alive()]) and time.monotonic() < started + self._grace + 20:
             alive[0].join(0.2)
-            if time.monotonic() > started + CLOSING_SECONDS:
+            if time.monotonic() > started + self._grace:
                 with suppress(ray.exceptions.RayError):
                     for controller in ray.get(self.switchboard.controllers.remote(), timeout=5):
                         ray.kill(controller)

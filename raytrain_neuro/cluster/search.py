@@ -76,7 +76,7 @@ def run_trials(
     shutil.rmtree(scratch, ignore_errors=True)
     progress.begin(run.objective, run.stored_space.search.trials, run.files.trial_records())
     try:
-        with stop.catching_signals(patiently=True), WorkerGroups(run.folder, scratch, blocks, plan, progress) as groups:
+        with stop.catching_signals(patiently=True), WorkerGroups(run.folder, scratch, blocks, plan, stop, progress) as groups:
             searcher = RunSearcher(run, starts, stop)
             # A trial that held a CPU would starve its own workers.
             relay = tune.PlacementGroupFactory([{"memory": 1 << 20, "node:__internal_head__": 0.001}])

@@ -9,12 +9,19 @@ from types import FrameType
 
 
 class Stop:
-    """Attributes: `signal` is the one that was received, and `error` a fault that ends the run."""
+    """Call it to learn whether to stop.
+
+    Attributes:
+        signal: The one that was received.
+        error: A fault that ends the run.
+        disconnects: The command ends by leaving Ray, which then frees whatever it still holds.
+    """
 
     def __init__(self, deadline: float | None = None) -> None:
         self.deadline = deadline
         self.signal: int | None = None
         self.error: str | None = None
+        self.disconnects = True
 
     def __call__(self) -> bool:
         late = self.deadline is not None and time.monotonic() >= self.deadline

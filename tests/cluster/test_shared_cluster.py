@@ -30,6 +30,7 @@ def cluster():
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
         port, dashboard = free_port(), free_port()
         private = private_environment(os.environ, home) | {"RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
+        ray_home = {"HOME": private.pop("HOME")}
         stack.enter_context(environment(private))
         import ray
 
@@ -38,7 +39,7 @@ def cluster():
             command = [RAY, "start", "--block", "--num-cpus=1", "--num-gpus=1", "--object-store-memory=300000000"]
             log = stack.enter_context((home / "start.log").open("a"))
             return stack.enter_context(
-                running([*command, *ports, *options], env=os.environ | variables, stdout=log, stderr=log)
+                running([*command, *ports, *options], env=os.environ | ray_home | variables, stdout=log, stderr=log)
             )
 
         def started(count):
@@ -66,7 +67,10 @@ def assert_nothing_is_left(cluster):
         free = cluster.ray.available_resources()
         return all(free.get(name) == cluster.ray.cluster_resources()[name] for name in ("CPU", "GPU", "memory"))
 
-    wait_for(all_back, "the resources to come back", 30)
+    try:
+        wait_for(all_back, "the resources to come back", 30)
+    finally:
+        print(cluster.ray.available_resources(), cluster.ray.util.placement_group_table())
     ours = ("RayTrainWorker", "TrainController", "Switchboard", "LockStepTrial", "SynchronizationActor")
     everything = family(cluster.head) + family(cluster.second)
     wait_for(lambda: not any(alive(everything, f"ray::{name}") for name in ours), "our processes to end", 30)

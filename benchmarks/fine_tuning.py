@@ -1,0 +1,57 @@
+"""Fine-tuning on a left-out session, against training on it from scratch for the same number of steps.
+
+    python benchmarks/fine_tuning.py RUN SESSION_FILE
+
+RUN is an MtM run that hasn't seen the session. Every arm uses its winner's settings, picks its checkpoint on
+validation data, and is scored on the test split. The pretraining's own cost isn't counted.
+"""
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import raytrain_neuro
+from raytrain_neuro.results.transfer import start_from_weights, transferable
+from raytrain_neuro.training import checkpoint
+from raytrain_neuro.training.exam import Exam
+from raytrain_neuro.training.local import local_loop, local_store
+
+EPOCHS, SEEDS = (10, 40), 3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("session", type=Path)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    run, data = raytrain_neuro.load_run(options.run), [options.session.absolute()]
+    space = run.space.pinned(run.winner().params | {"data.test_fraction": 0.2, "train.patience": None})
+    with tempfile.TemporaryDirectory() as name:
+        cache = Path(name)
+        store = local_store(space.task_class, space.config(), data, cache)
+        if store.sessions[0].id in {session.id for session in run.record.sessions}:
+            raise SystemExit(f"{options.run} was trained on {store.sessions[0].id}.")
+        checkpoint.save(cache / "start", transferable(run))
+        pretrained = partial(start_from_weights, cache / "start")
+        arms = {
+            "from scratch": (None, False),
+            "fine-tuned": (pretrained, False),
+            "shared weights frozen": (pretrained, True),
+        }
+        for epochs in EPOCHS:
+            for arm, (start, frozen) in arms.items():
+                scores = []
+                for seed in range(SEEDS):
+                    config = space.config({"train.epochs": epochs, "train.seed": seed, "train.freeze_shared": frozen})
+                    loop = local_loop(space.task_class, config, data, cache, start_from=start).run()
+                    scores.append(Exam(loop.task, store, "test").score(loop.model.eval()).overall["bps"])
+                print(f"{epochs} epochs, {arm}: test BPS {np.mean(scores):.4f} +/- {np.std(scores, ddof=1):.4f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""The speed of an MtM step on one core, against a plain PyTorch loop with stock layers of the same sizes.
+
+    python benchmarks/step.py DATA [--gpu]
+
+Targets: twice the plain loop's windows a second; under 3% of the time on data; under 20% on validation.
+"""
+
+import argparse
+import itertools
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.plan import Planner
+from raytrain_neuro.data.store import Store
+from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.tasks.mtm.config import MODES, MtmConfig
+from raytrain_neuro.tasks.mtm.task import MtmTask
+from raytrain_neuro.training.local import local_store
+from raytrain_neuro.training.loop import Loop
+from raytrain_neuro.training.memory import keep_freed_memory
+
+
+class PlainMtm(nn.Module):
+    """MtM as one would first write it, with our layer sizes and none of our extra input stages."""
+
+    def __init__(self, config: MtmConfig, units: list[int], bins: int) -> None:
+        super().__init__()
+        size = config.model
+        self.stitchers = nn.ModuleList(nn.Linear(count, size.channels) for count in units)
+        self.readouts = nn.ModuleList(nn.Linear(size.width, count) for count in units)
+        self.positions, self.tokens = nn.Embedding(bins, size.width), nn.Embedding(len(units) + 4, size.width)
+        layer = nn.TransformerEncoderLayer(
+            size.width,
+            size.heads,
+            size.feedforward * size.width,
+            size.dropout,
+            "gelu",
+            batch_first=True,
+            norm_first=True,
+        )
+        self.encoder = nn.TransformerEncoder(layer, size.layers, enable_nested_tensor=False)
+        self.dropout = nn.Dropout(size.dropout)
+
+    def forward(self, counts: torch.Tensor, session: int, mode: int) -> torch.Tensor:
+        channels = self.stitchers[session](counts)
+        tokens = self.dropout(channels.repeat(1, 1, self.positions.embedding_dim // channels.shape[2]))
+        prefix = self.tokens.weight[[mode, 4 + session]].expand(len(counts), -1, -1)
+        tokens = torch.cat([prefix, tokens + self.positions.weight[: counts.shape[1]]], dim=1)
+        return self.readouts[session](self.encoder(tokens)[:, 2:])
+
+
+def plain_epoch(config: MtmConfig, store: Store, device: torch.device) -> Callable[[], None]:
+    data = [torch.from_numpy(one.read("train")["counts"].astype(np.float32)).to(device) for one in store]
+    regions = [
+        torch.from_numpy(np.unique(s.info["regions"], return_inverse=True)[1]).to(device) for s in store.sessions
+    ]
+    model = PlainMtm(config, [one.shape[2] for one in data], max(one.shape[1] for one in data)).to(device)
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    weights = torch.tensor([getattr(config.masking.weights, mode) for mode in MODES])
+
+    def epoch() -> None:
+        batches = [
+            (s, rows) for s, one in enumerate(data) for rows in torch.randperm(len(one)).split(config.train.batch_size)
+        ]
+        for place in torch.randperm(len(batches)).tolist():
+            session, rows = batches[place]
+            counts, mode = data[session][rows], int(torch.multinomial(weights, 1))
+            drawn = torch.rand(len(counts), 1, counts.shape[2], device=device) < config.masking.ratio
+            inside = regions[session] == torch.randint(int(regions[session].max()) + 1, ())
+            late = torch.arange(counts.shape[1], device=device)[:, None] >= 0.9 * counts.shape[1]
+            hidden, scored = [(drawn, drawn), (late, late), (inside, inside), (drawn | ~inside, drawn & inside)][mode]
+            if scored.any():
+                losses = nn.functional.poisson_nll_loss(
+                    model(counts * ~hidden, session, mode), counts, full=True, reduction="none"
+                )
+                optimiser.zero_grad()
+                ((losses * scored).sum() / scored.expand_as(counts).sum()).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimiser.step()
+
+    return epoch
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def steps(loop: Loop, count: int) -> None:
+    for _ in range(count):
+        loop.advance(pause=lambda: True)
+
+
+def share_of_matmul_rate(loop: Loop, count: int) -> float:
+    square = torch.randn(1024, 1024, device=loop.device)
+    peak = 2 * 1024**3 / min(seconds(lambda: square @ square) for _ in range(10))
+    steps(loop, 1)
+    start = loop.step
+    took = seconds(lambda: steps(loop, count))
+    loop.step = start  # The same batches and masks again.
+    with FlopCounterMode(display=False) as counter:
+        steps(loop, count)
+    print(f"  {1000 * took / count:.1f} ms a step; matrix multiply reaches {peak / 1e9:.0f} GFLOP/s")
+    return counter.get_total_flops() / took / peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--gpu", action="store_true")
+    options = parser.parse_args()
+    device = torch.device("cuda" if options.gpu else "cpu")
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    with tempfile.TemporaryDirectory() as cache:
+        interval = load_space("mtm").values["train.validate_every"]
+        config, published = (load_space(name, {"train.validate_every": 999}).config() for name in ("mtm", "mtm_10m"))
+        store = local_store(MtmTask, config, [options.data.absolute()], Path(cache))
+        loop, plain = Loop(MtmTask(config, store.sessions), store, device=device), plain_epoch(config, store, device)
+        # Turn about, so that both meet the same load on the machine. The first turn is a warm-up.
+        ours, theirs = np.median([(seconds(loop.advance), seconds(plain)) for _ in range(4)][1:], axis=0)
+        windows = sum(int(one.extent("train").training_windows().sum()) for one in store)
+        print(f"mtm: {windows / ours:.0f} windows/s against {windows / theirs:.0f}: {theirs / ours:.2f} times")
+        pieces = list(
+            itertools.chain(*Planner([one.extent("train") for one in store], config.train.batch_size).epoch(0))
+        )
+        data = seconds(lambda: [len(Batch.gather(store[p.session], "train", p, device, torch.float32)) for p in pieces])
+        validation = min(seconds(loop.validate) for _ in range(2))
+        print(f"  data: {data / ours:.1%} of the training time")
+        print(
+            f"  validation: {validation / ours:.0%} of an epoch, or {validation / ours / interval:.1%} every {interval}"
+        )
+        print(f"  share of the matrix-multiply rate: {share_of_matmul_rate(loop, 100):.0%}")
+        print("mtm_10m:")
+        large = Loop(MtmTask(published, store.sessions), store, device=device)
+        print(f"  share of the matrix-multiply rate: {share_of_matmul_rate(large, 6):.0%}")
+
+
+if __name__ == "__main__":
+    main()
