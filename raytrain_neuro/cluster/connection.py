@@ -17,6 +17,7 @@ from raytrain_neuro.cluster.environment import (
     environment,
     private_environment,
 )
+from raytrain_neuro.cluster.fork_server import forking_workers
 from raytrain_neuro.cluster.stopping import Stop
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.request import Compute, absolute
@@ -67,7 +68,7 @@ def _private_ray(log: Path, temp_dir: Path | None) -> Iterator[None]:
     with _scratch(temp_dir) as scratch:
         private = private_environment(os.environ, scratch)
         home = {"HOME": private.pop("HOME")}
-        with environment(private):
+        with environment(private), forking_workers(scratch, log) as launcher:
             import ray
             import torch
 
@@ -79,7 +80,7 @@ def _private_ray(log: Path, temp_dir: Path | None) -> Iterator[None]:
                 memory = min(memory, int(0.9 * shutil.disk_usage("/dev/shm").free))
             with _chatter_to(log):
                 try:
-                    with environment(home):
+                    with environment(home), _workers_started_by(launcher):
                         ray.init(
                             "local",
                             num_cpus=cores,
@@ -96,6 +97,18 @@ def _private_ray(log: Path, temp_dir: Path | None) -> Iterator[None]:
                     yield
                 finally:
                     ray.shutdown()
+
+
+@contextmanager
+def _workers_started_by(launcher: str | None) -> Iterator[None]:
+    from ray._private import ray_constants
+
+    usual = ray_constants.SETUP_WORKER_FILENAME
+    ray_constants.SETUP_WORKER_FILENAME = launcher or usual
+    try:
+        yield
+    finally:
+        ray_constants.SETUP_WORKER_FILENAME = usual
 
 
 @contextmanager
