@@ -12,7 +12,7 @@ from rich.text import Text
 from raytrain_neuro.results.progress import PlainProgress, Progress, outcome
 from raytrain_neuro.results.records import TrialRecord, ranked
 from raytrain_neuro.training.objective import Objective
-from raytrain_neuro.wording import brief, printable
+from raytrain_neuro.wording import brief, count, printable
 
 
 def make_console() -> Console:
@@ -44,7 +44,7 @@ class LiveProgress(Progress):
     def notice(self, text: str) -> None:
         self._console.print(Text(printable(text)), soft_wrap=True)
 
-    def begin(self, objective: Objective, trials: int, earlier: list[TrialRecord]) -> None:
+    def begin(self, objective: Objective, trials: int | None, earlier: list[TrialRecord]) -> None:
         self._objective, self._trials = objective, trials
         self._records = {record.number: record for record in earlier if record.finished}
         self._live = Live(
@@ -77,7 +77,7 @@ class LiveProgress(Progress):
         )
         table = Table.grid(padding=(0, 2))
         table.add_row(
-            f"{done}/{self._trials} trials",
+            f"{done}/{self._trials} trials" if self._trials else count(done, "trial"),
             ProgressBar(self._trials, done, width=24),
             f"{minutes}:{seconds:02}",
             Text(status, "bold"),

@@ -9,6 +9,7 @@ from rich.table import Table
 from raytrain_neuro.results.evaluation import Evaluation
 from raytrain_neuro.results.records import CEILING
 from raytrain_neuro.results.run import Run
+from raytrain_neuro.results.snapshot import score_family
 from raytrain_neuro.wording import brief, printable
 
 LEADERS = 8
@@ -32,12 +33,6 @@ def _score(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 
 
-def _family(name: str, scores: Iterable[str]) -> list[str]:
-    """The objective, then the scores that are kinds of it, such as its modes."""
-    stem = name if any(other.startswith(f"{name}_") for other in scores) else name.partition("_")[0]
-    return [name, *(other for other in scores if other != name and f"{other}_".startswith(f"{stem}_"))]
-
-
 def show_run(run: Run, console: Console) -> None:
     records, ranking = run.files.trial_records(), run.ranking()
     if run.record.kind == "tune" and ranking:
@@ -50,7 +45,7 @@ def show_run(run: Run, console: Console) -> None:
         if winner.params:
             _table(console, [f"winner: trial {winner.number}", "value"], winner.params.items())
         if winner.scores:
-            names = _family(run.objective.score_name, winner.scores)
+            names = score_family(run.objective.score_name, winner.scores)
             models = {"model": winner.scores} | {name: baseline["scores"] for name, baseline in baselines.items()}
             _table(
                 console, ["validation", *names], [[m, *(_score(s.get(n)) for n in names)] for m, s in models.items()]
@@ -65,7 +60,7 @@ def show_run(run: Run, console: Console) -> None:
 def show_evaluation(evaluation: Evaluation, console: Console) -> None:
     document = evaluation.document
     score, trials, baselines = document["score"], document["trials"], document["baselines"]
-    names = _family(score, trials[0]["scores"])
+    names = score_family(score, trials[0]["scores"])
 
     def spread(entry: dict[str, Any] | None) -> str:
         return "-" if not entry else _score(entry["mean"]) + ("" if entry["sd"] is None else f" +/- {entry['sd']:.4f}")

@@ -49,7 +49,8 @@ def evaluate_run(
         for trial, child in zip(chosen, seeded, strict=True):
             if search.remaining_trials(child, seeds):
                 progress.notice(f"Retraining trial {trial.number} on {count(seeds, 'fresh seed')}.")
-                search.run_trials(child, evaluation.fresh_seeds(run, trial, seeds), blocks, plan, stop, progress)
+                starts = evaluation.fresh_seeds(run, trial, seeds)
+                search.run_trials(child, starts, seeds, blocks, plan, stop, progress, thin=False)
             _check_not_stopped(stop, run.folder)
         comparison = evaluation.Comparison(seeded[0], side_work.result(baselines, stop))
         for trial, child in zip(chosen, seeded, strict=True):

@@ -42,7 +42,7 @@ def launch(request: Request, progress: Progress) -> Run:
                 # These import Ray, which must wait until its environment is set.
                 from raytrain_neuro.cluster import datasets, nodes, search, side_work
 
-                trials = search.remaining_trials(resumed, space.search.trials)
+                trials = search.remaining_trials(resumed, intent.trials)
                 plan = nodes.plan_for(request.compute, trials, progress)
                 if sources is None:
                     assert intent.earlier is not None
@@ -65,7 +65,7 @@ def launch(request: Request, progress: Progress) -> Run:
                 wanted = space.search.baselines and not folder.baselines.exists()
                 baselines = side_work.submit(write_baselines, run, cpus=0) if wanted else None
                 if trials:
-                    search.run_trials(run, first_trials(run), blocks, plan, stop, progress)
+                    search.run_trials(run, first_trials(run), intent.trials, blocks, plan, stop, progress)
                 if baselines:
                     side_work.finish_baselines(baselines, stop, progress)
         except KeyboardInterrupt:
@@ -91,7 +91,8 @@ def _conclude(run: Run, request: Request, stop: Stop, progress: Progress) -> Non
     if stop.signal:
         raise InterruptedRun(run, resume, stop.signal)
     run.winner()
-    if sum(record.finished for record in run.files.trial_records()) < run.stored_space.search.trials:
+    records = run.files.trial_records()
+    if sum(record.finished for record in records) < max(len(records), run.stored_space.search.trials):
         progress.notice(f"The time budget is spent. To go on: {resume}")
 
 

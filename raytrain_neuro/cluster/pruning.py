@@ -10,10 +10,13 @@ from raytrain_neuro.results.run import Run
 
 
 class RunASHA(ASHAScheduler):
-    """Knows trials by their number in the run, so that a resumed one keeps its place on the rungs."""
+    """Knows trials by their number in the run, so that a resumed one keeps its place on the rungs.
 
-    def __init__(self, run: Run) -> None:
-        space = run.stored_space
+    The first `spared` trials set the bar but are never pruned, so a search can't end below its own defaults.
+    """
+
+    def __init__(self, run: Run, spared: int = 0) -> None:
+        space, self._spared = run.stored_space, spared
         super().__init__(
             time_attr="progress",
             metric="objective",
@@ -30,7 +33,8 @@ class RunASHA(ASHAScheduler):
     def _decide(self, result: dict[str, Any]) -> str:
         trial: Any = SimpleNamespace(trial_id=result["number"])
         self._trial_info[trial.trial_id] = self._brackets[0]
-        return super().on_trial_result(None, trial, result)  # type: ignore[arg-type]
+        decision = super().on_trial_result(None, trial, result)
+        return self.CONTINUE if trial.trial_id < self._spared else decision
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         return self._decide(result)
@@ -47,6 +51,6 @@ class RunASHA(ASHAScheduler):
         """Its results stay on the rungs."""
 
 
-def scheduler_for(run: Run) -> TrialScheduler:
+def scheduler_for(run: Run, *, spared: int = 0) -> TrialScheduler:
     space = run.stored_space
-    return RunASHA(run) if space.search.prune and space.first_rung() < 1 else FIFOScheduler()
+    return RunASHA(run, spared) if space.search.prune and space.first_rung() < 1 else FIFOScheduler()

@@ -1,6 +1,7 @@
 """Runs a run's remaining trials through Tune, and records how each one ends."""
 
 import shutil
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -23,10 +24,10 @@ from raytrain_neuro.results.run import Run
 
 
 class _Bookkeeper(tune.Callback):
-    def __init__(self, run: Run, groups: WorkerGroups, searcher: RunSearcher, stop: Stop, progress: Progress) -> None:
+    def __init__(self, run: Run, groups: WorkerGroups, searcher: RunSearcher, stop: Stop, progress: Progress, thin: bool) -> None:
         self._run, self._groups, self._searcher, self._stop, self._progress = run, groups, searcher, stop, progress
         self._records = {record.number: record for record in run.files.trial_records()}
-        self._told_to_stop = False
+        self._thin, self._told_to_stop = thin, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tune.Callback, ()  # Tune pickles its settings for a snapshot that we never read.
@@ -55,7 +56,7 @@ class _Bookkeeper(tune.Callback):
         try:
             record = self._records[number] = self._run.files.trial(number).settle(status, cause)
             self._searcher.settle(record)
-            if self._run.stored_space.searched.keys() != {"train.seed"}:  # Every seed's model will be scored.
+            if self._thin:
                 self._run.files.thin(self._records.values(), self._run.objective)
         except OSError as error:
             self._stop.error = self._stop.error or f"{self._run.folder} can't be written: {describe(error)}."
@@ -63,21 +64,26 @@ class _Bookkeeper(tune.Callback):
             self._progress.trial(record)
 
 
-def remaining_trials(run: Run | None, total: int) -> int:
+def remaining_trials(run: Run | None, total: int | None) -> int:
+    if total is None:
+        return sys.maxsize
     records = run.files.trial_records() if run else []
     return max(total, len(records)) - sum(record.finished for record in records)
 
 
 def run_trials(
-    run: Run, starts: Sequence[Mapping[str, Any]], blocks: SharedBlocks, plan: Plan, stop: Stop, progress: Progress
+    run: Run, starts: Sequence[Mapping[str, Any]], total: int | None, blocks: SharedBlocks, plan: Plan, stop: Stop, progress: Progress, *, thin: bool = True
 ) -> None:
-    """Go on until the run has all its trials, or `stop` says so. The first trials take their values from `starts`."""
+    """Go on until the run has `total` trials, or `stop` says so. The first trials take their values from `starts`.
+
+    With `thin`, only the best few trials keep their weights.
+    """
     scratch = run.folder / ".ray"
     shutil.rmtree(scratch, ignore_errors=True)
-    progress.begin(run.objective, run.stored_space.search.trials, run.files.trial_records())
+    progress.begin(run.objective, total, run.files.trial_records())
     try:
         with stop.catching_signals(patiently=True), WorkerGroups(run.folder, scratch, blocks, plan, stop, progress) as groups:
-            searcher = RunSearcher(run, starts, stop)
+            searcher = RunSearcher(run, starts, total, stop)
             # A trial that held a CPU would starve its own workers.
             relay = tune.PlacementGroupFactory([{"memory": 1 << 20, "node:__internal_head__": 0.001}])
             tune.Tuner(
@@ -85,7 +91,7 @@ def run_trials(
                 param_space=groups.address,
                 tune_config=tune.TuneConfig(
                     search_alg=searcher,
-                    scheduler=scheduler_for(run),
+                    scheduler=scheduler_for(run, spared=len(starts)),
                     num_samples=-1,
                     max_concurrent_trials=plan.concurrent,
                     reuse_actors=True,
@@ -96,7 +102,7 @@ def run_trials(
                     storage_path=str(scratch),
                     verbose=0,
                     failure_config=tune.FailureConfig(max_failures=3),
-                    callbacks=[_Bookkeeper(run, groups, searcher, stop, progress)],
+                    callbacks=[_Bookkeeper(run, groups, searcher, stop, progress, thin)],
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 ),
             ).fit()

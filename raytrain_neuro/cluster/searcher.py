@@ -1,5 +1,6 @@
 """Optuna as Tune's searcher, with the run folder as its memory."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -33,8 +34,10 @@ class RunSearcher(OptunaSearch):
     The journal is rebuilt from the trials' records, so no crash can leave the two in disagreement.
     """
 
-    def __init__(self, run: Run, starts: Sequence[Mapping[str, Any]], stopping: Callable[[], bool]) -> None:
+    def __init__(self, run: Run, starts: Sequence[Mapping[str, Any]], total: int | None, stopping: Callable[[], bool]) -> None:
         self._run, self._starts, self._stopping = run, starts, stopping
+        self._open_ended = total is None
+        self._total: float = total or run.stored_space.search.trials
         self._searched = run.stored_space.searched
         records = run.files.trial_records()
         run.files.journal.unlink(missing_ok=True)
@@ -64,7 +67,7 @@ class RunSearcher(OptunaSearch):
 
     def suggest(self, trial_id: str) -> Any:
         number = len(self._asked)
-        if self._stopping() or not (self._waiting or number < self._run.stored_space.search.trials):
+        if self._stopping() or not (self._waiting or number < self._total):
             return Searcher.FINISHED
         if self._waiting:
             return {"number": self._waiting.pop(0)}
@@ -77,6 +80,8 @@ class RunSearcher(OptunaSearch):
         trial = self._asked[record.number]
         if not record.finished:
             return
+        if self._open_ended and record.status in ("completed", "pruned"):
+            self._total = math.inf  # Only now: a search whose trials all fail mustn't use up its budget.
         trial.set_user_attr("status", record.status)
         if record.status == "failed":
             self._ot_study.tell(trial, state=TrialState.FAIL)

@@ -10,18 +10,24 @@ from raytrain_neuro.results.changes import check_same_space
 from raytrain_neuro.results.request import Request, normalised_data
 from raytrain_neuro.results.run import Run, load_run
 from raytrain_neuro.results.source_copy import relocated
-from raytrain_neuro.spaces.load import load_space, with_overrides
+from raytrain_neuro.spaces.load import built_in_spaces, load_space, with_overrides
 from raytrain_neuro.spaces.space import Space
 
 
 @dataclass(frozen=True)
 class Intent:
-    """`data` is None where an earlier run's prepared sessions are to be used as they are."""
+    """What a command will do.
+
+    Attributes:
+        data: None where an earlier run's prepared sessions are to be used as they are.
+        trials: The run's total, or None for as many as the time budget allows.
+    """
 
     space: Space
     data: list[Path] | Mapping[str, Any] | None
     earlier: Run | None
     donor: Run | None
+    trials: int | None
 
 
 def resolve(request: Request, resumed: Run | None) -> Intent:
@@ -37,7 +43,13 @@ def resolve(request: Request, resumed: Run | None) -> Intent:
             space = replace(space, search=space.search.model_copy(update={"trials": trials}))
     earlier = resumed or template
     data = normalised_data(request.data) if request.data is not None or not earlier else earlier_data(earlier, space)
-    return Intent(space, data, earlier, donor)
+    return Intent(space, data, earlier, donor, None if _spends_budget(request, space) else space.search.trials)
+
+
+def _spends_budget(request: Request, space: Space) -> bool:
+    """A built-in space's number of trials is only a guess, so a budget that the user gives replaces it."""
+    guessed = str(request.space) in built_in_spaces() and "search.trials" not in request.settings()
+    return request.kind == "tune" and guessed and space.search.time_budget is not None
 
 
 def _space(request: Request, template: Run | None, donor: Run | None, resumed: Run | None) -> Space:

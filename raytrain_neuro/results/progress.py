@@ -21,8 +21,8 @@ class Progress:
     def notice(self, text: str) -> None:
         """One sentence."""
 
-    def begin(self, objective: Objective, trials: int, earlier: list[TrialRecord]) -> None:
-        """The trials are about to start."""
+    def begin(self, objective: Objective, trials: int | None, earlier: list[TrialRecord]) -> None:
+        """The trials are about to start. With no number of them, a time budget ends the search."""
 
     def trial(self, record: TrialRecord) -> None:
         """A trial has been validated, or has ended."""
@@ -45,7 +45,7 @@ class PlainProgress(Progress):
         with self._lock, suppress(OSError):
             print(printable(text), file=self._stream, flush=True)
 
-    def begin(self, objective: Objective, trials: int, earlier: list[TrialRecord]) -> None:
+    def begin(self, objective: Objective, trials: int | None, earlier: list[TrialRecord]) -> None:
         self._objective = objective.name
 
     def trial(self, record: TrialRecord) -> None:

@@ -1,11 +1,15 @@
 """What a resumed search remembers. These import Ray's classes, but start no cluster."""
 
+import pytest
 from optuna.trial import TrialState
 
 from raytrain_neuro.cluster.pruning import RunASHA
 from raytrain_neuro.cluster.searcher import RunSearcher
-from tests.local_run import finish, local_run, open_trial
-from tests.loops import TOY
+from raytrain_neuro.results.intent import resolve
+from raytrain_neuro.results.request import Request
+from raytrain_neuro.spaces.load import load_space
+from tests.local_run import finish, local_run, new_run, open_trial
+from tests.loops import TOY, tiny
 
 
 def test_a_new_searcher_has_the_history_and_hands_out_unfinished_trials_first(tmp_path):
@@ -13,7 +17,7 @@ def test_a_new_searcher_has_the_history_and_hands_out_unfinished_trials_first(tm
     finish(run, open_trial(run, {"train.base_lr": 1e-3}), prune_after=2)
     open_trial(run, {"train.base_lr": 2e-3}).advance()
     run.files.journal.write_text('{"torn')
-    searcher = RunSearcher(run, [], lambda: False)
+    searcher = RunSearcher(run, [], 5, lambda: False)
     remembered = searcher._ot_study.trials
     assert [trial.state for trial in remembered] == [TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING]
     assert remembered[0].value == run.trials.objective[0] and len(remembered[1].intermediate_values) == 2
@@ -32,3 +36,28 @@ def test_asha_keeps_its_rungs_and_waits_for_the_first(tmp_path):
     assert decision(1, 0.34, 99.0) == "STOP"
     assert decision(2, 0.34, 0.0) == "CONTINUE"
     assert decision(2, 0.5, 99.0) == "CONTINUE"
+
+
+def test_the_default_trial_is_never_pruned(tmp_path):
+    asha = RunASHA(new_run(tmp_path, TOY), spared=1)
+    results = [{"number": number, "progress": 0.5, "objective": error} for number, error in ((1, 0), (0, 9), (2, 9))]
+    assert [asha.on_trial_result(None, None, result) for result in results] == ["CONTINUE", "CONTINUE", "STOP"]
+
+
+@pytest.mark.parametrize(("status", "then"), [("pruned", {"number": 1}), ("failed", "FINISHED")])
+def test_a_search_with_no_total_goes_on_only_once_a_trial_has_worked(tmp_path, status, then):
+    run = new_run(tmp_path, TOY, trials=1)
+    searcher = RunSearcher(run, [], None, lambda: False)
+    searcher.suggest("")
+    searcher.settle(run.files.trial(0).settle(status))
+    assert searcher.suggest("") == then
+
+
+def test_a_budget_replaces_only_a_built_in_spaces_number_of_trials():
+    def total(space, **options):
+        return resolve(Request(kind="tune", space=space, **options), None).trials
+
+    assert total("mtm", time_budget=60) is None
+    assert total("mtm") == load_space("mtm").search.trials
+    assert total("mtm", time_budget=60, trials=3) == 3
+    assert total(tiny("mtm"), time_budget=60) == 2

@@ -67,10 +67,7 @@ def assert_nothing_is_left(cluster):
         free = cluster.ray.available_resources()
         return all(free.get(name) == cluster.ray.cluster_resources()[name] for name in ("CPU", "GPU", "memory"))
 
-    try:
-        wait_for(all_back, "the resources to come back", 30)
-    finally:
-        print(cluster.ray.available_resources(), cluster.ray.util.placement_group_table())
+    wait_for(all_back, "the resources to come back", 30)
     ours = ("RayTrainWorker", "TrainController", "Switchboard", "LockStepTrial", "SynchronizationActor")
     everything = family(cluster.head) + family(cluster.second)
     wait_for(lambda: not any(alive(everything, f"ray::{name}") for name in ours), "our processes to end", 30)
