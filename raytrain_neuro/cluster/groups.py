@@ -36,7 +36,9 @@ class WorkerGroups:
         broken: Why workers can't be started at all, once that is clear.
     """
 
-    def __init__(self, folder: Path, scratch: Path, blocks: SharedBlocks, plan: Plan, stop: Stop, progress: Progress) -> None:
+    def __init__(
+        self, folder: Path, scratch: Path, blocks: SharedBlocks, plan: Plan, stop: Stop, progress: Progress
+    ) -> None:
         name = f"raytrain-neuro-{uuid.uuid4().hex}"
         self.address = {"switchboard": name, "namespace": ray.get_runtime_context().namespace}
         self.switchboard: Any = Switchboard.options(name=name, scheduling_strategy=on_this_node()).remote()  # type: ignore[attr-defined]

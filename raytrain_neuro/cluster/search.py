@@ -24,7 +24,9 @@ from raytrain_neuro.results.run import Run
 
 
 class _Bookkeeper(tune.Callback):
-    def __init__(self, run: Run, groups: WorkerGroups, searcher: RunSearcher, stop: Stop, progress: Progress, thin: bool) -> None:
+    def __init__(
+        self, run: Run, groups: WorkerGroups, searcher: RunSearcher, stop: Stop, progress: Progress, thin: bool
+    ) -> None:
         self._run, self._groups, self._searcher, self._stop, self._progress = run, groups, searcher, stop, progress
         self._records = {record.number: record for record in run.files.trial_records()}
         self._thin, self._told_to_stop = thin, False
@@ -72,7 +74,15 @@ def remaining_trials(run: Run | None, total: int | None) -> int:
 
 
 def run_trials(
-    run: Run, starts: Sequence[Mapping[str, Any]], total: int | None, blocks: SharedBlocks, plan: Plan, stop: Stop, progress: Progress, *, thin: bool = True
+    run: Run,
+    starts: Sequence[Mapping[str, Any]],
+    total: int | None,
+    blocks: SharedBlocks,
+    plan: Plan,
+    stop: Stop,
+    progress: Progress,
+    *,
+    thin: bool = True,
 ) -> None:
     """Go on until the run has `total` trials, or `stop` says so. The first trials take their values from `starts`.
 
@@ -82,7 +92,10 @@ def run_trials(
     shutil.rmtree(scratch, ignore_errors=True)
     progress.begin(run.objective, total, run.files.trial_records())
     try:
-        with stop.catching_signals(patiently=True), WorkerGroups(run.folder, scratch, blocks, plan, stop, progress) as groups:
+        with (
+            stop.catching_signals(patiently=True),
+            WorkerGroups(run.folder, scratch, blocks, plan, stop, progress) as groups,
+        ):
             searcher = RunSearcher(run, starts, total, stop)
             # A trial that held a CPU would starve its own workers.
             relay = tune.PlacementGroupFactory([{"memory": 1 << 20, "node:__internal_head__": 0.001}])

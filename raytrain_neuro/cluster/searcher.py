@@ -34,7 +34,9 @@ class RunSearcher(OptunaSearch):
     The journal is rebuilt from the trials' records, so no crash can leave the two in disagreement.
     """
 
-    def __init__(self, run: Run, starts: Sequence[Mapping[str, Any]], total: int | None, stopping: Callable[[], bool]) -> None:
+    def __init__(
+        self, run: Run, starts: Sequence[Mapping[str, Any]], total: int | None, stopping: Callable[[], bool]
+    ) -> None:
         self._run, self._starts, self._stopping = run, starts, stopping
         self._open_ended = total is None
         self._total: float = total or run.stored_space.search.trials

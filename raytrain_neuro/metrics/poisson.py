@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from raytrain_neuro.metrics.sums import SumMetric
@@ -9,8 +10,11 @@ from raytrain_neuro.metrics.sums import SumMetric
 
 def stirling(counts: torch.Tensor) -> torch.Tensor:
     """The sum of Stirling's approximation to ln y!, over the counts above 1."""
+    if counts.is_cpu:  # Few counts are above 1. On a GPU, picking them out would wait for the device.
+        values = counts.numpy().reshape(-1)
+        counts = torch.from_numpy(values[np.flatnonzero(values > 1)])
     log = counts.clamp_min(1).log_()
-    return torch.dot((log * (counts + 0.5)).sub_(counts).add_(0.5 * math.log(2 * math.pi)).reshape(-1), log.sign_().reshape(-1))
+    return ((log * (counts + 0.5) - counts + 0.5 * math.log(2 * math.pi)) * log.sign()).sum()
 
 
 class PoissonMetric(SumMetric):
@@ -31,13 +35,16 @@ class PoissonMetric(SumMetric):
     def update(self, log_rates: torch.Tensor, counts: torch.Tensor, units: torch.Tensor | None = None) -> None:
         """Score (..., units) log-rates against counts of the same shape. `units` indexes the units given."""
         z = log_rates.detach().reshape(-1, log_rates.shape[-1]).double()
-        y = counts.reshape(z.shape).double()
         where = slice(None) if units is None else units
         self.entries[where] += len(z)
-        self.spikes[where] += y.sum(0)
         self.rates[where] += z.exp().sum(0)
-        self.products[where] += (y * z).sum(0)
-        self.saturated[where] += (y * y.masked_fill(y == 0, 1).log_()).sum(0)
+        # Most counts are zero, and add nothing to the other sums.
+        counts = counts.detach().reshape(z.shape)
+        rows, columns = counts.nonzero(as_tuple=True)
+        y, owners = counts[rows, columns].double(), columns if units is None else units[columns]
+        self.spikes.index_add_(0, owners, y)
+        self.products.index_add_(0, owners, y * z[rows, columns])
+        self.saturated.index_add_(0, owners, y * y.log())
         self.stirling += stirling(y)
 
     def bits_per_spike(self) -> torch.Tensor:

@@ -143,7 +143,8 @@ class Loop:
         """
         if self.config.train.validate_untrained and self._exam.data and not self.history:
             return self._report(validate=True)
-        self.model.train()
+        if not (self.model.training and self.step):  # It visits every session's modules.
+            self.model.train()
         for norm in self._frozen_norms:
             norm.eval()
         while True:

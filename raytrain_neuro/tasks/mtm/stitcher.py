@@ -61,7 +61,8 @@ class Stitcher(nn.Module):
         else:
             # Scaling and centring are linear, so they are applied to the weights and not to every count.
             weight = self.linear.weight * self.scale
-            channels = F.linear(question.counts.sqrt(), weight) - F.linear(question.visible * self.centre, weight)
+            roots = question.counts.rsqrt().reciprocal_()  # On a CPU, sqrt is several times slower on zeros.
+            channels = F.linear(roots, weight) - F.linear(question.visible * self.centre, weight)
         if len(self.axes) and not question.mask.first_bin:
             leading, rest = channels.tensor_split([len(self.axes)], dim=2)
             channels = torch.cat([leading @ self._correction(question.visible.amax(1, keepdim=True)), rest], dim=2)
@@ -86,11 +87,13 @@ class Smoothing(nn.Module):
         self._copies = len(widths)
 
     def forward(self, channels: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
-        bins = torch.arange(channels.shape[1], device=channels.device)
-        closeness = (bins[:, None] - bins).square() * (-0.5 * (-2 * self.log_width).exp())[:, None, None]
+        bins = centres = torch.arange(channels.shape[1], device=channels.device)
+        barred: torch.Tensor | float = 0.0
         if visible.shape[1] > 1:
-            # Wholly hidden bins take their value from the nearest visible ones.
-            closeness = closeness - 1e6 * (1 - visible.amax((0, 2)))
+            # A wholly hidden bin gives nothing, and takes the smoothed value of the nearest visible one.
+            barred = 1e6 * (1 - visible.amax((0, 2)))
+            centres = ((bins[:, None] - bins).abs() + barred).argmin(1)
+        closeness = (centres[:, None] - bins).square() * (-0.5 * (-2 * self.log_width).exp())[:, None, None] - barred
         smoothed = torch.bmm(closeness.softmax(2), channels.permute(2, 1, 0).repeat(self._copies, 1, 1))
         # Through a flat view, so that the gradient comes back contiguous: bmm is slow on strided ones.
         return smoothed.view(-1).view_as(smoothed).permute(2, 1, 0).contiguous()
