@@ -93,6 +93,12 @@ class Run:
         task, model = self.trained(self.winner())
         return task.fitted(model)
 
+    def store(self) -> Store:
+        """The prepared sessions, for a model's methods that score a split."""
+        if (folders := self.prepared()) is None:
+            raise InputError(f"The prepared data of {self.folder} is gone. Give its recordings again with --data.")
+        return Store(folders)
+
     # What follows serves the package itself, and isn't part of the public surface.
 
     def ranking(self) -> list[TrialRecord]:
@@ -150,8 +156,3 @@ class Run:
         """The sessions' cache folders, if they are all still there."""
         folders = [self.folder / name for name in self.record.prepared]
         return folders if all(map(is_whole, folders)) else None
-
-    def store(self) -> Store:
-        if (folders := self.prepared()) is None:
-            raise InputError(f"The prepared data of {self.folder} is gone. Give its recordings again with --data.")
-        return Store(folders)
