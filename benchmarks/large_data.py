@@ -69,13 +69,10 @@ def main() -> None:
         small = in_a_process(folder, "s0-*.npz", "small", "")
         large = in_a_process(folder, "s*.npz", "large", "train")
         tight = in_a_process(folder, "s*.npz", "large", "train", SLURM_MEM_PER_NODE=str(SMALL_MEMORY_MB))
-    print(
-        f"preparation: {small['seconds']:.1f} s, and {large['seconds']:.1f} s for ten times the data: {large['seconds'] / small['seconds']:.1f} times"
-    )
+    few, many, speed = small["seconds"], large["seconds"], large["epoch_seconds"] / tight["epoch_seconds"]
+    print(f"preparation: {few:.1f} s, and {many:.1f} s for ten times the data: {many / few:.1f} times")
     print(f"the driver's peak memory: {large['peak'] / small['peak']:.2f} times")
-    print(
-        f"data {tight['times_the_store']:.1f} times the object store: {large['epoch_seconds'] / tight['epoch_seconds']:.0%} of the speed"
-    )
+    print(f"data {tight['times_the_store']:.1f} times the object store: {speed:.0%} of the speed")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from plain_loop import PlainLoop
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -49,44 +50,18 @@ class PlainMtm(nn.Module):
         self.encoder = nn.TransformerEncoder(layer, size.layers, enable_nested_tensor=False)
         self.dropout = nn.Dropout(size.dropout)
 
-    def forward(self, counts: torch.Tensor, session: int, mode: int) -> torch.Tensor:
-        channels = self.stitchers[session](counts)
+    def forward(self, counts: torch.Tensor, hidden: torch.Tensor, session: int, mode: str) -> torch.Tensor:
+        channels = self.stitchers[session](counts * ~hidden)
         tokens = self.dropout(channels.repeat(1, 1, self.positions.embedding_dim // channels.shape[2]))
-        prefix = self.tokens.weight[[mode, 4 + session]].expand(len(counts), -1, -1)
+        prefix = self.tokens.weight[[MODES.index(mode), 4 + session]].expand(len(counts), -1, -1)
         tokens = torch.cat([prefix, tokens + self.positions.weight[: counts.shape[1]]], dim=1)
         return self.readouts[session](self.encoder(tokens)[:, 2:])
 
 
 def plain_epoch(config: MtmConfig, store: Store, device: torch.device) -> Callable[[], None]:
-    data = [torch.from_numpy(one.read("train")["counts"].astype(np.float32)).to(device) for one in store]
-    regions = [
-        torch.from_numpy(np.unique(s.info["regions"], return_inverse=True)[1]).to(device) for s in store.sessions
-    ]
-    model = PlainMtm(config, [one.shape[2] for one in data], max(one.shape[1] for one in data)).to(device)
-    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    weights = torch.tensor([getattr(config.masking.weights, mode) for mode in MODES])
-
-    def epoch() -> None:
-        batches = [
-            (s, rows) for s, one in enumerate(data) for rows in torch.randperm(len(one)).split(config.train.batch_size)
-        ]
-        for place in torch.randperm(len(batches)).tolist():
-            session, rows = batches[place]
-            counts, mode = data[session][rows], int(torch.multinomial(weights, 1))
-            drawn = torch.rand(len(counts), 1, counts.shape[2], device=device) < config.masking.ratio
-            inside = regions[session] == torch.randint(int(regions[session].max()) + 1, ())
-            late = torch.arange(counts.shape[1], device=device)[:, None] >= 0.9 * counts.shape[1]
-            hidden, scored = [(drawn, drawn), (late, late), (inside, inside), (drawn | ~inside, drawn & inside)][mode]
-            if scored.any():
-                losses = nn.functional.poisson_nll_loss(
-                    model(counts * ~hidden, session, mode), counts, full=True, reduction="none"
-                )
-                optimiser.zero_grad()
-                ((losses * scored).sum() / scored.expand_as(counts).sum()).backward()
-                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimiser.step()
-
-    return epoch
+    units = [len(session.info["regions"]) for session in store.sessions]
+    model = PlainMtm(config, units, max(session.window or 1 for session in store.sessions)).to(device)
+    return PlainLoop(config, store, model, torch.optim.AdamW(model.parameters()), device=device).epoch
 
 
 def seconds(work: Callable[[], object]) -> float:

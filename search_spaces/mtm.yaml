@@ -11,9 +11,13 @@ exam:
   non_target_regions: [void]  # labels that the region modes never pick
 
 masking:
-  ratio: {default: 0.3, low: 0.15, high: 0.5}
+  ratio: {default: 0.35, low: 0.15, high: 0.6}
   causal_ratio: {default: 0.1, low: 0.05, high: 0.3}
-  weights: {neuron: 4, causal: 1, inter_region: 1, intra_region: 2}
+  weights:                    # how often each mode is drawn
+    neuron: 4
+    causal: {default: 1, low: 0.5, high: 6, log: true}
+    inter_region: 1
+    intra_region: 2
   equal_entries: true
 
 model:
@@ -21,27 +25,28 @@ model:
   layers: 2
   heads: 4
   feedforward: 2
-  dropout: {default: 0.1, low: 0.0, high: 0.3}
+  dropout: {default: 0.12, low: 0.0, high: 0.3}
   dropout_style: window
   stitcher_width: null
   final_norm: false
   start: data
   scale_inputs: true
-  smoothing: [1, 4]
+  smoothing: [2, 6]
   correct_for_mask: true
   session_positions: true
 
 train:
   epochs: 40
-  batch_size: 16
+  batch_size: 24
   base_lr: {default: 5e-4, low: 1e-4, high: 3e-3, log: true}   # the peak rate is this x sqrt(batch_size)
   warmup: 0.05
   stitcher_lr_scale: 0.1
-  readout_lr_scale: 2
-  readout_l2: {default: 60, low: 10, high: 400, log: true}
+  readout_lr_scale: {default: 4, low: 1, high: 8, log: true}
+  readout_l2: {default: 200, low: 20, high: 1000, log: true}
   validate_every: 4           # epochs
   patience: {default: 5, low: 2, high: 8}                      # validations
 
 search:
   objective: bps
   trials: 16
+  reduction_factor: 4         # rungs at 10% and 40% of a trial

@@ -22,6 +22,9 @@ CASES = {
     "toy": (TOY, EXACT),
     "toy_rounds": (TOY, EXACT | {"train.batches_per_step": "round", "train.session_schedule": "round_robin"}),
     "mtm": (tiny("mtm"), EXACT | {"model.dropout": 0}),
+    "vision": (tiny("vision"), EXACT | {"model.dropout": 0, "model.batch_norm": False}),
+    "cells": (tiny("cells"), EXACT | {"model.dropout": 0, "model.batch_norm": False}),
+    "snn": (tiny("snn"), EXACT),
 }
 
 

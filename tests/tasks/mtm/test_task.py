@@ -65,7 +65,8 @@ def test_the_exam_ignores_searched_values_batch_sizes_and_the_training_seed(trai
 def test_the_exam_ignores_pythons_hash_seed(cache):
     code = (
         "import json, pathlib, sys; from tests.loops import make_loop, tiny;"
-        "print(json.dumps(make_loop(pathlib.Path(sys.argv[1]), tiny('mtm'), {'model.start': 'random'}).validate().overall))"
+        "loop = make_loop(pathlib.Path(sys.argv[1]), tiny('mtm'), {'model.start': 'random'});"
+        "print(json.dumps(loop.validate().overall))"
     )
     env = os.environ | {"PYTHONHASHSEED": "123", "OMP_NUM_THREADS": "1"}
     printed = subprocess.run(

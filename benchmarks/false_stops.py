@@ -1,0 +1,63 @@
+"""How often ASHA stops the trial that would have won, and what that costs.
+
+    python benchmarks/false_stops.py OUT
+
+It replays the unpruned searches that time_to_quality.py left in OUT through Tune's ASHA, with their trials in
+random orders, for the `mtm` space's rungs and some others.
+"""
+
+import itertools
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from ray.tune.schedulers import ASHAScheduler
+
+from raytrain_neuro.spaces.load import load_space
+
+ORDERS = 200
+Curve = list[tuple[float, float]]
+
+
+def curves_in(path: Path) -> list[Curve]:
+    """Each trial's (progress, best score so far)."""
+    curves: dict[str, Curve] = {}
+    for point in json.loads(path.read_text()):
+        curve = curves.setdefault(point["trial"], [])
+        curve.append((point["progress"], max([point["score"], *(score for _, score in curve[-1:])])))
+    return list(curves.values())
+
+
+def replay(curves: list[Curve], first_rung: float, factor: float) -> tuple[float, float]:
+    """The best score that the pruned search sees, and the share of the full search's steps that it trains."""
+    asha = ASHAScheduler("progress", "score", "max", max_t=1.0, grace_period=first_rung, reduction_factor=factor)
+    ends = []
+    for number, curve in enumerate(curves):
+        trial = SimpleNamespace(trial_id=number)
+        asha.on_trial_add(None, trial)
+        stops = (p for p in curve if asha.on_trial_result(None, trial, {"progress": p[0], "score": p[1]}) == asha.STOP)
+        ends.append(next(stops, curve[-1]))
+    return max(score for _, score in ends), sum(done for done, _ in ends) / sum(curve[-1][0] for curve in curves)
+
+
+def main() -> None:
+    searches = [curves_in(path) for path in sorted(Path(sys.argv[1]).glob("baseline-*.json"))]
+    search, random = load_space("mtm").search, np.random.default_rng(0)
+    ours = (search.first_rung, search.reduction_factor)
+    for setting in sorted({ours, *itertools.product((0.1, 0.2, 0.4), (2, 4))}):
+        lost, trained = [], []
+        for curves in searches * ORDERS:
+            best, share = replay([curves[place] for place in random.permutation(len(curves))], *setting)
+            lost.append(1 - best / max(curve[-1][1] for curve in curves))
+            trained.append(share)
+        print(
+            f"first rung {setting[0]:g}, factor {setting[1]:g}{' (mtm)' * (setting == ours)}: "
+            f"the winner is stopped in {np.mean(np.array(lost) > 0):.0%} of searches, the best score falls by "
+            f"{np.mean(lost):.2%} on average, and {np.mean(trained):.0%} of the steps are trained"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Run folders as each released format stored them. Each has a finished trial, and an interrupted one."""
+
+import shutil
+
+import pytest
+
+from raytrain_neuro import load_run, predict, report
+from raytrain_neuro.results.creation import continue_run
+from raytrain_neuro.results.intent import resolve
+from raytrain_neuro.results.records import FORMAT_VERSION
+from raytrain_neuro.results.request import Request
+from raytrain_neuro.training.exam import Exam
+from raytrain_neuro.training.local import local_store
+from tests.fixtures.make import TASKS
+from tests.local_run import finish, open_trial
+from tests.loops import TESTS
+
+
+@pytest.fixture(params=[f"format-{version + 1}/{task}" for version in range(FORMAT_VERSION) for task in TASKS])
+def run(request, tmp_path):
+    return load_run(shutil.copytree(TESTS / "fixtures" / request.param, tmp_path / "run"))
+
+
+def test_it_opens_reports_and_predicts(run):
+    assert run.trials.status.tolist() == ["completed", "interrupted"]
+    assert run.history[run.objective.name].notna().sum() >= 3 and run.baselines
+    assert run.best_config["train.epochs"] == 2 and run.best_model().module
+    assert next(iter(run.baselines)) in report(run).read_text(encoding="utf-8")
+    assert len(predict(run)) == 2 * len(run.record.sessions)
+
+
+def test_its_weights_still_get_their_score_and_its_checkpoint_resumes(run, cache):
+    intent = resolve(Request(kind="tune"), run)
+    store = local_store(intent.space.task_class, intent.space.config(), intent.data, cache)
+    run = continue_run(run, intent, store.folders)
+    whole, interrupted = run.files.trial_records()
+    task, model = run.trained(whole)
+    score = Exam(task, store, "val").score(model).overall[run.objective.score_name]
+    assert score == pytest.approx(whole.objective, abs=1e-4)
+
+    trial = open_trial(run, number=1)
+    assert 0 < trial.loop.step == interrupted.steps < whole.steps
+    # Both trials have the same settings. Another processor may round differently.
+    assert finish(run, trial).objective == pytest.approx(whole.objective, abs=0.02)
