@@ -1,5 +1,6 @@
 """Joins a Ray cluster, or starts a private one, and sends Ray's own chatter to a file."""
 
+import importlib
 import logging
 import os
 import shutil
@@ -15,6 +16,7 @@ from raytrain_neuro.cluster.environment import (
     allocated_cores,
     allocated_memory,
     environment,
+    job_working_folder,
     private_environment,
 )
 from raytrain_neuro.cluster.fork_server import forking_workers
@@ -52,15 +54,33 @@ def _existing_ray(log: Path, address: str) -> Iterator[None]:
         raise InputError(f"{address} isn't a cluster's HOST:PORT. From outside the cluster, use `ray job submit`.")
     import ray
 
+    job_folder = job_working_folder() and Path.cwd()
     with _chatter_to(log):
         try:
             ray.init(address, log_to_driver=False, configure_logging=False)
         except Exception as error:
             raise InputError(f"Can't join the Ray cluster at {address}: {error}") from error
         try:
+            if job_folder:
+                _reenter(job_folder)
             yield
         finally:
             ray.shutdown()
+
+
+def _reenter(job_folder: Path) -> None:
+    """Another node on this machine deletes a job's working folder and unpacks it again, when the job joins Ray."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    nodes = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]}
+    host = nodes.pop(ray.get_runtime_context().get_node_id(), None)
+    # A task starts only once its node has the folder. This one imports nothing from it.
+    unpacked = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(lambda: None)
+    for node in (node for node, name in nodes.items() if name == host):
+        ray.wait([unpacked.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote()])
+    os.chdir(job_folder)
+    importlib.invalidate_caches()
 
 
 @contextmanager
