@@ -11,7 +11,7 @@ exam:
   non_target_regions: [void]  # labels that the region modes never pick
 
 masking:
-  ratio: {default: 0.35, low: 0.15, high: 0.6}
+  ratio: {default: 0.4, low: 0.15, high: 0.6}
   causal_ratio: {default: 0.1, low: 0.05, high: 0.3}
   weights:                    # how often each mode is drawn
     neuron: 4
@@ -42,7 +42,7 @@ train:
   warmup: 0.05
   stitcher_lr_scale: 0.1
   readout_lr_scale: {default: 4, low: 1, high: 8, log: true}
-  readout_l2: {default: 200, low: 20, high: 1000, log: true}
+  readout_l2: {default: 400, low: 20, high: 2000, log: true}
   validate_every: 4           # epochs
   patience: {default: 5, low: 2, high: 8}                      # validations
 

@@ -21,8 +21,8 @@ class RunASHA(ASHAScheduler):
             time_attr="progress",
             metric="objective",
             mode=run.objective.direction,
-            max_t=1.0,  # type: ignore[arg-type]
-            grace_period=space.first_rung(),  # type: ignore[arg-type]
+            max_t=1.0,
+            grace_period=space.first_rung(),
             reduction_factor=space.search.reduction_factor,
             stop_last_trials=False,
         )

@@ -1,7 +1,7 @@
 """Columns of rows as Arrow tables, and back as zero-copy views."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -86,10 +86,10 @@ class BlockView:
         return flat[span].reshape(column.shape)
 
 
-def row_bytes(values: Any, column: Column) -> Sequence[int] | np.ndarray:
+def row_bytes(values: Any, column: Column) -> np.ndarray:
     """About how much each row takes in a block."""
     if column.kind == "timed":
-        return [row.nbytes for row in values]
+        return np.array([row.nbytes for row in values])
     if column.kind == "sparse":
         return np.diff(values.indptr) * (values.dtype.itemsize + 4)
     return np.full(len(values), values.dtype.itemsize * math.prod(column.shape))

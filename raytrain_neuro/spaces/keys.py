@@ -14,7 +14,7 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 
 def annotations(model: type[BaseModel], prefix: str = "") -> dict[str, Any]:
     """The type of every setting, by dotted key."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             found |= annotations(field.annotation, f"{prefix}{name}.")

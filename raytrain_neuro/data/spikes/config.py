@@ -15,8 +15,8 @@ TimeUnit = Literal["s", "ms", "us", "samples"]
 class SpikeDataConfig(DataConfig):
     """Times are in seconds and rates in Hz. docs/data.md explains each key."""
 
-    bin_size: float = Field(0.02, ge=1e-4, le=60)
-    window: float | None = Field(None, gt=0, le=3600)
+    bin_size: float = Field(default=0.02, ge=1e-4, le=60)
+    window: float | None = Field(default=None, gt=0, le=3600)
 
     sessions: Names | None = None
     intervals: str | None = None

@@ -57,9 +57,10 @@ class MtmModel(nn.Module):
 
     def forward(self, question: Question) -> torch.Tensor:
         readout = self.parts(question.session).readout
-        weight, bias = readout.weight, readout.bias
-        if question.units is not None:
-            weight, bias = weight.index_select(0, question.units), bias.index_select(0, question.units)
+        weight, bias = (
+            part if question.units is None else part.index_select(0, question.units)
+            for part in (readout.weight, readout.bias)
+        )
         return F.linear(self.latents(question)[:, question.mask.first_bin :], weight, bias)
 
     def latents(self, question: Question) -> torch.Tensor:

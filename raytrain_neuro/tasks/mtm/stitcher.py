@@ -12,8 +12,8 @@ from raytrain_neuro.tasks.mtm.question import Question
 
 # The prior's weight on the strongest component, against 1 for seeing all the units. Weaker ones get more.
 PRIOR = 0.1
-# The correction's cost grows with the square of this.
-MOST_CORRECTED = 32
+# The correction's cost grows with the square of this, and more scored no better.
+MOST_CORRECTED = 16
 
 
 class Stitcher(nn.Module):
