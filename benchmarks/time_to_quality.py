@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,11 @@ def plain_trial(params: dict[str, Any], prepared: list[Path], seed: int, log: Pa
     tune.report({"bps": best})
 
 
+def draw(searched: dict[str, Any], trial: Any) -> None:
+    for key, dimension in searched.items():
+        dimension.suggest(trial, key)
+
+
 def baseline(data: list[Path], seed: int, folder: Path) -> list[Point]:
     from raytrain_neuro.cluster.environment import private_environment
 
@@ -79,15 +85,11 @@ def baseline(data: list[Path], seed: int, folder: Path) -> list[Point]:
     space, log = load_space("mtm", SETTINGS), folder / "points.jsonl"
     prepared = local_store(space.task_class, space.config(), data, folder).folders
 
-    def draw(trial: Any) -> None:
-        for key, dimension in space.searched.items():
-            dimension.suggest(trial, key)
-
     ray.init("local", include_dashboard=False, log_to_driver=False, _temp_dir=str(folder))
     results = tune.Tuner(
         lambda params: plain_trial(params, prepared, seed, log),
         tune_config=tune.TuneConfig(
-            search_alg=OptunaSearch(draw, "bps", "max", seed=seed),
+            search_alg=OptunaSearch(partial(draw, space.searched), "bps", "max", seed=seed),
             num_samples=TRIALS,
             max_concurrent_trials=int(ray.cluster_resources()["CPU"]),
             reuse_actors=False,
