@@ -38,7 +38,7 @@ def measure(folder: Path, pattern: str, cache: str, train: bool) -> dict[str, fl
         def prepare(files: list[Path]) -> datasets.SharedBlocks:
             sources = space.task_class.sources(files, space.config())
             return datasets.SharedBlocks(
-                Store(datasets.prepare_sessions(space, sources, RunFolder(folder), compute, Progress()))
+                Store(datasets.prepare_sessions(space, sources, RunFolder(folder), compute, Stop(), Progress()))
             )
 
         prepare([])  # Ray's processes start here, outside the timing.

@@ -1,5 +1,7 @@
 """Numbers and users' text, as they appear in messages."""
 
+from collections.abc import Sequence
+
 
 def count(number: float, noun: str) -> str:
     return f"{number:,g} {noun}{'' if number == 1 else 's'}"
@@ -17,3 +19,8 @@ def printable(text: object) -> str:
 
 def brief(value: object) -> str:
     return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else printable(value)
+
+
+def listed(items: Sequence[str], most: int, separator: str = ", ") -> str:
+    more = [f"and {len(items) - most} more"] if len(items) > most else []
+    return separator.join([*items[:most], *more])

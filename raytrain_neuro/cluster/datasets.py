@@ -9,10 +9,12 @@ import ray
 import ray.data
 
 from raytrain_neuro.cluster.nodes import check_shared, smallest_object_store
+from raytrain_neuro.cluster.stopping import Stop
 from raytrain_neuro.data.blocks import read_block
+from raytrain_neuro.data.config import SKIP_HINT, SKIP_KEY
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.errors import InputError, describe
+from raytrain_neuro.errors import InputError, RunError, describe
 from raytrain_neuro.results.folder import RunFolder
 from raytrain_neuro.results.progress import Progress
 from raytrain_neuro.results.request import Compute, absolute
@@ -23,8 +25,6 @@ from raytrain_neuro.training.preparation import prepare
 # Past this share of the object store, Ray would spill blocks to disk and copy them back at each use.
 # They are on disk already, so workers then map the cache's files instead.
 OBJECT_STORE_SHARE = 0.4
-SKIP_KEY = "data.skip_bad_files"
-SKIP_HINT = f" To go on without it, add --set {SKIP_KEY}=true."
 
 
 def _configure() -> None:
@@ -46,7 +46,7 @@ def _prepare_one(row: dict[str, Any], *, sources: list[Any], space: Space, code:
 
 
 def prepare_sessions(
-    space: Space, sources: Sequence[Source], run: RunFolder, compute: Compute, progress: Progress
+    space: Space, sources: Sequence[Source], run: RunFolder, compute: Compute, stop: Stop, progress: Progress
 ) -> list[Path]:
     """Each usable session's folder in the cache."""
     cache, code = absolute(compute.cache_dir or run.cache), run.source
@@ -66,6 +66,11 @@ def prepare_sessions(
             progress.notice(f"Skipped: {row['error']}")
         else:
             raise InputError(row["error"] + (SKIP_HINT if len(sources) > 1 and SKIP_KEY not in row["error"] else ""))
+        if stop():
+            raise RunError(
+                f"The time budget was spent before any training, with {len(folders)} of {len(sources)} sessions "
+                f"prepared. They are kept: repeat the command with --out {run.path} and a longer budget."
+            )
     if not folders:
         raise InputError("No session could be read.")
     return folders

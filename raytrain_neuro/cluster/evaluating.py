@@ -40,7 +40,7 @@ def evaluate_run(
         plan = nodes.plan_for(compute, seeds, progress, independent=True)
         if prepared is None:
             prepared = in_run_order(
-                run, datasets.prepare_sessions(run.stored_space, sources, run.files, compute, progress)
+                run, datasets.prepare_sessions(run.stored_space, sources, run.files, compute, stop, progress)
             )
         nodes.check_shared([run.folder], prepared)
         blocks = datasets.SharedBlocks(Store(prepared))

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from raytrain_neuro.results.creation import continue_run, create_run
 from raytrain_neuro.results.folder import RunFolder
 from raytrain_neuro.results.intent import resolve
 from raytrain_neuro.results.progress import Progress
-from raytrain_neuro.results.request import Request, absolute
+from raytrain_neuro.results.request import Compute, Request, absolute
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.source_copy import own_files, relocated, save_files
 
@@ -49,7 +50,8 @@ def launch(request: Request, progress: Progress) -> Run:
                     prepared = intent.earlier.store().folders
                     nodes.check_shared([folder.path], prepared)
                 else:
-                    prepared = datasets.prepare_sessions(relocated(space), sources, folder, request.compute, progress)
+                    compute = _with_earlier_cache(request.compute, resumed)
+                    prepared = datasets.prepare_sessions(relocated(space), sources, folder, compute, stop, progress)
                 run = (
                     continue_run(resumed, intent, prepared)
                     if resumed
@@ -74,6 +76,11 @@ def launch(request: Request, progress: Progress) -> Run:
             run, stop.signal = Run(folder.path, trusted=True), stop.signal or 2
         _conclude(run, request, stop, progress)
     return run
+
+
+def _with_earlier_cache(compute: Compute, resumed: Run | None) -> Compute:
+    prepared = resumed.prepared() if resumed and not compute.cache_dir else None
+    return replace(compute, cache_dir=prepared[0].parent) if prepared else compute
 
 
 def first_trials(run: Run) -> list[dict[str, Any]]:

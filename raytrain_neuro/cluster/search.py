@@ -88,7 +88,7 @@ def run_trials(
 
     With `thin`, only the best few trials keep their weights.
     """
-    scratch = run.folder / ".ray"
+    scratch = run.files.scratch
     shutil.rmtree(scratch, ignore_errors=True)
     progress.begin(run.objective, total, run.files.trial_records())
     try:

@@ -50,6 +50,7 @@ class RunSearcher(OptunaSearch):
         super().__init__(
             self._draw, "objective", run.objective.direction, sampler=sampler, study_name=STUDY, storage=storage
         )
+        self._ended = 0
         self._asked: list[optuna.Trial] = []
         for record in records:
             self._ask(record.params)
@@ -69,8 +70,11 @@ class RunSearcher(OptunaSearch):
 
     def suggest(self, trial_id: str) -> Any:
         number = len(self._asked)
-        if self._stopping() or not (self._waiting or number < self._total):
+        if self._stopping():
             return Searcher.FINISHED
+        if not self._waiting and number >= self._total:
+            # Tune never asks again after FINISHED, and a running trial may yet lift the limit.
+            return None if self._open_ended and self._ended < number else Searcher.FINISHED
         if self._waiting:
             return {"number": self._waiting.pop(0)}
         trial = self._ask(self._starts[number] if number < len(self._starts) else None)
@@ -82,6 +86,7 @@ class RunSearcher(OptunaSearch):
         trial = self._asked[record.number]
         if not record.finished:
             return
+        self._ended += 1
         if self._open_ended and record.status in ("completed", "pruned"):
             self._total = math.inf  # Only now: a search whose trials all fail mustn't use up its budget.
         trial.set_user_attr("status", record.status)

@@ -22,6 +22,7 @@ from raytrain_neuro.cluster.switchboard import LOST, STORAGE, Reply
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import describe
 from raytrain_neuro.results.recorder import RecordedTrial, StorageError
+from raytrain_neuro.results.request import absolute
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.training.collective import Collective, ProcessGroup
 from raytrain_neuro.training.memory import keep_freed_memory
@@ -64,7 +65,8 @@ class _Worker:
         elif job.use_gpu:
             print("Ray gave this worker a GPU that torch can't use, so it trains on the CPU.")
         self._collective = _join_ranks(self._device)
-        self._store = Store([run.folder / folder for folder in run.record.prepared], job.blocks.fetch)
+        # Normalised, because the driver's blocks are found by path.
+        self._store = Store([absolute(run.folder / folder) for folder in run.record.prepared], job.blocks.fetch)
         self._stop = job.switchboard.stopped.remote().future()
         self._trial: RecordedTrial | None = None
         # The first optimiser imports much of torch. Done now, that is start-up and not the first trial's time,

@@ -6,6 +6,9 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from raytrain_neuro.section import Section
 
+SKIP_KEY = "data.skip_bad_files"
+SKIP_HINT = f" To go on without it, add --set {SKIP_KEY}=true."
+
 
 class DataConfig(Section):
     """How files become rows. Nothing here can be searched, because it decides the exam."""

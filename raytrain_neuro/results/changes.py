@@ -10,6 +10,7 @@ from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.source_copy import own_files, relocated
 from raytrain_neuro.spaces.keys import dotted, validated
 from raytrain_neuro.spaces.space import Space
+from raytrain_neuro.wording import listed
 
 # These change how long a run goes on, or what it writes, and never a trial's result.
 FREE_TO_CHANGE = (
@@ -57,5 +58,5 @@ def in_run_order(run: Run, prepared: Sequence[Path]) -> list[Path]:
 
 def _refuse(run: Run, what: str, changes: list[str]) -> None:
     if changes:
-        listed = "; ".join(changes[:8]) + (f"; and {len(changes) - 8} more" if len(changes) > 8 else "")
-        raise InputError(f"The {what} differs from that of {run.folder}: {listed}. Undo that, or start a new run.")
+        shown = listed(changes, 8, "; ")
+        raise InputError(f"The {what} differs from that of {run.folder}: {shown}. Undo that, or start a new run.")

@@ -45,6 +45,8 @@ def claimed(folder: RunFolder, *, resume: bool) -> Iterator[None]:
         folder.evaluation,
         folder.source,
         folder.start_weights,
+        folder.scratch,
+        *folder.tables,
     ]
     starting = folder.path / STARTING
     if not folder.record_file.exists() and not starting.exists() and (taken := [p for p in ours if p.exists()]):

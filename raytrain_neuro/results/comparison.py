@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.snapshot import RunLike, Snapshot
-from raytrain_neuro.wording import printable
+from raytrain_neuro.wording import listed, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,8 +54,7 @@ def warn_of_differences(runs: Sequence[RunLike]) -> list[Snapshot]:
     names = run_names(snapshots)
     for name, run in zip(names[1:], snapshots[1:], strict=True):
         if found := exam_differences(snapshots[0], run):
-            more = f"; and {len(found) - MOST_DIFFERENCES} more" if len(found) > MOST_DIFFERENCES else ""
-            reasons = "; ".join(found[:MOST_DIFFERENCES]) + more
+            reasons = listed(found, MOST_DIFFERENCES, "; ")
             message = f"{names[0]} and {name} sat different exams, so their scores can't be compared: {reasons}."
             warnings.warn(printable(message), stacklevel=3)
     return snapshots

@@ -18,7 +18,7 @@ from raytrain_neuro.results.records import RunRecord
 from raytrain_neuro.results.request import Request
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.source_copy import relocated
-from raytrain_neuro.results.transfer import check_fit, transferable
+from raytrain_neuro.results.transfer import check_fit, leak_notes, transferable
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.objective import TRAINING_LOSS
 from raytrain_neuro.training.task import Task
@@ -47,10 +47,16 @@ def create_run(folder: RunFolder, request: Request, intent: Intent, prepared: Se
     validated = any(data.extent("val").training_windows().any() for data in store)
     if not validated and request.kind == "tune":
         raise InputError("There is no validation data to rank trials on. Raise data.val_fraction, or use `train`.")
+    for name in (space.objective.score_name, task.config.train.monitor or ""):
+        if validated and (reason := task.cannot_score(name)):
+            raise InputError(f"{name} can't be scored on this data: {reason}.")
     if intent.donor:
         stored = transferable(intent.donor)
         with torch.random.fork_rng(devices=[]):
-            check_fit(stored, task, task.build_model())
+            model = task.build_model()
+        check_fit(stored, task, model)
+        if task.config.train.freeze_shared and not any(task.session_modules(model, one) for one in store.sessions):
+            raise InputError("train.freeze_shared would leave nothing to train: sessions have no parts of their own.")
         checkpoint.save(folder.start_weights, stored)
     if intent.data is None and intent.earlier:
         data = intent.earlier.record.data
@@ -67,7 +73,7 @@ def create_run(folder: RunFolder, request: Request, intent: Intent, prepared: Se
             data=data,
             prepared=stored_paths(prepared, folder.path),
             sessions=store.sessions,
-            notes=task.notes(),
+            notes=task.notes() + (leak_notes(intent.donor, task) if intent.donor else []),
             init_from=str(intent.donor.folder) if intent.donor else None,
         )
     )

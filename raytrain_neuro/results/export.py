@@ -1,6 +1,5 @@
 """A run's trials and history as CSV and Parquet."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -31,9 +30,8 @@ def _column(values: "pd.Series[Any]") -> pa.Array:
     return array.cast(pa.string()) if pa.types.is_null(array.type) else array
 
 
-def export_tables(run: Run) -> list[Path]:
+def export_tables(run: Run) -> None:
     """Write trials.csv, trials.parquet, history.csv and history.parquet in the run folder."""
-    paths = []
     for name, frame in (("trials", run.trials), ("history", run.history)):
         columns = {title: _column(frame[title]) for title in frame.columns}
         shown = {
@@ -48,5 +46,3 @@ def export_tables(run: Run) -> list[Path]:
         ):
             with atomic.replacing(path) as scratch:
                 write(pa.table(table), scratch)
-            paths.append(path)
-    return paths

@@ -81,11 +81,13 @@ class RunFolder:
         self.journal = path / "optuna.log"
         self.baselines = path / "baselines.json"
         self.report = path / "report.html"
+        self.tables = [path / f"{name}.{kind}" for name in ("trials", "history") for kind in ("csv", "parquet")]
         self.evaluation = path / "evaluation"
         self.source = path / "source"
         self.start_weights = path / "start.safetensors"
         self.cache = path / "cache"
         self.logs = path / "logs"
+        self.scratch = path / ".ray"
 
     def read(self) -> RunRecord:
         if not self.record_file.is_file():

@@ -37,10 +37,15 @@ def resolve(request: Request, resumed: Run | None) -> Intent:
     if resumed:
         if resumed.record.kind != request.kind:
             raise InputError(f"{resumed.folder} was made by `{resumed.record.kind}`, so resume it with that.")
+        if donor and str(donor.folder) != resumed.record.init_from:
+            start = resumed.record.init_from or "no other run"
+            raise InputError(f"--init-from: {resumed.folder} was started from {start}. Undo that, or start a new run.")
         check_same_space(resumed, space)
         if "search.trials" not in request.settings():
             trials = resumed.stored_space.search.trials
             space = replace(space, search=space.search.model_copy(update={"trials": trials}))
+    elif space.values["train.freeze_shared"] and not donor:
+        raise InputError("train.freeze_shared needs --init-from, or the frozen weights would be random ones.")
     earlier = resumed or template
     data = normalised_data(request.data) if request.data is not None or not earlier else earlier_data(earlier, space)
     return Intent(space, data, earlier, donor, None if _spends_budget(request, space) else space.search.trials)
@@ -61,7 +66,14 @@ def _space(request: Request, template: Run | None, donor: Run | None, resumed: R
     elif base := template or resumed or donor:
         space = base.space if base is resumed else replace(base.space, values=base.space.values | base.winner().params)
         # A budget belongs to the command that gave it.
-        space = with_overrides(space, {"search.time_budget": None} | settings)
+        dropped: dict[str, Any] = {"search.time_budget": None}
+        if base is not resumed:
+            # So do a choice of sessions, once the data is another, and the freezing of that run's starting weights.
+            if "data.sessions" in space.values and (request.data is not None or base is donor):
+                dropped["data.sessions"] = None
+            if not (template and donor):
+                dropped["train.freeze_shared"] = False
+        space = with_overrides(space, dropped | settings)
     else:
         raise InputError("Give --space: a name such as mtm, or a YAML file.")
     if donor and not template:

@@ -7,7 +7,7 @@ from raytrain_neuro.results.creation import parameter_count
 from raytrain_neuro.results.folder import TRIALS_WITH_WEIGHTS
 from raytrain_neuro.results.recorder import STATES_KEPT
 from raytrain_neuro.results.run import Run
-from raytrain_neuro.wording import count, size
+from raytrain_neuro.wording import count, listed, size
 
 MOST_NOTES = 8
 # Weights, two Adam moments and the best weights.
@@ -25,11 +25,7 @@ def data_lines(run: Run) -> list[str]:
         for note in session.notes:
             holders.setdefault(note, []).append(session.id)
     for note, ids in list(holders.items())[:MOST_NOTES]:
-        who = (
-            "All sessions"
-            if len(ids) == len(sessions) > 1
-            else ", ".join(ids[:3]) + (f" and {len(ids) - 3} more" if len(ids) > 3 else "")
-        )
+        who = "All sessions" if len(ids) == len(sessions) > 1 else listed(ids, 3)
         lines.append(f"  {who}: {note}")
     if len(holders) > MOST_NOTES:
         lines.append(f"  {len(holders) - MOST_NOTES} more notes are in {run.files.record_file}.")

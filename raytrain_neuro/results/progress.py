@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TextIO
 
 from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.training.objective import Objective
@@ -34,8 +33,8 @@ class Progress:
 class PlainProgress(Progress):
     """A line an event, for pipes, job logs and notebooks."""
 
-    def __init__(self, stream: TextIO | None = None) -> None:
-        self._stream = stream or sys.stdout
+    def __init__(self) -> None:
+        self._stream = sys.stdout
         self._lock = threading.Lock()
         self._objective = ""
         self._shown: dict[int, float] = {}

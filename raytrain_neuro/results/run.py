@@ -14,7 +14,7 @@ from raytrain_neuro.errors import InputError, RunError
 from raytrain_neuro.results.folder import RunFolder
 from raytrain_neuro.results.records import CEILING, TrialRecord, ranked
 from raytrain_neuro.results.source_copy import importable
-from raytrain_neuro.spaces.own_code import references
+from raytrain_neuro.spaces.own_code import possible_references
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.modules import Weights, has_nan
@@ -121,7 +121,9 @@ class Run:
     @property
     def space(self) -> Space:
         """The space, ready to import its task."""
-        if (own := references(self.stored_space)) and not self.trusted:
+        if not self.trusted and (
+            own := possible_references(self.stored_space, (r.params for r in self.files.trial_records()))
+        ):
             raise InputError(
                 f"{self.folder} uses its own code ({own[0]}). If you trust it, pass --trust, or trusted=True in Python."
             )

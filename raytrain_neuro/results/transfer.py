@@ -8,9 +8,16 @@ from torch import nn
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.run import Run
+from raytrain_neuro.spaces.keys import dotted
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.modules import Weights, shared_modules
 from raytrain_neuro.training.task import Task
+from raytrain_neuro.wording import listed
+
+# With a session's id, these decide which of its samples are held out.
+SPLIT_KEYS = [
+    f"data.{key}" for key in ("val_fraction", "test_fraction", "split_seed", "window", "bin_size", "intervals")
+]
 
 
 def shared_weights(task: Task, model: nn.Module) -> Weights:
@@ -20,8 +27,8 @@ def shared_weights(task: Task, model: nn.Module) -> Weights:
 
 
 def _identity(session: Session) -> str:
-    """A session's parts carry over only to the same recording, read with the same units."""
-    return repr([session.digest, session.info.get("unit_ids"), sorted(session.columns.items())])
+    """A session's parts carry over only to the same recording, read with the same units and window."""
+    return repr([session.digest, session.info.get("unit_ids"), session.window, sorted(session.columns.items())])
 
 
 def transferable(run: Run) -> dict[str, Any]:
@@ -32,6 +39,20 @@ def transferable(run: Run) -> dict[str, Any]:
         for session in task.sessions
     }
     return {"shared": shared_weights(task, model), "sessions": parts}
+
+
+def leak_notes(donor: Run, task: Task) -> list[str]:
+    """A warning, if the donor may have trained on what this run holds out."""
+    settings, before = dotted(task.config), donor.stored_space.values
+    same_split = all(before.get(key) == settings.get(key) for key in SPLIT_KEYS)
+    known = {(session.id, session.digest) for session in donor.record.sessions}
+    digests = {digest for _, digest in known}
+    leaking = [s.id for s in task.sessions if s.digest in digests and not (same_split and (s.id, s.digest) in known)]
+    note = (
+        f"The starting weights were trained on {listed(leaking, 3)} with another split, so the validation and test "
+        "scores of those sessions may be too high."
+    )
+    return [note] if leaking else []
 
 
 def check_fit(stored: dict[str, Any], task: Task, model: nn.Module) -> None:

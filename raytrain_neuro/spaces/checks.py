@@ -3,6 +3,7 @@
 import itertools
 
 from raytrain_neuro.errors import InputError
+from raytrain_neuro.spaces.keys import dotted
 from raytrain_neuro.spaces.own_code import references
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.training.objective import Objective
@@ -17,6 +18,8 @@ def check_space(space: Space) -> None:
                 f"{key} can't be searched: it changes the validation exam, so the trials' scores couldn't be "
                 "compared. Give it one value, and compare values in separate runs."
             )
+        if any(isinstance(dotted(space.config({key: value}))[key], dict) for value in extremes[key]):
+            raise InputError(f"{key} can't be searched: it names your own code. Compare classes in separate runs.")
     # Pairs catch settings that constrain each other, such as a width and a number of heads.
     for size in (1, 2):
         for chosen in itertools.combinations(extremes, size):

@@ -1,11 +1,12 @@
 """Finds the references to a lab's own code among a space's values."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from raytrain_neuro.spaces.keys import dotted
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.tasks.registry import BUILT_IN
 
@@ -30,6 +31,17 @@ def references(space: Space) -> list[str]:
         return reference
 
     with_references(space, note)
+    return found
+
+
+def possible_references(space: Space, trials: Iterable[Mapping[str, Any]]) -> list[str]:
+    """What a stored space, its choices or its trials would import, however a name is spelt. This imports none of it."""
+    found = references(space)
+    if not found:
+        choices = [{key: choice} for key, dimension in space.searched.items() for choice in dimension.choices or []]
+        worded = [params for params in trials if not all(isinstance(value, int | float) for value in params.values())]
+        for params in [{}, *choices, *worded]:
+            found += references(replace(space, values=dotted(space.config(params))))
     return found
 
 

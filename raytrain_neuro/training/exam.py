@@ -48,10 +48,10 @@ class Exam:
             for name, one in self.data.items()
         }
 
-    def piece(self, session: str, *, cover: bool = False) -> Piece:
+    def piece(self, session: str) -> Piece:
         """All of a session's samples, in order."""
         data = self.data[session]
-        rows, offsets = tile(data.extent(self._split), cover=cover)
+        rows, offsets = tile(data.extent(self._split))
         key = ("exam", self._task.config.exam.seed, session, self._split)
         return Piece(data.session.index, rows, offsets, key, 0, len(rows))
 

@@ -124,6 +124,10 @@ class Task(ABC, Generic[ConfigT]):
                 values.setdefault(name, []).append(float(metric.compute()))
         return {name: float(np.mean(scores)) for name, scores in values.items()}
 
+    def cannot_score(self, name: str) -> str | None:
+        """Why these sessions can't give the objective `name`, if they can't."""
+        return None
+
     def notes(self) -> list[str]:
         """Sentences for the user on how these sessions will be trained."""
         return []

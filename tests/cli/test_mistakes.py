@@ -37,6 +37,8 @@ def everything(folder):
         ("tune --space mtm --out bad.yaml", "can't be written"),
         ("tune --space mtm --trails 3", "--trails"),
         ("tune", "--space"),
+        ("train --space mtm --set train.freeze_shared=true", "--init-from"),
+        ("tune --space mtm --set model.network={choices:[a.py:A,b.py:B]}", "own code"),
         ("train --from-run nowhere", "nowhere"),
         ("evaluate .", "holds no run"),
         ("inspect broken.npz", "broken.npz"),
@@ -50,9 +52,10 @@ def test_mistakes(arguments, message, tmp_path, capsys):
     assert everything(tmp_path) == before
 
 
-def test_an_out_that_holds_a_run_or_other_results_is_left_alone(tmp_path, capsys):
+@pytest.mark.parametrize("name", ["report.html", "trials.csv"])
+def test_an_out_that_holds_a_run_or_other_results_is_left_alone(tmp_path, capsys, name):
     local_run(tmp_path / "run", TOY)
-    (tmp_path / "report.html").write_text("mine")
+    (tmp_path / name).write_text("mine")
     before = everything(tmp_path)
     assert main(["tune", "--space", "mtm", "--out", "run"]) == main(["tune", "--space", "mtm", "--out", "."]) == 2
     assert "--resume" in capsys.readouterr().err

@@ -48,7 +48,7 @@ def test_the_default_trial_is_never_pruned(tmp_path):
 def test_a_search_with_no_total_goes_on_only_once_a_trial_has_worked(tmp_path, status, then):
     run = new_run(tmp_path, TOY, trials=1)
     searcher = RunSearcher(run, [], None, lambda: False)
-    searcher.suggest("")
+    assert [searcher.suggest("") for _ in range(2)] == [{"number": 0}, None]
     searcher.settle(run.files.trial(0).settle(status))
     assert searcher.suggest("") == then
 

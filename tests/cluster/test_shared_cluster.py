@@ -14,7 +14,10 @@ import pytest
 
 import raytrain_neuro
 from raytrain_neuro import InputError, RunError, load_run
+from raytrain_neuro.cli.main import main
 from raytrain_neuro.cluster.environment import environment, private_environment
+from raytrain_neuro.cluster.stopping import Stop
+from raytrain_neuro.results.evaluation import Evaluation
 from tests.cluster.live import RAY, alive, family, free_port, is_mid_trial, kill, records, running, wait_for
 from tests.local_run import local_run
 from tests.loops import TESTS, TOY, same_weights, tiny
@@ -95,9 +98,25 @@ def test_a_search_prunes_extends_and_is_evaluated(cluster, tmp_path, capsys):
     raytrain_neuro.tune(out=tmp_path, trials=11, resume=True, trusted=True, concurrent=1)
     assert run.trials[:9].equals(trials) and run.trials["train.base_lr"].nunique() == 11
 
-    evaluation = raytrain_neuro.evaluate(run, seeds=2, concurrent=1)
-    (score,) = evaluation.scores.itertuples()
-    assert score.trial == run.winner().number and score.mean < 0.4 and score.sd > 0
+    moved = tmp_path.rename(tmp_path.with_name("moved"))
+    assert main(["evaluate", str(moved), "--seeds", "2", "--runner-up", "--concurrent", "1", "--trust"]) == 0
+    scores = Evaluation(moved / "evaluation/summary.json").scores
+    assert scores.trial.tolist() == [record.number for record in load_run(moved).ranking()[:2]]
+    assert (scores["mean"] < 0.4).all() and (scores.sd > 0).all()
+    assert f"{scores['mean'][0]:.4f} ± " in capsys.readouterr().out
+
+
+def test_a_deadline_interrupts_a_trial_which_still_wins(cluster, tmp_path, monkeypatch):
+    out, cache = tmp_path / "run", tmp_path / "cache"
+    stops = []
+    monkeypatch.setattr("raytrain_neuro.cluster.launch.Stop", lambda at: stops.append(Stop(at)) or stops[0])
+    # The deadline is brought forward once there is a score, so that the test doesn't depend on the machine's speed.
+    with meanwhile(lambda: any(r.objective for r in records(out)), lambda: setattr(stops[0], "deadline", 0)):
+        settings = SLOW | {"train.epochs": 200}
+        run = raytrain_neuro.tune(TOY, out=out, time_budget=900, overrides=settings, concurrent=1, cache_dir=cache)
+    assert run.trials.status.tolist() == ["interrupted"] and run.best_model()
+    assert run.prepared()[0].parent == cache and not run.files.cache.exists()
+    assert_nothing_is_left(cluster)
 
 
 @pytest.mark.parametrize("task", ["mtm", "vision", "cells", "snn"])
@@ -105,12 +124,15 @@ def test_each_built_in_task_searches_on_two_workers(cluster, tmp_path, task):
     options = {}
     if task == "mtm":
         files = write_every_format(tmp_path)
-        options = {"data": files, "overrides": {"data.file_bin_size": 0.02, "search.baselines": True}}
+        np.savez(tmp_path / "normalised.npz", counts=np.full((20, 10, 3), 0.5), bin_size=0.02)
+        settings = {"data.file_bin_size": 0.02, "search.baselines": True, "data.skip_bad_files": True}
+        options = {"data": [*files, tmp_path / "normalised.npz"], "overrides": settings}
     run = raytrain_neuro.tune(tiny(task), out=tmp_path / "run", trials=2, workers=2, **options)
     assert run.trials.status.isin(["completed", "pruned"]).all() and np.isfinite(run.trials.objective).sum() == 2
     assert run.best_model().module and run.files.report.exists()
     if task == "mtm":
         assert len(run.record.sessions) >= len(files) and "smoothing + GLM" in run.baselines
+        assert "normalised" not in run.best_model().sessions
 
 
 def test_faults_are_recorded_with_their_cause_and_the_search_goes_on(cluster, tmp_path, monkeypatch):
@@ -151,6 +173,11 @@ def test_refusals_that_need_the_cluster_leave_no_folder(cluster, tmp_path):
     with pytest.raises(InputError, match=r"normalised\.npz"):
         raytrain_neuro.tune("mtm", data=tmp_path / "normalised.npz", out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_budget_also_ends_the_preparation(cluster, tmp_path):
+    with pytest.raises(RunError, match="1 of 4 sessions"):
+        raytrain_neuro.tune("mtm", out=tmp_path, time_budget=0.01)
 
 
 def test_a_path_that_another_node_cannot_see_is_caught(cluster):

@@ -178,3 +178,10 @@ def test_a_labs_own_task_needs_trust_and_its_own_sessions(tmp_path):
     with pytest.raises(InputError, match="wasn't trained on session 's3'"):
         predict(run, out=tmp_path / "out", overrides={"data.train_rows": [2] * 4, "data.val_rows": [0] * 4})
     assert not list((tmp_path / "out").glob("*s3*"))
+
+
+def test_without_data_only_the_runs_own_sessions_are_predicted(tmp_path):
+    np.savez(tmp_path / "first.npz", **recording())
+    run = local_run(tmp_path / "run", TINY / "mtm.yaml", data=tmp_path)
+    np.savez(tmp_path / "later.npz", **recording())
+    assert [path.name for path in predict(run)] == ["first.npz", "first.parquet"]

@@ -54,7 +54,9 @@ def hostile(tmp_path_factory):
 def test_a_search_has_every_figure_and_a_command_that_a_shell_reads_back(hostile):
     run, text = hostile
     assert set(figures(text)) == {draw.__name__ for draw in page.PLOTS}
-    assert shlex.split(html.unescape(re.search(r'<pre id="command">(.*?)</pre>', text)[1])) == run.record.command
+    command = shlex.split(html.unescape(re.search(r'<pre id="command">(.*?)</pre>', text)[1]))
+    first = [word for word in run.record.command if word not in ("--out", str(run.folder))]
+    assert command == [*first, "--trials", str(run.stored_space.search.trials)]
     assert f"torch&nbsp;{run.record.versions['torch']}" in text
     assert f"{run.winner().objective:.4f}" in text
 
@@ -179,7 +181,7 @@ def test_many_sessions_are_drawn_by_rank_and_all_listed(tmp_path):
 def test_a_failure_never_ends_a_search_but_the_command_raises_it(tmp_path, caplog):
     run = new_run(tmp_path / "run", TOY)
     run.files.report.mkdir()
-    assert write_report(run) == run.files.report
+    write_report(run)
     assert "The report is incomplete" in caplog.text
     with pytest.raises(OSError):
         raytrain_neuro.report(run)

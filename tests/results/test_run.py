@@ -137,3 +137,13 @@ def test_tensorboard_reads_the_history(tmp_path):
     run = local_run(tmp_path / "run", TOY)
     scalars = events.EventAccumulator(str(run.files.trial(0).path)).Reload().Scalars("val/error")
     assert [scalar.value for scalar in scalars] == pytest.approx(run.history["val/error"].tolist())
+
+
+@pytest.mark.parametrize("file", ["run.json", "trials/0000/trial.json"])
+def test_code_named_anywhere_in_a_folder_needs_trust(tmp_path, file):
+    local_run(tmp_path, tiny("mtm"))
+    document = json.loads((tmp_path / file).read_text())
+    (document["space"]["values"] if file == "run.json" else document["params"])["model.network"] = "lab:Network"
+    (tmp_path / file).write_text(json.dumps(document))
+    with pytest.raises(InputError, match=r"lab:Network.*--trust"):
+        load_run(tmp_path).best_model()

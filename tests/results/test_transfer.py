@@ -3,6 +3,8 @@ import pytest
 import torch
 
 from raytrain_neuro import InputError
+from raytrain_neuro.results.intent import resolve
+from raytrain_neuro.results.request import Request
 from raytrain_neuro.results.transfer import shared_weights
 from tests.local_run import finish, local_run, new_run, open_trial
 from tests.loops import same_weights, tiny
@@ -47,3 +49,35 @@ def test_a_network_of_another_shape_is_refused(donor, tmp_path):
 def test_from_run_trains_the_winners_settings_on_other_data(donor, tmp_path):
     run = local_run(tmp_path, None, kind="train", from_run=donor.folder, data={"new": recording(2)})
     assert run.best_config == donor.best_config and run.best_model().sessions == ["new"]
+
+
+def test_a_known_session_with_another_window_starts_afresh_with_a_warning(donor, tmp_path):
+    options = {"kind": "train", "init_from": donor.folder, "data": {"old": recording(0)}}
+    assert not any("another split" in note for note in new_run(tmp_path / "same", None, **options).record.notes)
+    run = local_run(tmp_path / "other", None, overrides={"data.window": 0.1}, **options)
+    assert run.winner().status == "completed" and "old with another split" in run.record.notes[-1]
+
+
+@pytest.mark.parametrize("flag", ["init_from", "from_run"])
+def test_a_choice_of_sessions_and_freezing_stay_with_their_run(donor, tmp_path, flag):
+    data, settings = {"a": recording(1), "b": recording(2)}, {"data.sessions": "a", "train.freeze_shared": True}
+    first = local_run(tmp_path / "first", None, kind="train", init_from=donor.folder, data=data, overrides=settings)
+    second = new_run(tmp_path / "second", None, kind="train", data=data, **{flag: first.folder})
+    assert len(second.record.sessions) == 2 and not second.stored_space.values["train.freeze_shared"]
+    with pytest.raises(InputError, match="was started from"):
+        resolve(Request(kind="train", init_from=first.folder), first)
+
+
+@pytest.mark.parametrize("task", ["vision", "cells", "snn"])
+def test_every_task_starts_from_another_runs_weights(tmp_path, task):
+    first = local_run(tmp_path / "first", tiny(task))
+    loop = open_trial(new_run(tmp_path / "second", None, kind="train", init_from=first.folder)).loop
+    assert same_weights(loop.model.state_dict(), first.weights(first.winner()))
+    if task == "snn":
+        with pytest.raises(InputError, match="nothing to train"):
+            new_run(tmp_path / "frozen", None, init_from=first.folder, overrides={"train.freeze_shared": True})
+
+
+def test_an_objective_that_the_data_cannot_give_is_refused_before_training(tmp_path):
+    with pytest.raises(InputError, match="no session has two regions"):
+        new_run(tmp_path, tiny("mtm"), data={"a": recording(0)}, overrides={"search.objective": "bps_inter_region"})

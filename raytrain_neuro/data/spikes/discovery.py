@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from raytrain_neuro.data.config import SKIP_HINT
 from raytrain_neuro.data.readers import alf_folder, spike_arrays
 from raytrain_neuro.data.source import Source, check_unique_ids
 from raytrain_neuro.data.spikes import formats, simulation
@@ -25,7 +26,6 @@ DOCUMENT_NAMES = ("readme*", "licen[cs]e*", "*.md", "*.json", "*.yaml", "*.yml",
 IGNORED_NAMES = (".*", "~$*", "__macosx", "__pycache__", "readme*", "licen[cs]e*")
 # With `--data .`, earlier runs and a Python environment may lie among the recordings.
 NOT_DATA_MARKERS = ("run.json", "pyvenv.cfg", "conda-meta")
-SKIP_HINT = " To go on without it, set data.skip_bad_files=true."
 LOGGER = logging.getLogger("raytrain_neuro")
 Warn = Callable[[str], None]
 

@@ -82,7 +82,6 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
 
     columns: dict[str, Iterator[np.ndarray]] = {"counts": map(narrow, column(recording.activity))}
     if recording.true_rates is not None:
-        writer.info["simulated"] = True
         columns["true_rates"] = column(recording.true_rates)
     _write_rows(rows, columns, max(1, SLAB_COUNTS // len(design.unit_ids)), writer)
 

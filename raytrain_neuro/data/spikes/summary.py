@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from raytrain_neuro.data.config import SKIP_HINT
 from raytrain_neuro.data.plan import Extent, tile
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.discovery import SKIP_HINT, find_sources
+from raytrain_neuro.data.spikes.discovery import find_sources
 from raytrain_neuro.data.spikes.sessions import Design, design_session
 from raytrain_neuro.errors import InputError
 

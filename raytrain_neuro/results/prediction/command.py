@@ -58,6 +58,8 @@ def predict(run: Run, data: Any, out: PathLike | None, overrides: Mapping[str, A
     sources = space.task_class.sources(given, space.config())
     check_unique_ids(sources)
     known = {session.id: session for session in run.record.sessions}
+    if data is None:  # The run may have skipped some files, and its folders may have gained others.
+        sources = [source for source in sources if source.id in known]
     with torch.random.fork_rng(devices=[]):
         task, model = run.trained(run.winner())
     if all("unit_ids" in session.info and task.session_modules(model, session) for session in known.values()):

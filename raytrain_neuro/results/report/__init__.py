@@ -28,11 +28,10 @@ def write_report_and_tables(run: Run) -> Path:
     return run.files.report
 
 
-def write_report(run: Run) -> Path:
+def write_report(run: Run) -> None:
     """For the end of a search, which has its result whatever happens here: a failure is logged, not raised."""
     try:
         write_report_and_tables(run)
     except Exception as error:
         message = f"The report is incomplete ({describe(error)}). To try again: raytrain-neuro report {run.folder}"
         logging.getLogger("raytrain_neuro").warning(printable(message))
-    return run.files.report

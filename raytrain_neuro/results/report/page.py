@@ -117,6 +117,16 @@ def _evaluation(run: Snapshot) -> tuple[dict[str, Any] | None, dict[str, tables.
     return document, shown, found
 
 
+def _repeating(run: Snapshot) -> list[str]:
+    """The run's first command, for a new folder, and with any trials that were added since."""
+    words, search = list(run.record.command), run.stored_space.search
+    counted = run.record.kind == "tune" and ("--trials" in words or "--time-budget" not in words)
+    for flag in ("--out", "--trials"):
+        if flag in words:
+            del words[words.index(flag) : words.index(flag) + 2]
+    return words + ["--trials", str(search.trials)] * counted
+
+
 def render(run: Snapshot) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -149,6 +159,6 @@ def render(run: Snapshot) -> str:
         all_settings=tables.all_settings(run),
         data_summary=summary.removeprefix("Data: "),
         notes=notes,
-        command=shlex.join(run.record.command),
+        command=shlex.join(_repeating(run)),
         evaluate_command=shlex.join(["raytrain-neuro", "evaluate", str(run.folder)]),
     )

@@ -1,4 +1,4 @@
-"""The report's tables, as plain text for the template to escape."""
+"""A run's tables as plain text, for the report and the terminal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 from raytrain_neuro.results.report.cautions import edge
 from raytrain_neuro.results.snapshot import Snapshot, score_family
 from raytrain_neuro.spaces.dimension import Dimension
-from raytrain_neuro.wording import brief
+from raytrain_neuro.wording import brief, listed
 
 MOST_TRIAL_NUMBERS = 12
 MOST_SCORES = 4
@@ -84,10 +84,7 @@ def failures(run: Snapshot) -> Table:
     for record in run.files.trial_records():
         if record.status in ("failed", "diverged"):
             numbers.setdefault((record.status, record.cause or "No cause was recorded."), []).append(str(record.number))
-    rows = []
-    for (status, cause), found in numbers.items():
-        more = f" and {len(found) - MOST_TRIAL_NUMBERS} more" if len(found) > MOST_TRIAL_NUMBERS else ""
-        rows.append([", ".join(found[:MOST_TRIAL_NUMBERS]) + more, status, cause])
+    rows = [[listed(found, MOST_TRIAL_NUMBERS), status, cause] for (status, cause), found in numbers.items()]
     return Table(["trials", "status", "cause"], rows, prose=True)
 
 

@@ -60,6 +60,10 @@ class MtmTask(Task[MtmConfig]):
         data.session.info["training_bins"] = int(data.extent("train").lengths.sum())
         return statistics
 
+    def cannot_score(self, name: str) -> str | None:
+        lacking = name.endswith("_region") and not any(masker.regions for masker in self._maskers)
+        return "no session has two regions" if lacking else None
+
     def notes(self) -> list[str]:
         plain = [session.id for session in self.sessions if not self._maskers[session.index].regions]
         return [f"The region modes are left out for sessions with fewer than two regions: {', '.join(plain)}."] * bool(

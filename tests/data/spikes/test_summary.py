@@ -91,7 +91,7 @@ def test_the_simulator_is_seeded_and_its_rates_explain_its_counts():
     assert len({session["units"] for session in inspect([])["sessions"]}) == 4
     session, again = (prepare([], sessions="simulated-1") for _ in range(2))
     np.testing.assert_array_equal(session.counts, again.counts)
-    assert session.info["simulated"] and "simulated" in session.notes and len(set(session.info["regions"])) == 3
+    assert "simulated" in session.notes and len(set(session.info["regions"])) == 3
     rates = np.concatenate([row.true_rates for row in session.rows])
     assert rates.dtype == np.float32
     assert np.mean((session.counts - rates) ** 2 / rates) == pytest.approx(1, abs=0.03)
