@@ -46,7 +46,7 @@ def main() -> None:
     searches = [curves_in(path) for path in sorted(Path(sys.argv[1]).glob("baseline-*.json"))]
     search, random = load_space("mtm").search, np.random.default_rng(0)
     ours = (search.first_rung, search.reduction_factor)
-    for setting in sorted({ours, *itertools.product((0.1, 0.2, 0.4), (2, 4))}):
+    for setting in sorted({ours, *itertools.product((0.1, 0.2, 0.3), (2, 3, 4))}):
         lost, trained = [], []
         for curves in searches * ORDERS:
             best, share = replay([curves[place] for place in random.permutation(len(curves))], *setting)

@@ -49,4 +49,4 @@ train:
 search:
   objective: bps
   trials: 16
-  reduction_factor: 4         # rungs at 10% and 40% of a trial
+  first_rung: 0.2             # any earlier, the trials that start fastest push out those that end best

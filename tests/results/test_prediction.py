@@ -176,7 +176,9 @@ def test_a_labs_own_task_needs_trust_and_its_own_sessions(tmp_path):
     table = pd.read_parquet(predict(run.folder, trusted=True)[1])
     assert table.split.value_counts().to_dict() == {"train": 21, "val": 5, "test": 5}
     with pytest.raises(InputError, match="wasn't trained on session 's3'"):
-        predict(run, out=tmp_path / "out", overrides={"data.train_rows": [2] * 4, "data.val_rows": [0] * 4})
+        predict(
+            run, data=tmp_path, out=tmp_path / "out", overrides={"data.train_rows": [2] * 4, "data.val_rows": [0] * 4}
+        )
     assert not list((tmp_path / "out").glob("*s3*"))
 
 
