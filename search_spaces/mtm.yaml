@@ -49,4 +49,5 @@ train:
 search:
   objective: bps
   trials: 16
-  first_rung: 0.2             # any earlier, the trials that start fastest push out those that end best
+  first_rung: 0.3             # any earlier, the trials that start fastest push out those that end best
+  reduction_factor: 4
