@@ -5,6 +5,7 @@
 The baseline is Ray Tune with Optuna's TPE: 32 trials, each to its end in a fresh process, in a plain PyTorch loop.
 Both sides have the `mtm` space, model and exam, and neither starts from the space's defaults. A side's time is the
 wall time, from the start of its process, to a validation score within 2% of the baseline's final best.
+Ours gets no longer than the baseline took for that, and counts as 0 times if it isn't there by then.
 A side whose result is in OUT isn't run again.
 """
 
@@ -156,11 +157,14 @@ def main() -> None:
         theirs = side("baseline", options, seed)
         best, whole = max(point["score"] for point in theirs), theirs[-1]["time"]
         target = best - WITHIN * abs(best)
-        slow, fast = time_to(theirs, target), time_to(side("ours", options, seed, target, whole), target)
+        slow = time_to(theirs, target)
+        points = side("ours", options, seed, target, slow)
+        fast, reached = time_to(points, target), max(point["score"] for point in points)
         ratios.append(slow / fast)
+        outcome = f"our {fast:.0f} s, {slow / fast:.2f} times" if reached >= target else f"our {reached:.4f} by then"
         print(
             f"seed {seed}: the baseline's best is {best:.4f}, and its search takes {whole:.0f} s. "
-            f"Within 2%: {slow:.0f} s against our {fast:.0f} s, {slow / fast:.2f} times",
+            f"Within 2%: {slow:.0f} s against {outcome}",
             flush=True,
         )
     print(f"median: {median(ratios):.2f} times")
