@@ -19,6 +19,7 @@ from raytrain_neuro.cli.main import main
 from raytrain_neuro.results import evaluation
 from raytrain_neuro.results.report import page, write_report
 from raytrain_neuro.results.report.cautions import edge
+from raytrain_neuro.results.snapshot import Snapshot
 from raytrain_neuro.spaces.dimension import Dimension
 from tests.browser import visit
 from tests.local_run import finish, local_run, new_run, open_trial
@@ -192,3 +193,9 @@ def test_nothing_is_written_in_the_home_folder(hostile, tmp_path):
     command = [sys.executable, "-m", "raytrain_neuro", "report", hostile[0].folder]
     done = subprocess.run(command, env=kept | {"HOME": str(tmp_path)}, capture_output=True, text=True, check=True)
     assert (done.stderr, list(tmp_path.iterdir())) == ("", [])
+
+
+@pytest.mark.parametrize(("fraction", "offered"), [(0, False), (0.1, True)])
+def test_evaluation_is_offered_only_with_a_test_split(tmp_path, fraction, offered):
+    run = new_run(tmp_path, Path(__file__).parents[1] / "tiny/mtm.yaml", overrides={"data.test_fraction": fraction})
+    assert ("raytrain-neuro evaluate" in page.render(Snapshot.of(run))) == offered
