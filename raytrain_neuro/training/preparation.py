@@ -5,8 +5,10 @@ import inspect
 import json
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
+import filelock
 import numpy as np
 import safetensors.numpy
 
@@ -40,16 +42,27 @@ def prepare(task: type[Task], config: TaskConfig, source: Source, cache: Path, *
         atomic.write_text(scratch / MANIFEST, manifest.model_dump_json())
         arrays = {name: np.ascontiguousarray(array) for name, array in estimates.items()}
         atomic.write_bytes(scratch / STATISTICS, safetensors.numpy.save(arrays))
-        if not is_whole(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-        try:
-            scratch.rename(folder)
-        except OSError:
-            if not is_whole(folder):  # Otherwise another search made the same session meanwhile.
-                raise
+        _publish(scratch, folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return folder
+
+
+def _publish(scratch: Path, folder: Path) -> None:
+    """Another search may make the same session meanwhile, and be reading it: only a damaged entry is replaced."""
+    try:
+        scratch.rename(folder)
+    except OSError:
+        with filelock.FileLock(folder.with_name(".lock")):
+            if not is_whole(folder):
+                with suppress(FileNotFoundError):
+                    folder.rename(scratch.with_suffix(".damaged"))
+                shutil.rmtree(scratch.with_suffix(".damaged"), ignore_errors=True)
+                try:
+                    scratch.rename(folder)
+                except OSError:
+                    if not is_whole(folder):
+                        raise
 
 
 def is_whole(folder: Path) -> bool:

@@ -1,6 +1,7 @@
 import numpy as np
 
 from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.training import preparation
 from raytrain_neuro.training.local import local_store
 
 
@@ -31,3 +32,27 @@ def test_a_damaged_entry_is_made_again(tmp_path):
     block.write_bytes(whole[:100])
     prepared(tmp_path / "s.npz", tmp_path / "cache")
     assert block.read_bytes() == whole
+
+
+def test_an_entry_that_another_search_finished_meanwhile_is_left_in_place(tmp_path, monkeypatch):
+    folder = prepared(save(tmp_path / "s.npz"), tmp_path / "cache")
+    theirs = folder.rename(tmp_path / "theirs")
+    inode, is_whole = theirs.stat().st_ino, preparation.is_whole
+    answers = []
+
+    def overtaken(path):
+        answers.append(is_whole(path))
+        if len(answers) == 2 and not path.exists():  # Just after a last look, as the worst timing would have it.
+            theirs.rename(path)
+        return answers[-1]
+
+    monkeypatch.setattr(preparation, "is_whole", overtaken)
+    assert prepared(tmp_path / "s.npz", tmp_path / "cache") == folder and is_whole(folder)
+    assert theirs.exists() or folder.stat().st_ino == inode
+
+
+def test_a_whole_entry_is_never_replaced(tmp_path, monkeypatch):
+    folder = prepared(save(tmp_path / "s.npz"), tmp_path / "cache")
+    inode, answers = folder.stat().st_ino, iter([False, True])
+    monkeypatch.setattr(preparation, "is_whole", lambda _: next(answers))
+    assert prepared(tmp_path / "s.npz", tmp_path / "cache").stat().st_ino == inode
