@@ -13,6 +13,7 @@ from typing import TextIO
 
 from raytrain_neuro.cluster.environment import (
     DRIVER,
+    UNWATCHED,
     allocated_cores,
     allocated_memory,
     environment,
@@ -88,7 +89,7 @@ def _private_ray(log: Path, temp_dir: Path | None) -> Iterator[None]:
     with _scratch(temp_dir) as scratch:
         private = private_environment(os.environ, scratch)
         home = {"HOME": private.pop("HOME")}
-        with environment(private), forking_workers(scratch, log) as launcher:
+        with environment(private | UNWATCHED), forking_workers(scratch, log) as launcher:
             import ray
             import torch
 
