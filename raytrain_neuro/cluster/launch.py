@@ -98,8 +98,9 @@ def _conclude(run: Run, request: Request, stop: Stop, progress: Progress) -> Non
     if stop.signal:
         raise InterruptedRun(run, resume, stop.signal)
     run.winner()
-    records = run.files.trial_records()
-    if sum(record.finished for record in records) < max(len(records), run.stored_space.search.trials):
+    from raytrain_neuro.cluster.search import remaining_trials
+
+    if remaining_trials(run, run.stored_space.search.trials):
         progress.notice(f"The time budget is spent. To go on: {resume}")
 
 

@@ -46,7 +46,7 @@ def claimed(folder: RunFolder, *, resume: bool) -> Iterator[None]:
         folder.source,
         folder.start_weights,
         folder.scratch,
-        *folder.tables,
+        *(path for files in folder.tables.values() for path in files),
     ]
     starting = folder.path / STARTING
     if not folder.record_file.exists() and not starting.exists() and (taken := [p for p in ours if p.exists()]):

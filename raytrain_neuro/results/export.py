@@ -40,9 +40,10 @@ def export_tables(run: Run) -> None:
             else array
             for title, array in columns.items()
         }
+        csv, parquet = run.files.tables[name]
         for path, write, table in (
-            (run.folder / f"{name}.csv", pyarrow.csv.write_csv, shown),
-            (run.folder / f"{name}.parquet", pyarrow.parquet.write_table, columns),
+            (csv, pyarrow.csv.write_csv, shown),
+            (parquet, pyarrow.parquet.write_table, columns),
         ):
             with atomic.replacing(path) as scratch:
                 write(pa.table(table), scratch)

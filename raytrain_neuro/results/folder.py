@@ -81,7 +81,7 @@ class RunFolder:
         self.journal = path / "optuna.log"
         self.baselines = path / "baselines.json"
         self.report = path / "report.html"
-        self.tables = [path / f"{name}.{kind}" for name in ("trials", "history") for kind in ("csv", "parquet")]
+        self.tables = {name: (path / f"{name}.csv", path / f"{name}.parquet") for name in ("trials", "history")}
         self.evaluation = path / "evaluation"
         self.source = path / "source"
         self.start_weights = path / "start.safetensors"
