@@ -22,7 +22,7 @@ class RunASHA(ASHAScheduler):
             metric="objective",
             mode=run.objective.direction,
             max_t=1.0,
-            grace_period=space.first_rung(),
+            grace_period=space.first_rung() * (1 - 1e-12),  # Or 0.1 x 3 would lie just past a progress of 0.3.
             reduction_factor=space.search.reduction_factor,
             stop_last_trials=False,
         )

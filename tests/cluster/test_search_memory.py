@@ -38,6 +38,18 @@ def test_asha_keeps_its_rungs_and_waits_for_the_first(tmp_path):
     assert decision(2, 0.5, 99.0) == "CONTINUE"
 
 
+@pytest.mark.parametrize(("first", "factor", "later"), [(0.1, 3, 12 / 40), (0.1, 3, 36 / 40), (0.07, 10, 0.7)])
+def test_a_validation_that_falls_on_a_rung_is_compared_there(tmp_path, first, factor, later):
+    asha = RunASHA(new_run(tmp_path, TOY, overrides={"search.first_rung": first, "search.reduction_factor": factor}))
+
+    def decision(number, progress, error):
+        return asha.on_trial_result(None, None, {"number": number, "progress": progress, "objective": error})
+
+    for number, last_error in ((1, 1.0), (2, 2.0)):
+        assert {decision(number, step / 1000, 5.0) for step in range(1, round(later * 1000))} == {"CONTINUE"}
+        assert decision(number, later, last_error) == ("CONTINUE" if number == 1 else "STOP")
+
+
 def test_the_default_trial_is_never_pruned(tmp_path):
     asha = RunASHA(new_run(tmp_path, TOY), spared=1)
     results = [{"number": number, "progress": 0.5, "objective": error} for number, error in ((1, 0), (0, 9), (2, 9))]
