@@ -67,10 +67,12 @@ def train(
 
 
 def _launch(request: Request, progress: bool | Progress) -> "Run":
-    from raytrain_neuro.cluster.launch import launch
+    from raytrain_neuro.cluster.connection import getting_ready
 
-    with progress_for(progress) as reporter:
-        return launch(request, reporter)
+    with getting_ready(request.compute) as private, progress_for(progress) as reporter:
+        from raytrain_neuro.cluster.launch import launch
+
+        return launch(request, reporter, private)
 
 
 def evaluate(

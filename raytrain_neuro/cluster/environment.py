@@ -30,14 +30,17 @@ DRIVER = {
     "TUNE_RESULT_BUFFER_LENGTH": "1",
 }
 
-# For a private Ray: nobody reads its metrics, task events or forwarded logs, and gathering them takes CPU.
+# For a private Ray: nobody reads its metrics or task events, and gathering them takes CPU.
 UNWATCHED = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
-    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
-    "LOG_NAME_UPDATE_INTERVAL_S": "600",
 }
+
+
+def driver_environment(current: Mapping[str, str]) -> dict[str, str]:
+    """`DRIVER`, but for what the user has set."""
+    return {name: current.get(name, value) for name, value in DRIVER.items()}
 
 
 def private_environment(current: Mapping[str, str], home: Path) -> dict[str, str]:

@@ -20,7 +20,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from raytrain_neuro.cluster import fork_client
-from raytrain_neuro.cluster.environment import environment
 
 PRELOADED = (
     *(f"raytrain_neuro.cluster.{name}" for name in ("trainer", "trainable", "side_work")),
@@ -32,28 +31,28 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 @contextmanager
-def forking_workers(scratch: Path, log: Path) -> Iterator[str | None]:
-    """Gives the launcher that Ray should start its workers with, or None where forking isn't safe."""
+def forking_workers(scratch: Path, variables: dict[str, str]) -> Iterator[dict[str, str]]:
+    """Runs the server with more `variables`. Gives those that `fork_client` needs, or none if forking isn't safe."""
     if sys.platform != "linux" or any(Path(device).exists() for device in GPU_DEVICES):
-        yield None
+        yield {}
         return
     address = str(scratch / "fork")
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-    with socket.socket(socket.AF_UNIX) as listener, log.open("a") as output:
+    variables = os.environ | variables | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen(socket.SOMAXCONN)
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
             stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,  # If it fails, Ray starts ordinary workers, which report the same fault.
             pass_fds=[listener.fileno()],
             env=variables,
             process_group=0,  # Ctrl-C is for the driver.
         )
-    with server, environment({fork_client.SOCKET_VARIABLE: address}):
+    with server:
         try:
-            yield fork_client.__file__
+            yield {fork_client.SOCKET_VARIABLE: address}
         finally:
             server.kill()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from raytrain_neuro.cluster.connection import connected
 from raytrain_neuro.cluster.environment import job_working_folder
+from raytrain_neuro.cluster.private_ray import PrivateRay
 from raytrain_neuro.cluster.stopping import Stop
 from raytrain_neuro.data.source import check_unique_ids
 from raytrain_neuro.errors import InputError, InterruptedRun, RunError
@@ -26,7 +27,7 @@ from raytrain_neuro.results.source_copy import own_files, relocated, save_files
 CLOSING_SECONDS = 10.0
 
 
-def launch(request: Request, progress: Progress) -> Run:
+def launch(request: Request, progress: Progress, private: PrivateRay | None = None) -> Run:
     folder = RunFolder(_out(request, progress))
     resumed = Run(folder.path, trusted=request.trusted) if request.resume and folder.record_file.exists() else None
     intent = resolve(request, resumed)
@@ -39,7 +40,7 @@ def launch(request: Request, progress: Progress) -> Run:
         if not resumed:
             save_files(own_files(space), folder.source)
         try:
-            with connected(folder.logs / "ray.log", request.compute, stop):
+            with connected(folder.logs / "ray.log", request.compute, stop, private):
                 # These import Ray, which must wait until its environment is set.
                 from raytrain_neuro.cluster import datasets, nodes, search, side_work
 
@@ -57,13 +58,11 @@ def launch(request: Request, progress: Progress) -> Run:
                     if resumed
                     else create_run(folder, request, intent, prepared)
                 )
-                for line in (
-                    *overview.data_lines(run),
-                    overview.model_line(run, plan.concurrent),
-                    f"Run folder: {run.folder}",
-                ):
-                    progress.notice(line)
+                # Sizing a model imports much more of torch, which a worker already has.
+                sizing = side_work.submit(overview.model_line, run, plan.concurrent, cpus=0)
                 blocks = datasets.SharedBlocks(run.store())
+                for line in (*overview.data_lines(run), side_work.result(sizing, Stop()), f"Run folder: {run.folder}"):
+                    progress.notice(line)
                 wanted = space.search.baselines and not folder.baselines.exists()
                 baselines = side_work.submit(write_baselines, run, cpus=0) if wanted else None
                 if trials:
