@@ -93,6 +93,7 @@ class Planner:
     schedule: Schedule = "shuffled"
     batches_per_step: int | Literal["round"] = 1
     drop_last: bool = False
+    even_batches: bool = False
 
     def epoch(self, epoch: int) -> list[Step]:
         rounds = self._rounds(epoch)
@@ -141,6 +142,6 @@ class Planner:
             first = random.integers(0, extent.lengths - counts * extent.window, endpoint=True)
             rows, offsets = _windows(counts, first, extent.window)
             order = random.permutation(len(rows))
-            for batch in range(batches):
-                chosen = order[batch * size : (batch + 1) * size]
+            used = order[: batches * size]
+            for chosen in np.array_split(used, batches if self.even_batches else range(size, len(used), size)):
                 yield rows[chosen], offsets[chosen]

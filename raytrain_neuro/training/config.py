@@ -35,6 +35,7 @@ class TrainConfig(Section):
     batches_per_step: PositiveInt | Literal["round"] = 1
     micro_batch: PositiveInt | None = None
     drop_last: bool = False
+    even_batches: bool = False
 
     lr_schedule: Literal["constant", "onecycle"] = "constant"
     warmup: float = Field(default=0.15, ge=0, lt=1)

@@ -71,7 +71,13 @@ class Loop:
         train = self.config.train
         extents = [one.extent("train") for one in data]
         self._planner = Planner(
-            extents, train.batch_size, train.seed, train.session_schedule, train.batches_per_step, train.drop_last
+            extents,
+            train.batch_size,
+            train.seed,
+            train.session_schedule,
+            train.batches_per_step,
+            train.drop_last,
+            train.even_batches,
         )
         self._plan = (0, self._planner.epoch(0))
         self.steps_per_epoch = len(self._plan[1])

@@ -64,6 +64,14 @@ def test_sequential_takes_one_session_after_another():
     assert order(planner([8, 4, 8], schedule="sequential").epoch(0)) == [0, 0, 1, 2, 2]
 
 
+@given(st.integers(1, 60), st.integers(1, 9), st.booleans())
+def test_even_batches_hold_the_same_samples_and_differ_by_at_most_one(count, batch_size, drop_last):
+    usual, even = (planner([count], batch_size, drop_last=drop_last, even_batches=on).epoch(1) for on in (False, True))
+    assert samples(even) == samples(usual) and len(even) == len(usual)
+    lengths = [len(piece) for (piece,) in even]
+    assert max(lengths) <= min(batch_size, min(lengths) + 1)
+
+
 def test_drop_last_keeps_a_session_smaller_than_a_batch():
     steps = planner([10, 3], drop_last=True, schedule="sequential").epoch(0)
     assert [len(step[0]) for step in steps] == [4, 4, 3]
