@@ -73,7 +73,7 @@ class SmoothedGlm:
             for sigma, penalty in itertools.product(GLM_SMOOTHING, GLM_PENALTIES):
                 metric = BitsPerSpike(val.shape[2])
                 for mask, answers in fits.items():
-                    question = Question.ask(0, val, mask)
+                    question = Question(0, val, mask)
                     metric.update(answers[sigma][penalty](question), question.wanted(val), question.units)
                 losses[sigma, penalty] = float(metric.loss())
             sigma, penalty = self._settings[mode] = min(losses, key=losses.__getitem__)

@@ -23,6 +23,7 @@ class MaskingConfig(Section):
     ratio: float = Field(default=0.3, gt=0, lt=1)
     causal_ratio: float = Field(default=0.1, gt=0, lt=1)
     weights: ModeWeights = ModeWeights()
+    per_window: bool = True
     equal_entries: bool = False
 
 

@@ -54,5 +54,5 @@ class FittedMtm:
             for start in range(0, len(counts), WINDOWS_A_PASS):
                 part = slice(start, start + WINDOWS_A_PASS)
                 shown = torch.from_numpy(np.where(mask.hidden, 0.0, counts[part][..., kept])).to(parameter)
-                log_rates[part, :, kept] = self.module(Question.ask(known.index, shown, mask)).cpu().numpy()
+                log_rates[part, :, kept] = self.module(Question(known.index, shown, mask)).cpu().numpy()
         return log_rates

@@ -8,7 +8,7 @@ from torch import nn
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.metrics.poisson import stirling
+from raytrain_neuro.metrics.poisson import fast_exp, stirling
 from raytrain_neuro.tasks.mtm.masks import Mask
 from raytrain_neuro.tasks.mtm.model import MtmModel
 from raytrain_neuro.tasks.mtm.question import Question
@@ -22,9 +22,11 @@ class _PoissonSum(torch.autograd.Function):
     """The sum of exp(z) - y z where `scored`. By hand, it takes half the passes over the largest arrays."""
 
     @staticmethod
-    def forward(context, log_rates: torch.Tensor, counts: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:  # type: ignore[no-untyped-def]
+    def forward(context, log_rates: torch.Tensor, counts: torch.Tensor, scored: torch.Tensor | None) -> torch.Tensor:  # type: ignore[no-untyped-def]
         # `counts` is already zero where not scored.
-        rates = log_rates.exp().mul_(scored)
+        rates = fast_exp(log_rates)
+        if scored is not None:
+            rates.mul_(scored)
         total = rates.sum() - torch.dot(counts.reshape(-1), log_rates.reshape(-1))
         context.save_for_backward(rates.sub_(counts))
         return total
@@ -41,14 +43,16 @@ def masked_loss(model: nn.Module, batch: Batch, mask: Mask, *, equal_entries: bo
     With `equal_entries` the divisor is the batch's size instead, so that every scored entry weighs the same.
     """
     counts = batch["counts"].to(batch.dtype)
-    question = Question.ask(batch.session.index, counts, mask)
+    question = Question(batch.session.index, counts, mask)
     log_rates = model(question).to(batch.dtype)
-    scored = 1 - question.wanted(question.visible)
-    targets = question.wanted(counts) * scored
+    hidden = mask.hidden[:, mask.first_bin :, slice(None) if mask.units is None else mask.units]
+    targets, scored = question.wanted(counts), None
+    if not hidden.all():
+        scored = 1 - question.wanted(question.visible)
+        targets = targets * scored
     with torch.autocast(batch.device.type, enabled=False):
         total = _PoissonSum.apply(log_rates, targets, scored) + stirling(targets)
-    hidden = mask.hidden[:, mask.first_bin :, slice(None) if mask.units is None else mask.units]
-    count = int(np.count_nonzero(hidden)) * (targets.numel() // hidden.size)
+    count = int(np.count_nonzero(hidden)) * (targets.numel() // max(hidden.size, 1))
     divisor = TYPICAL_SHARE * counts.numel() if equal_entries and not mask.empty else count
     return Loss(total, divisor, {"loss": (total, count), f"loss_{mask.mode}": (total, count)})
 

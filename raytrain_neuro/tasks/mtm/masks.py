@@ -19,6 +19,8 @@ class Mask:
     Attributes:
         hidden: (windows or 1, bins or 1, units) bool.
         units: Indices of the units to predict, or None for all.
+        first_bin: Above 0, every unit is hidden from this bin on, and none before it.
+        within: Indices of a region, if every unit outside it is hidden.
         empty: Nothing is scored in the whole batch, of which this mask may cover a part.
     """
 
@@ -26,6 +28,7 @@ class Mask:
     hidden: np.ndarray
     units: np.ndarray | None = None
     first_bin: int = 0
+    within: np.ndarray | None = None
     empty: bool = False
 
 
@@ -54,24 +57,23 @@ class Masker:
         return weights / weights.sum()
 
     def draw(self, batch: Batch, config: MaskingConfig) -> Mask:
-        """A training mask. The mode and region belong to the whole batch, the hidden units to each window."""
+        """A training mask. The mode and region belong to the whole batch, and the hidden units may."""
         shared = batch.shared_random("mask")
         mode = self.modes[
             min(int(np.searchsorted(self.shares(config).cumsum(), shared.random(), "right")), len(self.modes) - 1)
         ]
         if mode == "causal":
             return self._causal(config.causal_ratio)
-        part = slice(batch.piece.start, batch.piece.start + len(batch))
-        if mode == "neuron":
-            drawn = shared.random((batch.whole_rows, 1, self._units), np.float32) < config.ratio
-            return Mask(mode, drawn[part], empty=not drawn.any())
-        region = self.regions[shared.integers(len(self.regions))]
+        region = None if mode == "neuron" else self.regions[shared.integers(len(self.regions))]
+        units = np.arange(self._units) if region is None else region
         if mode == "inter_region":
-            return self._hiding(mode, region)
+            return self._hiding(mode, units)
+        if not config.per_window:
+            return self._hiding(mode, units[shared.random(len(units), np.float32) < config.ratio], within=region)
+        drawn = shared.random((batch.whole_rows, 1, len(units)), np.float32) < config.ratio
         hidden = np.ones((len(batch), 1, self._units), bool)
-        drawn = shared.random((batch.whole_rows, 1, len(region)), np.float32) < config.ratio
-        hidden[..., region] = drawn[part]
-        return Mask(mode, hidden, region, empty=not drawn.any())
+        hidden[..., units] = drawn[batch.piece.start : batch.piece.start + len(batch)]
+        return Mask(mode, hidden, region, within=region, empty=not drawn.any())
 
     def exam(self, *, complete: bool) -> list[Mask]:
         """Masks that score each entry at most once a mode. Complete ones score every unit and every region."""
@@ -99,7 +101,7 @@ class Masker:
         if within is not None:
             hidden[..., within] = False
         hidden[..., units] = True
-        return Mask(mode, hidden, units)
+        return Mask(mode, hidden, units, within=within, empty=not len(units))
 
     def _causal(self, ratio: float) -> Mask:
         first = self._bins - causal_bins(ratio, self._bins)

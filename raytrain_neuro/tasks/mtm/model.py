@@ -45,7 +45,7 @@ class MtmModel(nn.Module):
             self.embed = nn.Sequential(nn.Linear(stitched, 2 * stitched), nn.Softsign(), nn.Linear(2 * stitched, width))
         self.positions = nn.Parameter(0.02 * torch.randn(max(session.window or 1 for session in sessions), width))
         self.mode_tokens = nn.Parameter(0.02 * torch.randn(len(MODES), width))
-        self.layers = nn.Sequential(*(Layer(config) for _ in range(config.layers)))
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = nn.LayerNorm(width) if config.final_norm else nn.Identity()
         self.sessions = nn.ModuleList(SessionParts(session, config) for session in sessions)
 
@@ -61,13 +61,13 @@ class MtmModel(nn.Module):
             part if question.units is None else part.index_select(0, question.units)
             for part in (readout.weight, readout.bias)
         )
-        return F.linear(self.latents(question)[:, question.mask.first_bin :], weight, bias)
+        return F.linear(self.latents(question), weight, bias)
 
     def latents(self, question: Question) -> torch.Tensor:
-        """(windows, bins, width): what the readout sees."""
+        """(windows, bins to predict, width): what the readout sees."""
         config, parts = self.config, self.parts(question.session)
-        windows, bins, _ = question.counts.shape
         channels = parts.stitcher(question)
+        windows, bins, _ = channels.shape
         tokens = self.embed(self.smoothing(channels, question.visible) if self.smoothing else channels)
         tokens = drop(tokens, config.dropout if self.training else 0.0, each_token=config.dropout_style == "token")
         positions: torch.Tensor = self.positions[:bins]
@@ -75,7 +75,10 @@ class MtmModel(nn.Module):
             positions = positions + parts.positions[:bins]
         prefix = torch.stack([parts.token, self.mode_tokens[MODES.index(question.mask.mode)]])
         tokens = torch.cat([prefix.expand(windows, -1, -1), tokens + positions], dim=1)
-        return self.norm(self.layers(tokens)[:, len(prefix) :])
+        first = len(prefix) + question.mask.first_bin
+        for number, layer in enumerate(self.layers, 1):
+            tokens = layer(tokens, first if number == len(self.layers) else 0)
+        return self.norm(tokens if self.layers else tokens[:, first:])
 
 
 class OwnNetwork(nn.Module):

@@ -20,7 +20,7 @@ def summarise_modes(
             scores = {"loss": metric.loss()}
             # Whether a score exists depends on the counts alone, so this never hides a model's NaN.
             if metric.spikes.any():
-                scores["bps"] = metric.compute()
+                scores["bps"] = metric.bits_per_spike()
                 scores["bps_all_units"] = metric.bits_per_spike_against(means.to(metric.device))
             if metric.varied().any():
                 scores["d2"] = metric.d2()

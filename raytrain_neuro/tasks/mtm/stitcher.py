@@ -57,22 +57,22 @@ class Stitcher(nn.Module):
     def forward(self, question: Question) -> torch.Tensor:
         """(windows, bins, channels)."""
         if not self._config.scale_inputs:
-            channels = F.linear(question.counts, self.linear.weight)
+            channels = question.project(self.linear.weight)
         else:
             # Scaling and centring are linear, so they are applied to the weights and not to every count.
             weight = self.linear.weight * self.scale
-            roots = question.counts.rsqrt().reciprocal_()  # On a CPU, sqrt is several times slower on zeros.
-            channels = F.linear(roots, weight) - F.linear(question.visible * self.centre, weight)
+            channels = question.project(weight, roots=True) - F.linear(question.visible * self.centre, weight)
         if len(self.axes) and not question.mask.first_bin:
             leading, rest = channels.tensor_split([len(self.axes)], dim=2)
-            channels = torch.cat([leading @ self._correction(question.visible.amax(1, keepdim=True)), rest], dim=2)
+            channels = torch.cat([leading @ self._correction(question), rest], dim=2)
         return channels + self.linear.bias
 
     @torch.no_grad()
-    def _correction(self, visible: torch.Tensor) -> torch.Tensor:
+    def _correction(self, question: Question) -> torch.Tensor:
         """(windows or 1, channels, channels), which is the identity when every unit is visible."""
+        axes, visible = question.narrow(self.axes), question.narrow(question.visible).amax(1, keepdim=True)
         with torch.autocast(visible.device.type, enabled=False):
-            seen = (self.axes * visible) @ self.axes.T
+            seen = (axes * visible) @ axes.T
             prior = PRIOR * (self.gains / self.gains[0]).square()
             inverse = torch.linalg.inv_ex(seen + prior.diag()).inverse  # inv would wait for a GPU, to check it.
             return inverse * self.gains * ((self.axes.square().sum(1) + prior) / self.gains)[:, None]

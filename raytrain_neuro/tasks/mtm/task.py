@@ -23,7 +23,7 @@ from raytrain_neuro.tasks.mtm.loss import masked_loss, readout_penalty
 from raytrain_neuro.tasks.mtm.masks import Mask, Masker
 from raytrain_neuro.tasks.mtm.model import MtmModel, OwnNetwork
 from raytrain_neuro.tasks.mtm.optimiser import build_optimiser
-from raytrain_neuro.tasks.mtm.question import Question
+from raytrain_neuro.tasks.mtm.question import Question, square_roots
 from raytrain_neuro.tasks.mtm.scores import summarise_modes
 from raytrain_neuro.tasks.mtm.statistics import session_statistics
 from raytrain_neuro.training.task import Data, Direction, Loss, Phase, Task
@@ -104,8 +104,9 @@ class MtmTask(Task[MtmConfig]):
 
     def examine(self, model: Any, batch: Batch, metrics: Mapping[str, BitsPerSpike]) -> None:
         counts = batch["counts"].to(batch.dtype)
+        roots = square_roots(counts)
         for mask in self.exam_masks(batch.session, complete=batch.split == "test"):
-            question = Question.ask(batch.session.index, counts, mask)
+            question = Question(batch.session.index, counts, mask, roots)
             log_rates = question.wanted(batch["true_rates"].log()) if isinstance(model, TrueRates) else model(question)
             metrics[mask.mode].update(log_rates, question.wanted(counts), question.units)
 
@@ -126,7 +127,7 @@ class MtmTask(Task[MtmConfig]):
         rates, latents = torch.empty_like(counts), []
         for mask in self.exam_masks(batch.session, complete=True):
             if mask.mode == "neuron":
-                question = Question.ask(batch.session.index, counts, mask)
+                question = Question(batch.session.index, counts, mask)
                 rates[..., question.units] = model(question).exp() / batch.session.info["bin_size"]
                 if isinstance(model, MtmModel):
                     latents.append(model.latents(question))

@@ -29,13 +29,16 @@ class Layer(nn.Module):
                 for linear in (self.attention_out, self.up, self.down):
                     linear.weight.mul_(t_fixup)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, first: int = 0) -> torch.Tensor:
+        """The tokens from `first` on. The earlier ones are only attended to."""
         windows, length, width = tokens.shape
         mixed = self.query_key_value(self.attention_norm(tokens)).view(windows, length, 3, self.heads, -1)
         query, key, value = (part.transpose(1, 2) for part in mixed.unbind(2))
+        if first:
+            query, tokens = query[:, :, first:], tokens[:, first:]
         dropout = self.dropout if self.training and self.full_dropout else 0.0
         attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout)
-        tokens = self._join(tokens, self.attention_out(attended.transpose(1, 2).reshape(windows, length, width)))
+        tokens = self._join(tokens, self.attention_out(attended.transpose(1, 2).reshape(windows, -1, width)))
         return self._join(tokens, self.down(F.gelu(self.up(self.feedforward_norm(tokens)))))
 
     def _join(self, tokens: torch.Tensor, branch: torch.Tensor) -> torch.Tensor:

@@ -43,8 +43,18 @@ def test_training_masks_follow_their_mode(regions, step):
         assert mask.mode == "intra_region" or mask.hidden[..., regions == target].all()
 
 
-def test_modes_and_units_are_drawn_at_their_rates():
-    config = MaskingConfig(ratio=0.2, weights={"neuron": 5})
+@given(labels, st.integers(0, 999))
+def test_a_mask_for_the_whole_batch_is_its_first_windows_and_asks_only_for_what_it_scores(regions, step):
+    own, shared = (masker(regions).draw(batch(step), MaskingConfig(per_window=on)) for on in (True, False))
+    assert shared.mode == own.mode and np.array_equal(shared.hidden, own.hidden[:1])
+    assert np.array_equal(scored(shared), scored(own)[:1])
+    assert shared.empty == (not scored(shared).any())
+    assert shared.units is None or shared.hidden[..., shared.units].all()
+
+
+@pytest.mark.parametrize("per_window", [True, False])
+def test_modes_and_units_are_drawn_at_their_rates(per_window):
+    config = MaskingConfig(ratio=0.2, weights={"neuron": 5}, per_window=per_window)
     masks = [masker(["a"] * 20 + ["b"] * 20).draw(batch(step), config) for step in range(800)]
     assert [np.mean([mask.mode == mode for mask in masks]) for mode in MODES] == pytest.approx(
         [5 / 8] + [1 / 8] * 3, abs=0.04

@@ -12,9 +12,9 @@ from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.plan import Piece
 from raytrain_neuro.spaces.load import load_space
 from raytrain_neuro.tasks.mtm.baselines import fit_poisson
-from raytrain_neuro.tasks.mtm.config import MODES
+from raytrain_neuro.tasks.mtm.config import MODES, MaskingConfig
 from raytrain_neuro.tasks.mtm.loss import masked_loss
-from raytrain_neuro.tasks.mtm.masks import Masker
+from raytrain_neuro.tasks.mtm.masks import Mask, Masker
 from raytrain_neuro.tasks.mtm.question import Question
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.local import local_store
@@ -107,7 +107,7 @@ def test_predict_gives_what_the_exam_scored(trained):
     counts = torch.poisson(torch.ones(2, 10, len(session.info["regions"])))
     model = trained.task.fitted(trained.model.eval())
     for mask in trained.task.exam_masks(session, complete=False):
-        question = Question.ask(1, counts, mask)
+        question = Question(1, counts, mask)
         hidden = np.broadcast_to(mask.hidden[0], counts.shape[1:])
         answer = torch.from_numpy(model.predict(counts.numpy(), session=session.id, hidden=hidden, mode=mask.mode))
         torch.testing.assert_close(question.wanted(answer), trained.model(question), atol=1e-4, rtol=0)
@@ -115,16 +115,50 @@ def test_predict_gives_what_the_exam_scored(trained):
         model.predict(np.zeros((2, 10, 3)), session=session.id, hidden=np.zeros(3, bool))
 
 
-@pytest.mark.parametrize("step", range(8))
-def test_the_loss_and_its_gradient_are_torchs_over_scored_entries(trained, cache, step):
-    data = local_store(type(trained.task), trained.config, [], cache)[0]
-    batch = Batch.gather(
-        data, "train", Piece(0, np.arange(5), np.zeros(5, int), (step,), 0, 5), torch.device("cpu"), torch.float64
-    )
-    mask = Masker(data.session, trained.config.exam).draw(batch, trained.config.masking)
+def batch_and_mask(loop, cache, mode, **masking):
+    data = local_store(type(loop.task), loop.config, [], cache)[0]
+    piece = Piece(0, np.arange(5), np.zeros(5, int), (mode,), 0, 5)
+    batch = Batch.gather(data, "train", piece, torch.device("cpu"), torch.float64)
+    config = MaskingConfig(weights={name: float(name == mode) for name in MODES}, **masking)
+    return batch, Masker(data.session, loop.config.exam).draw(batch, config)
+
+
+@pytest.mark.parametrize("per_window", [True, False])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("model", [{"layers": 2}, {"layers": 0}, {"scale_inputs": False}])
+def test_shortcuts_give_the_answers_and_gradients_of_a_whole_pass_over_zeroed_counts(cache, model, mode, per_window):
+    settings = {"model.dropout": 0, "train.precision": "float64"} | {f"model.{key}": model[key] for key in model}
+    loop = make_loop(cache, TINY, settings)
+    torch.nn.init.normal_(loop.model.parts(0).readout.weight)
+    batch, mask = batch_and_mask(loop, cache, mode, per_window=per_window)
+    counts = batch["counts"].double()
+    question = Question(0, counts.masked_fill(torch.from_numpy(mask.hidden), 7), mask)
+    everywhere = np.broadcast_to(mask.hidden, (len(counts), *mask.hidden.shape[1:])).copy()
+    whole = Question(0, counts.masked_fill(torch.from_numpy(mask.hidden), 0), Mask(mode, everywhere))
+    answers = loop.model(question), question.wanted(loop.model(whole))
+    # The mask correction's axes are float32, so with every unit seen it is the identity only to that precision.
+    torch.testing.assert_close(*answers, rtol=1e-4, atol=1e-5)
+    weights = [*loop.model.parts(0).stitcher.parameters(), *loop.model.layers.parameters()]
+    gradients = [torch.autograd.grad(answer.square().mean(), weights) for answer in answers]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("per_window", [True, False])
+@pytest.mark.parametrize("mode", ["neuron", "intra_region"])
+def test_a_mask_that_hides_no_unit_gives_nothing_to_learn_from(cache, mode, per_window):
+    loop = make_loop(cache, TINY, {"train.precision": "float64"})
+    batch, mask = batch_and_mask(loop, cache, mode, ratio=1e-9, per_window=per_window)
+    loss = masked_loss(loop.model, batch, mask, equal_entries=True)
+    assert mask.empty and (loss.sum.item(), loss.count) == (0, 0)
+
+
+@pytest.mark.parametrize("per_window", [True, False])
+@pytest.mark.parametrize("mode", MODES)
+def test_the_loss_and_its_gradient_are_torchs_over_scored_entries(trained, cache, mode, per_window):
+    batch, mask = batch_and_mask(trained, cache, mode, per_window=per_window)
     log_rates = torch.randn(batch["counts"].shape, dtype=torch.float64, requires_grad=True)
     loss = masked_loss(lambda question: question.wanted(log_rates), batch, mask)
-    question = Question.ask(0, batch["counts"].double(), mask)
+    question = Question(0, batch["counts"].double(), mask)
     scored = question.wanted(torch.from_numpy(mask.hidden).expand_as(log_rates))
     pairs = question.wanted(log_rates)[scored], question.wanted(batch["counts"].double())[scored]
     reference = torch.nn.functional.poisson_nll_loss(*pairs, full=True)
