@@ -1,37 +1,56 @@
 """MtM's scores: averaged over sessions for each mode, then over modes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
 from raytrain_neuro.metrics.poisson import BitsPerSpike
+from raytrain_neuro.metrics.sums import pack
 from raytrain_neuro.tasks.mtm.config import MODES
 
+NAMES = ("bps", "d2", "loss", "bps_all_units")
 
-def summarise_modes(
-    metrics: Mapping[str, Mapping[str, BitsPerSpike]], training_means: Mapping[str, list[float]]
-) -> dict[str, float]:
-    values: dict[str, dict[str, list[float]]] = {name: {} for name in ("bps", "d2", "loss", "bps_all_units")}
-    silent = 0
-    for session, by_mode in metrics.items():
-        means = torch.tensor(training_means[session], dtype=torch.float64)
-        for mode, metric in by_mode.items():
-            scores = {"loss": metric.loss()}
-            # Whether a score exists depends on the counts alone, so this never hides a model's NaN.
-            if metric.spikes.any():
-                scores["bps"] = metric.bits_per_spike()
-                scores["bps_all_units"] = metric.bits_per_spike_against(means.to(metric.device))
-            if metric.varied().any():
-                scores["d2"] = metric.d2()
-            for name, score in scores.items():
-                values[name].setdefault(mode, []).append(float(score))
-        silent += int(torch.stack([metric.silent() for metric in by_mode.values()]).any(0).sum())
+
+class SessionScores:
+    """One session's scores by (name, mode). An exam asks twice, for the session and for the whole, so they are kept."""
+
+    def __init__(self, training_means: list[float]) -> None:
+        self._means = torch.tensor(training_means, dtype=torch.float64)
+        self._sums = torch.empty(0)
+        self.values: dict[tuple[str, str], float] = {}
+        self.silent_units = 0
+
+    def of(self, metrics: Mapping[str, BitsPerSpike]) -> "SessionScores":
+        sums = pack(metrics.values()).cpu()
+        if not torch.equal(sums, self._sums):
+            self._sums = sums
+            self.values = {
+                (name, mode): float(score)
+                for mode, metric in metrics.items()
+                for name, score in self._scores(metric).items()
+            }
+            self.silent_units = int(torch.stack([metric.silent() for metric in metrics.values()]).any(0).sum())
+        return self
+
+    def _scores(self, metric: BitsPerSpike) -> dict[str, torch.Tensor]:
+        scores = {"loss": metric.loss()}
+        # Whether a score exists depends on the counts alone, so this never hides a model's NaN.
+        if metric.spikes.any():
+            scores["bps"] = metric.bits_per_spike()
+            scores["bps_all_units"] = metric.bits_per_spike_against(self._means.to(metric.device))
+        if metric.varied().any():
+            scores["d2"] = metric.d2()
+        return scores
+
+
+def summarise_modes(sessions: Sequence[SessionScores]) -> dict[str, float]:
     summary = {}
-    for name, by_mode_values in values.items():
-        modes = {f"{name}_{mode}": float(np.mean(by_mode_values[mode])) for mode in MODES if mode in by_mode_values}
+    for name in NAMES:
+        scored = {mode: [one.values[name, mode] for one in sessions if (name, mode) in one.values] for mode in MODES}
+        modes = {f"{name}_{mode}": float(np.mean(values)) for mode, values in scored.items() if values}
         if modes:
             summary[name] = float(np.mean(list(modes.values())))
         if name != "bps_all_units":
             summary |= modes
-    return summary | {"silent_units": silent}
+    return summary | {"silent_units": sum(one.silent_units for one in sessions)}

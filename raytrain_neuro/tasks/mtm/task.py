@@ -1,7 +1,8 @@
 """Multi-task masked spike modelling (Zhang et al. 2024)."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from contextlib import nullcontext
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,7 +25,7 @@ from raytrain_neuro.tasks.mtm.masks import Mask, Masker
 from raytrain_neuro.tasks.mtm.model import MtmModel, OwnNetwork
 from raytrain_neuro.tasks.mtm.optimiser import build_optimiser
 from raytrain_neuro.tasks.mtm.question import Question, square_roots
-from raytrain_neuro.tasks.mtm.scores import summarise_modes
+from raytrain_neuro.tasks.mtm.scores import SessionScores, summarise_modes
 from raytrain_neuro.tasks.mtm.statistics import session_statistics
 from raytrain_neuro.training.task import Data, Direction, Loss, Phase, Task
 
@@ -105,15 +106,20 @@ class MtmTask(Task[MtmConfig]):
     def examine(self, model: Any, batch: Batch, metrics: Mapping[str, BitsPerSpike]) -> None:
         counts = batch["counts"].to(batch.dtype)
         roots = square_roots(counts)
-        for mask in self.exam_masks(batch.session, complete=batch.split == "test"):
-            question = Question(batch.session.index, counts, mask, roots)
-            log_rates = question.wanted(batch["true_rates"].log()) if isinstance(model, TrueRates) else model(question)
-            metrics[mask.mode].update(log_rates, question.wanted(counts), question.units)
+        # Another model may keep a tensor from here and train with it, which inference mode forbids.
+        with torch.inference_mode() if isinstance(model, MtmModel) else nullcontext():
+            for mask in self.exam_masks(batch.session, complete=batch.split == "test"):
+                question = Question(batch.session.index, counts, mask, roots)
+                true = isinstance(model, TrueRates)
+                log_rates = question.wanted(batch["true_rates"].log()) if true else model(question)
+                metrics[mask.mode].update(log_rates, question.wanted(counts), question.units)
 
     def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
-        return summarise_modes(
-            metrics, {session.id: session.info["mean_counts"] for session in self.sessions if session.id in metrics}
-        )
+        return summarise_modes([self._scores[session].of(by_mode) for session, by_mode in metrics.items()])
+
+    @cached_property
+    def _scores(self) -> dict[str, SessionScores]:
+        return {session.id: SessionScores(session.info.get("mean_counts", [])) for session in self.sessions}
 
     def baselines(self, data: SessionData) -> dict[str, Any]:
         return session_baselines(data, self.exam_masks(data.session, complete=False))
