@@ -43,8 +43,11 @@ class PlainLoop:
         )
 
     def _batches(self) -> list[tuple[int, torch.Tensor]]:
-        size = self._config.train.batch_size
-        batches = [(s, rows) for s, one in enumerate(self._data) for rows in torch.randperm(len(one)).split(size)]
+        train, batches = self._config.train, []
+        for session, data in enumerate(self._data):
+            order = torch.randperm(len(data))
+            split = order.split(train.batch_size)
+            batches += [(session, rows) for rows in (order.tensor_split(len(split)) if train.even_batches else split)]
         return [batches[place] for place in torch.randperm(len(batches)).tolist()]
 
     def _mask(self, counts: torch.Tensor, session: int, mode: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -56,7 +59,7 @@ class PlainLoop:
         inside = regions[None, None] == torch.randint(int(regions.max()) + 1, ())
         if mode == "inter_region":
             return inside, inside
-        drawn = torch.rand(windows, 1, units, device=counts.device) < masking.ratio
+        drawn = torch.rand(windows if masking.per_window else 1, 1, units, device=counts.device) < masking.ratio
         return (drawn, drawn) if mode == "neuron" else (drawn | ~inside, drawn & inside)
 
     def epoch(self) -> None:

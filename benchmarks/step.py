@@ -2,7 +2,7 @@
 
     python benchmarks/step.py DATA [--gpu]
 
-Targets: twice the plain loop's windows a second; under 3% of the time on data; under 20% on validation.
+Targets: twice the plain loop's windows a second; under 3% of the time on data; a validation under 20% of an epoch.
 """
 
 import argparse
@@ -103,18 +103,18 @@ def main() -> None:
         config, published = (load_space(name, {"train.validate_every": 999}).config() for name in ("mtm", "mtm_10m"))
         store = local_store(MtmTask, config, [options.data.absolute()], Path(cache))
         loop, plain = Loop(MtmTask(config, store.sessions), store, device=device), plain_epoch(config, store, device)
-        # Turn about, so that both meet the same load on the machine. The first turn is a warm-up.
-        ours, theirs = np.median([(seconds(loop.advance), seconds(plain)) for _ in range(4)][1:], axis=0)
+        # Turn about, so that all meet the same load on the machine. The first turn is a warm-up.
+        turns = [[seconds(work) for work in (loop.advance, loop.validate, plain)] for _ in range(10)]
+        ours, validation, theirs = np.median(turns[1:], axis=0)
         windows = sum(int(one.extent("train").training_windows().sum()) for one in store)
         print(f"mtm: {windows / ours:.0f} windows/s against {windows / theirs:.0f}: {theirs / ours:.2f} times")
         pieces = list(
             itertools.chain(*Planner([one.extent("train") for one in store], config.train.batch_size).epoch(0))
         )
         data = seconds(lambda: [len(Batch.gather(store[p.session], "train", p, device, torch.float32)) for p in pieces])
-        validation = min(seconds(loop.validate) for _ in range(2))
         print(f"  data: {data / ours:.1%} of the training time")
         print(
-            f"  validation: {validation / ours:.0%} of an epoch, or {validation / ours / interval:.1%} every {interval}"
+            f"  validation: {validation / ours:.1%} of an epoch, or {validation / ours / interval:.1%} every {interval}"
         )
         print(f"  share of the matrix-multiply rate: {share_of_matmul_rate(loop, 100):.0%}")
         print("mtm_10m:")

@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import Any
 
 TRIALS, WITHIN = 32, 0.02
-SETTINGS = {"data.test_fraction": 0, "search.baselines": False}
+# A few sessions need a larger validation sample than the space's, to tell scores 2% apart.
+SETTINGS = {"data.test_fraction": 0, "data.val_fraction": 0.15, "exam.masks_per_mode": 2, "search.baselines": False}
 # A validation: its trial, progress, score and Unix time.
 Point = dict[str, float]
 
@@ -48,7 +49,7 @@ def plain_trial(params: dict[str, Any], prepared: list[Path], seed: int, log: Pa
     loop = PlainLoop(
         task.config,
         store,
-        lambda counts, hidden, session, mode: model(Question.ask(session, counts, Mask(mode, hidden.numpy()))),
+        lambda counts, hidden, session, mode: model(Question(session, counts, Mask(mode, hidden.numpy()))),
         torch.optim.AdamW([group | {"fused": None} for group in phase.optimiser.param_groups]),
         lambda session: sum(phase.penalty([store.sessions[session]]).values()),
     )
@@ -146,6 +147,8 @@ def time_to(points: list[Point], target: float) -> float:
 def main() -> None:
     from statistics import median
 
+    from raytrain_neuro.cluster.environment import allocated_cores
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("data", type=Path, nargs="+")
@@ -163,7 +166,8 @@ def main() -> None:
         ratios.append(slow / fast)
         outcome = f"our {fast:.0f} s, {slow / fast:.2f} times" if reached >= target else f"our {reached:.4f} by then"
         print(
-            f"seed {seed}: the baseline's best is {best:.4f}, and its search takes {whole:.0f} s. "
+            f"seed {seed}: the baseline's best is {best:.4f}, and its search takes {whole:.0f} s, "
+            f"{whole * allocated_cores(os.environ) / TRIALS:.0f} s a trial. "
             f"Within 2%: {slow:.0f} s against {outcome}",
             flush=True,
         )
