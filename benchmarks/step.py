@@ -79,10 +79,12 @@ def steps(loop: Loop, count: int) -> None:
 
 def share_of_matmul_rate(loop: Loop, count: int) -> float:
     square = torch.randn(1024, 1024, device=loop.device)
-    peak = 2 * 1024**3 / min(seconds(lambda: square @ square) for _ in range(10))
     steps(loop, 1)
-    start = loop.step
-    took = seconds(lambda: steps(loop, count))
+    start, multiplies, took = loop.step, [], 0.0
+    for _ in range(5):
+        multiplies.append(min(seconds(lambda: square @ square) for _ in range(5)))
+        took += seconds(lambda: steps(loop, count // 5))
+    peak = 2 * 1024**3 / np.median(multiplies)
     loop.step = start  # The same batches and masks again.
     with FlopCounterMode(display=False) as counter:
         steps(loop, count)
@@ -119,7 +121,7 @@ def main() -> None:
         print(f"  share of the matrix-multiply rate: {share_of_matmul_rate(loop, 100):.0%}")
         print("mtm_10m:")
         large = Loop(MtmTask(published, store.sessions), store, device=device)
-        print(f"  share of the matrix-multiply rate: {share_of_matmul_rate(large, 6):.0%}")
+        print(f"  share of the matrix-multiply rate: {share_of_matmul_rate(large, 10):.0%}")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def launch(request: Request, progress: Progress, private: PrivateRay | None = No
                 # Sizing a model imports much more of torch, which a worker already has.
                 sizing = side_work.submit(overview.model_line, run, plan.concurrent, cpus=0)
                 blocks = datasets.SharedBlocks(run.store())
-                for line in (*overview.data_lines(run), side_work.result(sizing, Stop()), f"Run folder: {run.folder}"):
+                for line in (*overview.data_lines(run), side_work.result(sizing), f"Run folder: {run.folder}"):
                     progress.notice(line)
                 wanted = space.search.baselines and not folder.baselines.exists()
                 baselines = side_work.submit(write_baselines, run, cpus=0) if wanted else None

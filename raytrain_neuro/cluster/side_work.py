@@ -28,7 +28,7 @@ def submit(function: Callable[..., Any], run: Run, *arguments: Any, cpus: float 
     return _on_run.options(num_cpus=cpus, num_gpus=gpus).remote(function, run.folder, *arguments)
 
 
-def result(task: Any, stop: Stop) -> Any:
+def result(task: Any, stop: Callable[[], bool] = lambda: False) -> Any:
     """What a submitted function returned. Raises TimeoutError, and cancels it, if `stop` comes first."""
     try:
         while not ray.wait([task], timeout=0)[0]:

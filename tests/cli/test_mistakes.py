@@ -35,6 +35,7 @@ def everything(folder):
         ("tune --space mtm --workers 0", "--workers"),
         ("tune --space mtm --resume", "--out"),
         ("tune --space mtm --out bad.yaml", "can't be written"),
+        ("tune --space mtm --temp-dir bad.yaml", "Choose another --temp-dir"),
         ("tune --space mtm --trails 3", "--trails"),
         ("tune", "--space"),
         ("train --space mtm --set train.freeze_shared=true", "--init-from"),

@@ -22,6 +22,7 @@ PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 def assert_private(processes, home):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
+            assert not any(word.endswith(("dashboard.py", "monitor.py")) for word in process.cmdline())
             for connection in process.net_connections():
                 for address in filter(None, (connection.laddr, connection.raddr)):
                     ip = ipaddress.ip_address(address.ip)
@@ -78,7 +79,9 @@ def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
     where = "from raytrain_neuro.spaces.load import BUILT_IN_FOLDER as f; print(f)"
     assert str(tmp_path) in subprocess.check_output([sys.executable, "-c", where], cwd=tmp_path, env=env, text=True)
     command = [tmp_path / "site/bin/raytrain-neuro", "tune", "--space", tiny("mtm"), "--concurrent", "1"]
-    done = subprocess.run(command, cwd=tmp_path, env=env, text=True, **PIPES)
-    assert done.returncode == 0 and "simulated" in done.stdout, done.stderr
+    scratch = tmp_path / ("too long for a socket " * 4)
+    done = subprocess.run([*command, "--temp-dir", scratch], cwd=tmp_path, env=env, text=True, **PIPES)
+    assert done.returncode == 0 and "simulated" in done.stdout and "parameters" in done.stdout, done.stderr
+    assert not list(scratch.iterdir())
     (folder,) = (tmp_path / "runs").iterdir()
     assert len(load_run(folder).trials) == 2

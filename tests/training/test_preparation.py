@@ -37,18 +37,11 @@ def test_a_damaged_entry_is_made_again(tmp_path):
 def test_an_entry_that_another_search_finished_meanwhile_is_left_in_place(tmp_path, monkeypatch):
     folder = prepared(save(tmp_path / "s.npz"), tmp_path / "cache")
     theirs = folder.rename(tmp_path / "theirs")
-    inode, is_whole = theirs.stat().st_ino, preparation.is_whole
-    answers = []
-
-    def overtaken(path):
-        answers.append(is_whole(path))
-        if len(answers) == 2 and not path.exists():  # Just after a last look, as the worst timing would have it.
-            theirs.rename(path)
-        return answers[-1]
-
-    monkeypatch.setattr(preparation, "is_whole", overtaken)
-    assert prepared(tmp_path / "s.npz", tmp_path / "cache") == folder and is_whole(folder)
-    assert theirs.exists() or folder.stat().st_ino == inode
+    inode, publish = theirs.stat().st_ino, preparation._publish
+    monkeypatch.setattr(preparation, "_publish", lambda ours, place: publish(ours, theirs.rename(place)))
+    assert prepared(tmp_path / "s.npz", tmp_path / "cache") == folder
+    assert folder.stat().st_ino == inode and not theirs.exists()
+    assert [path for path in folder.parent.iterdir() if path.is_dir()] == [folder]
 
 
 def test_a_whole_entry_is_never_replaced(tmp_path, monkeypatch):
