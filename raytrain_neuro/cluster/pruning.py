@@ -17,12 +17,13 @@ class RunASHA(ASHAScheduler):
 
     def __init__(self, run: Run, spared: int = 0) -> None:
         space, self._spared = run.stored_space, spared
+        rungs = space.rungs()
         super().__init__(
             time_attr="progress",
             metric="objective",
             mode=run.objective.direction,
-            max_t=1.0,
-            grace_period=space.first_rung() * (1 - 1e-12),  # Or 0.1 x 3 would lie just past a progress of 0.3.
+            max_t=rungs[-1] * (1 + 1e-9),
+            grace_period=rungs[0],
             reduction_factor=space.search.reduction_factor,
             stop_last_trials=False,
         )
@@ -52,5 +53,4 @@ class RunASHA(ASHAScheduler):
 
 
 def scheduler_for(run: Run, *, spared: int = 0) -> TrialScheduler:
-    space = run.stored_space
-    return RunASHA(run, spared) if space.search.prune and space.first_rung() < 1 else FIFOScheduler()
+    return RunASHA(run, spared) if run.stored_space.rungs() else FIFOScheduler()

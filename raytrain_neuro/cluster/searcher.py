@@ -11,6 +11,7 @@ from optuna.trial import TrialState
 from ray.tune.search import Searcher
 from ray.tune.search.optuna import OptunaSearch
 
+from raytrain_neuro.cluster.sampler import STEPS, CurveSampler
 from raytrain_neuro.data.keys import keyed_seed
 from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.run import Run
@@ -45,12 +46,12 @@ class RunSearcher(OptunaSearch):
         run.files.journal.unlink(missing_ok=True)
         # A resumed search with the first one's seed would suggest the same trials again.
         seed = keyed_seed(run.stored_space.values["train.seed"], "sampler", len(records)) % 2**32
-        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=run.stored_space.search.random_trials)
+        sampler = CurveSampler(run.stored_space.rungs(), seed=seed, random_trials=run.stored_space.search.random_trials)
         storage = JournalStorage(JournalFileBackend(str(run.files.journal), lock_obj=_NoLock()))  # type: ignore[arg-type]
         super().__init__(
             self._draw, "objective", run.objective.direction, sampler=sampler, study_name=STUDY, storage=storage
         )
-        self._ended = 0
+        self._unsettled: dict[int, set[int]] = {}  # The steps that Optuna has heard of, by trial.
         self._asked: list[optuna.Trial] = []
         for record in records:
             self._ask(record.params)
@@ -64,6 +65,7 @@ class RunSearcher(OptunaSearch):
     def _ask(self, fixed: Mapping[str, Any] | None) -> optuna.Trial:
         if fixed:
             self._ot_study.enqueue_trial(dict(fixed))
+        self._unsettled[len(self._asked)] = set()
         self._asked.append(trial := self._ot_study.ask())
         self._draw(trial)
         return trial
@@ -74,9 +76,11 @@ class RunSearcher(OptunaSearch):
             return Searcher.FINISHED
         if not self._waiting and number >= self._total:
             # Tune never asks again after FINISHED, and a running trial may yet lift the limit.
-            return None if self._open_ended and self._ended < number else Searcher.FINISHED
+            return None if self._open_ended and self._unsettled else Searcher.FINISHED
         if self._waiting:
             return {"number": self._waiting.pop(0)}
+        for running in self._unsettled:
+            self._report_curve(running)
         trial = self._ask(self._starts[number] if number < len(self._starts) else None)
         self._run.files.trial(number).write(TrialRecord(number=number, params=trial.params))
         return {"number": number}
@@ -86,24 +90,28 @@ class RunSearcher(OptunaSearch):
         trial = self._asked[record.number]
         if not record.finished:
             return
-        self._ended += 1
+        if record.status in ("completed", "pruned"):
+            self._report_curve(record.number)
+        del self._unsettled[record.number]
         if self._open_ended and record.status in ("completed", "pruned"):
             self._total = math.inf  # Only now: a search whose trials all fail mustn't use up its budget.
         trial.set_user_attr("status", record.status)
-        if record.status == "failed":
-            self._ot_study.tell(trial, state=TrialState.FAIL)
-            return
-        # A diverged trial counts as pruned with no score, which the sampler ranks last and so learns to avoid.
-        if record.status != "diverged":
-            for progress, best in dict(best_so_far(self._run, record.number)).items():
-                trial.report(best, round(progress * 1000))
         if record.status == "completed":
             self._ot_study.tell(trial, record.objective)
+        elif record.status == "failed":
+            self._ot_study.tell(trial, state=TrialState.FAIL)
         else:
             self._ot_study.tell(trial, state=TrialState.PRUNED)
 
+    def _report_curve(self, number: int) -> None:
+        reported = self._unsettled[number]
+        for step, best in {round(done * STEPS): best for done, best in best_so_far(self._run, number)}.items():
+            if step not in reported:
+                reported.add(step)
+                self._asked[number].report(best, step)
+
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        """`settle` reports the whole curve instead."""
+        """The curves are read from the run folder instead."""
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         """`settle` does this, once the run folder has the outcome."""

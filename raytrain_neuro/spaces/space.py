@@ -14,6 +14,9 @@ from raytrain_neuro.training.config import TaskConfig
 from raytrain_neuro.training.objective import Objective
 from raytrain_neuro.training.task import Task
 
+# Stopping a trial after this share of its steps saves little, and loses its final score.
+LAST_RUNG = 0.8
+
 
 class SearchConfig(Section):
     """The search's own settings. docs/spaces.md explains each."""
@@ -21,7 +24,7 @@ class SearchConfig(Section):
     objective: str | None = None
     trials: PositiveInt = 20
     time_budget: PositiveFloat | None = None
-    random_trials: PositiveInt = 6
+    random_trials: PositiveInt = 3
     prune: bool = True
     first_rung: float = Field(default=0.1, gt=0, lt=1)
     reduction_factor: float = Field(default=3.0, gt=1)
@@ -66,6 +69,16 @@ class Space:
         warmup = max(reach("train.warmup")) if "onecycle" in reach("train.lr_schedule") else 0.0
         burn_in = max(reach("train.burn_in")) / min(reach("train.epochs"))
         return max(self.search.first_rung, warmup + 1e-9, burn_in + 1e-9)
+
+    def rungs(self) -> list[float]:
+        """The shares of its planned steps at which a trial may be pruned."""
+        rung = self.first_rung()
+        if not self.search.prune or rung >= 1:
+            return []
+        rungs = [rung * (1 - 1e-12)]  # Or 0.1 x 3 would lie just past a progress of 0.3.
+        while (rung := rungs[-1] * self.search.reduction_factor) <= LAST_RUNG:
+            rungs.append(rung)
+        return rungs
 
     def to_json(self) -> dict[str, Any]:
         searched = {key: dimension.model_dump(exclude_defaults=True) for key, dimension in self.searched.items()}

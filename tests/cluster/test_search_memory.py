@@ -3,9 +3,10 @@
 import pytest
 from optuna.trial import TrialState
 
-from raytrain_neuro.cluster.pruning import RunASHA
+from raytrain_neuro.cluster.pruning import RunASHA, scheduler_for
 from raytrain_neuro.cluster.searcher import RunSearcher
 from raytrain_neuro.results.intent import resolve
+from raytrain_neuro.results.recorder import RecordedTrial
 from raytrain_neuro.results.request import Request
 from raytrain_neuro.spaces.load import load_space
 from tests.local_run import finish, local_run, new_run, open_trial
@@ -38,7 +39,7 @@ def test_asha_keeps_its_rungs_and_waits_for_the_first(tmp_path):
     assert decision(2, 0.5, 99.0) == "CONTINUE"
 
 
-@pytest.mark.parametrize(("first", "factor", "later"), [(0.1, 3, 12 / 40), (0.1, 3, 36 / 40), (0.07, 10, 0.7)])
+@pytest.mark.parametrize(("first", "factor", "later"), [(0.1, 3, 12 / 40), (0.07, 3, 63 / 100), (0.07, 10, 0.7)])
 def test_a_validation_that_falls_on_a_rung_is_compared_there(tmp_path, first, factor, later):
     asha = RunASHA(new_run(tmp_path, TOY, overrides={"search.first_rung": first, "search.reduction_factor": factor}))
 
@@ -73,3 +74,25 @@ def test_a_budget_replaces_only_a_built_in_spaces_number_of_trials():
     assert total("mtm") == load_space("mtm").search.trials
     assert total("mtm", time_budget=60, trials=3) == 3
     assert total(tiny("mtm"), time_budget=60) == 2
+
+
+def test_the_sampler_hears_of_a_running_trials_scores(tmp_path):
+    run = new_run(tmp_path, TOY)
+    searcher = RunSearcher(run, [], 5, lambda: False)
+    searcher.suggest("")
+    running = RecordedTrial(run, 0, run.store())
+    for validations in (1, 2):
+        running.advance()
+        searcher.suggest("")
+        assert len(searcher._ot_study.trials[0].intermediate_values) == validations
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rungs"),
+    [({"search.first_rung": 0.1}, [0.1, 0.3]), ({"search.first_rung": 0.9}, [0.9]), ({"search.prune": False}, [])],
+)
+def test_no_rung_but_the_first_comes_near_a_trials_end(tmp_path, overrides, rungs):
+    run = new_run(tmp_path, TOY, overrides=overrides)
+    assert run.stored_space.rungs() == pytest.approx(rungs)
+    brackets = getattr(scheduler_for(run), "_brackets", [])
+    assert sorted(rung for bracket in brackets for rung, _ in bracket._rungs) == pytest.approx(rungs)
