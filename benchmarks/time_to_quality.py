@@ -108,21 +108,27 @@ def ours(data: list[Path], seed: int, folder: Path, target: float, budget: float
     import signal
 
     import raytrain_neuro.collector
-    from raytrain_neuro.cluster import launch
     from raytrain_neuro.errors import InterruptedRun
     from raytrain_neuro.results.progress import Progress
 
     class UntilTarget(Progress):
+        def notice(self, text: str) -> None:
+            # Not before: importing this ahead of `tune` would hold up Ray's start, which it overlaps for a user.
+            from raytrain_neuro.cluster import launch
+
+            launch.first_trials = lambda run: []
+
         def trial(self, record: Any) -> None:
             if (record.objective or 0) >= target:
                 signal.raise_signal(signal.SIGTERM)
 
-    launch.first_trials = lambda run: []
     try:
         options = {"seed": seed, "time_budget": budget, "overrides": SETTINGS, "progress": UntilTarget()}
         run = raytrain_neuro.tune("mtm", data=data, out=folder, **options)
     except InterruptedRun as stopped:
         run = stopped.run
+    if run.files.trial(0).read().params == run.stored_space.defaults():
+        raise RuntimeError("The search started from the space's defaults.")
     rows = run.history.rename(columns={"val/bps": "score"})
     return rows[["trial", "progress", "score", "time"]].dropna().to_dict("records")
 
