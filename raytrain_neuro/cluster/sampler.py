@@ -1,65 +1,22 @@
 """The Optuna sampler that chooses each trial's values."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 from threadpoolctl import threadpool_limits
 
+from raytrain_neuro.cluster.axes import Axes
 from raytrain_neuro.cluster.surrogate import Observations, Surrogate
 
 # Optuna's steps are whole numbers, so progress is reported in thousandths.
 STEPS = 1000
 # The surrogate's cost grows with the cube of the trials, and TPE does well with this many.
 MOST_MODELLED = 150
-
-
-class _Axes:
-    """Maps a trial's values to a place for the surrogate, and back."""
-
-    def __init__(self, distributions: Mapping[str, Any]) -> None:
-        self._distributions = distributions
-        self.ordered = np.array([not isinstance(one, CategoricalDistribution) for one in distributions.values()])
-
-    def place(self, params: Mapping[str, Any]) -> np.ndarray:
-        return np.array([_share(one, one.to_internal_repr(params[key])) for key, one in self._distributions.items()])
-
-    def params(self, place: np.ndarray) -> dict[str, Any]:
-        pairs = zip(self._distributions.items(), place, strict=True)
-        return {key: one.to_external_repr(float(_value(one, share))) for (key, one), share in pairs}
-
-    def random(self, count: int, random: np.random.Generator) -> np.ndarray:
-        sizes = [len(getattr(one, "choices", [None])) for one in self._distributions.values()]
-        shares = random.random((count, len(sizes)))
-        return self._allowed(np.where(self.ordered, shares, np.floor(shares * sizes)))
-
-    def near(self, places: np.ndarray, reach: float, random: np.random.Generator) -> np.ndarray:
-        """A neighbour of each place. A key is sometimes drawn anew, or choices and coarse steps would never change."""
-        moved = np.where(self.ordered, places + reach * random.normal(size=places.shape), places)
-        return self._allowed(np.where(random.random(places.shape) < reach / 2, self.random(len(places), random), moved))
-
-    def _allowed(self, places: np.ndarray) -> np.ndarray:
-        columns = zip(self._distributions.values(), places.T, strict=True)
-        return np.stack([_share(one, _value(one, column)) for one, column in columns], axis=1)
-
-
-def _share(distribution: Any, value: Any) -> Any:
-    if isinstance(distribution, CategoricalDistribution):
-        return value
-    low, high = distribution.low, distribution.high
-    return np.log(value / low) / math.log(high / low) if distribution.log else (value - low) / (high - low)
-
-
-def _value(distribution: Any, share: Any) -> Any:
-    if isinstance(distribution, CategoricalDistribution):
-        return share
-    low, high, step = distribution.low, distribution.high, distribution.step
-    value = low * (high / low) ** share if distribution.log else low + (high - low) * share
-    return np.clip(low + np.round((value - low) / step) * step if step else value, low, high)
 
 
 class CurveSampler(optuna.samplers.TPESampler):
@@ -83,7 +40,7 @@ class CurveSampler(optuna.samplers.TPESampler):
         rows = [(number, *point) for number, one in enumerate(trials) for point in self._scores(one)]
         if not (search_space and rows and self._random_trials <= ended <= MOST_MODELLED):
             return super().sample_relative(study, trial, search_space)
-        axes, sign = _Axes(search_space), 1 if study.direction == optuna.study.StudyDirection.MAXIMIZE else -1
+        axes, sign = Axes(search_space), 1 if study.direction == optuna.study.StudyDirection.MAXIMIZE else -1
         tried = np.array([axes.place(one.params) for one in trials])
         numbers, stages, scores = map(np.array, zip(*rows, strict=True))
         with threadpool_limits(1):  # The cores belong to the workers.
@@ -102,7 +59,7 @@ class CurveSampler(optuna.samplers.TPESampler):
             if later := [score for step, score in curve if step >= round(stage * STEPS)]:
                 yield stage, later[0]
 
-    def _most_promising(self, surrogate: Surrogate, axes: _Axes, tried: np.ndarray) -> np.ndarray:
+    def _most_promising(self, surrogate: Surrogate, axes: Axes, tried: np.ndarray) -> np.ndarray:
         expected, _ = surrogate.predict(tried)
 
         def best_of(places: np.ndarray) -> np.ndarray:

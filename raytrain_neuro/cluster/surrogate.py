@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import ndtr
 
-# These are priors, in units of the scores' spread. docs/benchmarks.md has what the search gains by them.
+# These are priors, in units of the scores' spread. A search is not sensitive to their exact values.
 NOISE = 0.03
 TENFOLD_CORRELATION = 0.8  # Between a trial's scores at one point of its schedule and at ten times that.
 STAGE_OFFSET = 0.3
