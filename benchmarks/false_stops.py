@@ -16,6 +16,7 @@ import numpy as np
 from ray.tune.schedulers import ASHAScheduler
 
 from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.spaces.space import LAST_RUNG
 
 ORDERS = 200
 Curve = list[tuple[float, float]]
@@ -32,7 +33,10 @@ def curves_in(path: Path) -> list[Curve]:
 
 def replay(curves: list[Curve], first_rung: float, factor: float) -> tuple[float, float]:
     """The best score that the pruned search sees, and the share of the full search's steps that it trains."""
-    asha = ASHAScheduler("progress", "score", "max", max_t=1.0, grace_period=first_rung, reduction_factor=factor)
+    first = first_rung * (1 - 1e-12)  # As in a search, so that 0.1 x 3 isn't past a progress of 0.3.
+    asha = ASHAScheduler(
+        "progress", "score", "max", max_t=LAST_RUNG, grace_period=first, reduction_factor=factor, stop_last_trials=False
+    )
     ends = []
     for number, curve in enumerate(curves):
         trial = SimpleNamespace(trial_id=number)
