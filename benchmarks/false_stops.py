@@ -16,7 +16,6 @@ import numpy as np
 from ray.tune.schedulers import ASHAScheduler
 
 from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.spaces.space import LAST_RUNG
 
 ORDERS = 200
 Curve = list[tuple[float, float]]
@@ -31,11 +30,11 @@ def curves_in(path: Path) -> list[Curve]:
     return list(curves.values())
 
 
-def replay(curves: list[Curve], first_rung: float, factor: float) -> tuple[float, float]:
+def replay(curves: list[Curve], rungs: list[float], factor: float) -> tuple[float, float]:
     """The best score that the pruned search sees, and the share of the full search's steps that it trains."""
-    first = first_rung * (1 - 1e-12)  # As in a search, so that 0.1 x 3 isn't past a progress of 0.3.
+    first, last = rungs[0], rungs[-1] * (1 + 1e-9)
     asha = ASHAScheduler(
-        "progress", "score", "max", max_t=LAST_RUNG, grace_period=first, reduction_factor=factor, stop_last_trials=False
+        "progress", "score", "max", max_t=last, grace_period=first, reduction_factor=factor, stop_last_trials=False
     )
     ends = []
     for number, curve in enumerate(curves):
@@ -51,9 +50,10 @@ def main() -> None:
     search, random = load_space("mtm").search, np.random.default_rng(0)
     ours = (search.first_rung, search.reduction_factor)
     for setting in sorted({ours, *itertools.product((0.1, 0.2, 0.3), (2, 3, 4))}):
+        rungs = load_space("mtm", {"search.first_rung": setting[0], "search.reduction_factor": setting[1]}).rungs()
         lost, trained = [], []
         for curves in searches * ORDERS:
-            best, share = replay([curves[place] for place in random.permutation(len(curves))], *setting)
+            best, share = replay([curves[place] for place in random.permutation(len(curves))], rungs, setting[1])
             lost.append(1 - best / max(curve[-1][1] for curve in curves))
             trained.append(share)
         print(

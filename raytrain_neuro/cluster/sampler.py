@@ -42,10 +42,10 @@ class CurveSampler(optuna.samplers.TPESampler):
             return super().sample_relative(study, trial, search_space)
         axes, sign = Axes(search_space), 1 if study.direction == optuna.study.StudyDirection.MAXIMIZE else -1
         tried = np.array([axes.place(one.params) for one in trials])
+        running = tried[[not one.state.is_finished() for one in trials]]
         numbers, stages, scores = map(np.array, zip(*rows, strict=True))
         with threadpool_limits(1):  # The cores belong to the workers.
-            surrogate = Surrogate(Observations(tried[numbers], stages, sign * scores), axes.ordered)
-            surrogate.expect(tried[[not one.state.is_finished() for one in trials]])
+            surrogate = Surrogate(Observations(tried[numbers], stages, sign * scores), axes.ordered, running)
             return axes.params(self._most_promising(surrogate, axes, tried))
 
     def _scores(self, trial: FrozenTrial) -> Iterator[tuple[float, float]]:

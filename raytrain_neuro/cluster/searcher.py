@@ -92,9 +92,9 @@ class RunSearcher(OptunaSearch):
             return
         if record.status in ("completed", "pruned"):
             self._report_curve(record.number)
+            if self._open_ended:
+                self._total = math.inf  # Only now: a search whose trials all fail mustn't use up its budget.
         del self._unsettled[record.number]
-        if self._open_ended and record.status in ("completed", "pruned"):
-            self._total = math.inf  # Only now: a search whose trials all fail mustn't use up its budget.
         trial.set_user_attr("status", record.status)
         if record.status == "completed":
             self._ot_study.tell(trial, record.objective)

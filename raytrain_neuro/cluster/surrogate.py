@@ -43,19 +43,16 @@ def closeness_to_best(stages: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 
 class Surrogate:
-    def __init__(self, seen: Observations, ordered: np.ndarray) -> None:
-        """`ordered` says which keys are ranges."""
-        self._seen, self._ordered = seen, ordered
-        self._residuals = closeness_to_best(seen.stages, seen.scores) - self._prior_mean(seen.places)
-        self._lengths = self._fit_lengths()
-        self._weights = np.linalg.solve(self._noisy_covariance(seen.places, seen.stages), self._residuals)
-        self._variance = max(self._residuals @ self._weights / len(self._weights), 1e-6)
-        self.expect(seen.places[:0])
-
-    def expect(self, running: np.ndarray) -> None:
-        """The final scores of the trials at these places are on their way, so there is little to learn near them."""
-        self._places = np.vstack([self._seen.places, running])
-        self._stages = np.append(self._seen.stages, np.ones(len(running)))
+    def __init__(self, seen: Observations, ordered: np.ndarray, running: np.ndarray) -> None:
+        """`ordered` says which keys are ranges, and `running` has the places of the trials that haven't ended."""
+        self._ordered = ordered
+        residuals = closeness_to_best(seen.stages, seen.scores) - self._prior_mean(seen.places)
+        self._lengths = self._fit_lengths(seen.places, seen.stages, residuals)
+        self._weights = np.linalg.solve(self._noisy_covariance(seen.places, seen.stages), residuals)
+        self._variance = max(residuals @ self._weights / len(self._weights), 1e-6)
+        # The running trials' final scores are on their way, so there is little to learn near them.
+        self._places = np.vstack([seen.places, running])
+        self._stages = np.append(seen.stages, np.ones(len(running)))
         self._precision = np.linalg.inv(self._noisy_covariance(self._places, self._stages))
 
     def predict(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -87,9 +84,8 @@ class Surrogate:
     def _noisy_covariance(self, places: np.ndarray, stages: np.ndarray) -> np.ndarray:
         return self._covariance(places, stages, places, stages) + NOISE * np.eye(len(stages))
 
-    def _fit_lengths(self) -> np.ndarray:
+    def _fit_lengths(self, places: np.ndarray, stages: np.ndarray, residuals: np.ndarray) -> np.ndarray:
         """How far each key must move to matter: the most probable values, under a log-normal prior."""
-        places, stages, residuals = self._seen.places, self._seen.stages, self._residuals
         count, keys = places.shape
         gaps, usual = self._squared_gaps(places, places), np.log(LENGTH_SCALE * np.sqrt(keys))
         correlation = _stage_correlation(stages, stages)

@@ -92,15 +92,15 @@ def test_trials_that_run_together_are_spread_out(monkeypatch):
         running = [study.ask() for _ in range(4)]
         return pdist([[one.suggest(trial, key) for key, one in RANGES.items()] for trial in running]).min()
 
-    aware, expect = least_distance(), Surrogate.expect
-    monkeypatch.setattr(Surrogate, "expect", lambda self, running: expect(self, running[:0]))
+    aware = least_distance()
+    monkeypatch.setattr(sampler, "Surrogate", lambda seen, ordered, running: Surrogate(seen, ordered, running[:0]))
     assert aware > 2 * least_distance()
 
 
 def test_tpe_takes_over_a_long_search(monkeypatch):
     monkeypatch.setattr(sampler, "MOST_MODELLED", 5)
     fitted = []
-    monkeypatch.setattr(sampler, "Surrogate", lambda seen, ordered: fitted.append(seen) or Surrogate(seen, ordered))
+    monkeypatch.setattr(sampler, "Surrogate", lambda seen, *rest: fitted.append(seen) or Surrogate(seen, *rest))
     assert len(search(RANGES, miss, 9)) == 9
     assert [len(seen.scores) for seen in fitted] == [3, 4, 5]
 
@@ -119,7 +119,7 @@ def test_the_surrogate_agrees_with_scikit_learn_on_its_length_scales_and_predict
     random = np.random.default_rng(0)
     places, asked, stages = random.random((30, 3)), random.random((5, 3)), np.ones(30)
     scores = np.sin(5 * places[:, 0]) + 0.5 * places[:, 1]
-    model = Surrogate(Observations(places, stages, scores), np.ones(3, bool))
+    model = Surrogate(Observations(places, stages, scores), np.ones(3, bool), places[:0])
     assert model._lengths.argsort().tolist() == [0, 1, 2]
 
     kernel = Matern(model._lengths, nu=2.5) + ConstantKernel(1 + surrogate.STAGE_OFFSET)

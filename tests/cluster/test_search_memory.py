@@ -6,7 +6,6 @@ from optuna.trial import TrialState
 from raytrain_neuro.cluster.pruning import RunASHA, scheduler_for
 from raytrain_neuro.cluster.searcher import RunSearcher
 from raytrain_neuro.results.intent import resolve
-from raytrain_neuro.results.recorder import RecordedTrial
 from raytrain_neuro.results.request import Request
 from raytrain_neuro.spaces.load import load_space
 from tests.local_run import finish, local_run, new_run, open_trial
@@ -80,7 +79,7 @@ def test_the_sampler_hears_of_a_running_trials_scores(tmp_path):
     run = new_run(tmp_path, TOY)
     searcher = RunSearcher(run, [], 5, lambda: False)
     searcher.suggest("")
-    running = RecordedTrial(run, 0, run.store())
+    running = open_trial(run, number=0)
     for validations in (1, 2):
         running.advance()
         searcher.suggest("")
