@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import raytrain_neuro
-from raytrain_neuro.results.transfer import start_from_weights, transferable
+from raytrain_neuro.runner.transfer import start_from_weights, transferable
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.local import local_loop, local_store

@@ -109,7 +109,7 @@ def ours(data: list[Path], seed: int, folder: Path, target: float, budget: float
 
     import raytrain_neuro.collector
     from raytrain_neuro.errors import InterruptedRun
-    from raytrain_neuro.results.progress import Progress
+    from raytrain_neuro.runner.progress import Progress
 
     class UntilTarget(Progress):
         def notice(self, text: str) -> None:

@@ -1,11 +1,13 @@
 """What the command line and notebooks call. Heavy imports wait until a call, so that a time budget counts them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raytrain_neuro.results.progress import Progress, progress_for
-from raytrain_neuro.results.request import Compute, PathLike, Request, check_count, normalised_data
+from raytrain_neuro.runner.failures import naming_urls
+from raytrain_neuro.runner.progress import Progress, progress_for
+from raytrain_neuro.runner.request import Compute, Request, check_count, local_data, normalised_data
+from raytrain_neuro.storage import PathLike
 
 if TYPE_CHECKING:
     from raytrain_neuro.results.evaluation import Evaluation
@@ -24,6 +26,8 @@ def tune(
     resume: bool = False,
     init_from: PathLike | None = None,
     trusted: bool = False,
+    callbacks: Sequence[Any] = (),
+    log_to: str | Sequence[str] | None = None,
     progress: bool | Progress = True,
     **compute: Any,
 ) -> "Run":
@@ -31,11 +35,13 @@ def tune(
 
     Args:
         space: A built-in space's name, or a YAML file.
-        data: A path, a list of paths, or a dict of arrays by session id. None means the built-in data.
+        data: A path or URL, a list of them, or a dict of arrays by session id. None means the built-in data.
         trials: The run's total, so a larger number with `resume` extends it.
         time_budget: Wall time for the whole call, in seconds.
         overrides: Values by dotted key, as with `--set`.
-        compute: `workers`, `concurrent`, `device`, `address`, `cache_dir` and `temp_dir`.
+        callbacks: `ray.tune.Callback` objects. They see each trial's searched values and validation rows.
+        log_to: "wandb", "mlflow" or both, to add Ray's loggers for them.
+        compute: `workers`, `concurrent`, `threads`, `device`, `address`, `cache_dir` and `temp_dir`.
 
     Raises:
         InputError: For a mistake in a file or an option.
@@ -58,6 +64,8 @@ def train(
     from_run: PathLike | None = None,
     init_from: PathLike | None = None,
     trusted: bool = False,
+    callbacks: Sequence[Any] = (),
+    log_to: str | Sequence[str] | None = None,
     progress: bool | Progress = True,
     **compute: Any,
 ) -> "Run":
@@ -67,12 +75,10 @@ def train(
 
 
 def _launch(request: Request, progress: bool | Progress) -> "Run":
-    from raytrain_neuro.cluster.connection import getting_ready
-
-    with getting_ready(request.compute) as private, progress_for(progress) as reporter:
+    with progress_for(progress) as reporter, naming_urls():
         from raytrain_neuro.cluster.launch import launch
 
-        return launch(request, reporter, private)
+        return launch(request, reporter)
 
 
 def evaluate(
@@ -106,21 +112,24 @@ def predict(
     out: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
     trusted: bool = False,
-) -> list[Path]:
+) -> list[Any]:
     """Write the winner's outputs for every sample or bin, and return each session's .npz and .parquet file.
+
+    Each is a Path, or a URL if it is in an object store.
 
     Args:
         data: As for `tune`. None means the run's own files.
         out: A folder. By default, `predictions` in the run folder.
         overrides: Keys that say how to read the files, such as `data.sample_rate`.
     """
-    from raytrain_neuro.results.prediction import command
     from raytrain_neuro.results.run import opened
+    from raytrain_neuro.runner.prediction import command
 
-    return command.predict(opened(run, trusted=trusted), data, out, overrides or {})
+    with naming_urls():
+        return command.predict(opened(run, trusted=trusted), data, out, overrides or {})
 
 
-def report(run: "Run | PathLike", *, trusted: bool = False) -> Path:
+def report(run: "Run | PathLike", *, trusted: bool = False) -> Path | str:
     """Write the run's report.html, which is returned, and its trials and history as CSV and Parquet."""
     from raytrain_neuro.results.report import write_report_and_tables
     from raytrain_neuro.results.run import opened
@@ -134,4 +143,6 @@ def inspect(data: Any, *, overrides: Mapping[str, Any] | None = None) -> dict[st
     from raytrain_neuro.data.spikes.summary import inspect_sessions
     from raytrain_neuro.spaces.assignments import section_from
 
-    return inspect_sessions(normalised_data(data), section_from(SpikeDataConfig, "data", overrides or {}))
+    config = section_from(SpikeDataConfig, "data", overrides or {})
+    with naming_urls():
+        return inspect_sessions(local_data(normalised_data(data)), config)

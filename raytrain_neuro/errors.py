@@ -13,18 +13,26 @@ class RunError(RuntimeError):
     """A run that produced no model."""
 
 
+class StorageError(OSError):
+    """A disk or an object store failed. The message names the file and the cause."""
+
+
 class InterruptedRun(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM ended a run cleanly. `run` holds the best so far."""
+    """Ctrl-C or SIGTERM ended a run cleanly. `run` holds the best so far, or None if no run had been made."""
 
     def __init__(self, run: Any, resume_command: str, signal: int) -> None:
         super().__init__(f"Stopped. To go on: {resume_command}")
         self.run, self.signal = run, signal
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "can't allocate memory" in str(error) or "out of memory" in str(error)
+
+
 def describe(error: BaseException) -> str:
     """An error's cause on one line, with its type unless the message was written for users."""
     text = " ".join(str(error).split())[:500]
-    if isinstance(error, MemoryError) or "can't allocate memory" in text or "out of memory" in text:
+    if is_out_of_memory(error) and not isinstance(error, RunError):
         return f"out of memory: {text}"
     return text if type(error).__module__.startswith("raytrain_neuro") else f"{type(error).__name__}: {text}"
 

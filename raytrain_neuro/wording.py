@@ -9,7 +9,12 @@ def count(number: float, noun: str) -> str:
 
 def size(amount: float) -> str:
     unit, scale = ("GB", 1e9) if amount >= 1e9 else ("MB", 1e6) if amount >= 1e6 else ("kB", 1e3)
-    return f"{amount / scale:.{1 if amount < 10 * scale else 0}f} {unit}"
+    return f"{amount / scale:,.{1 if amount < 10 * scale else 0}f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
 def printable(text: object) -> str:

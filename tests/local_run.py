@@ -1,22 +1,22 @@
 """Makes real run folders in this process, without Ray."""
 
-from raytrain_neuro.results.baselines import write_baselines
-from raytrain_neuro.results.creation import create_run
+from raytrain_neuro.runner.baselines import write_baselines
+from raytrain_neuro.runner.creation import create_run
 from raytrain_neuro.results.folder import RunFolder
-from raytrain_neuro.results.intent import resolve
-from raytrain_neuro.results.recorder import RecordedTrial
+from raytrain_neuro.runner.resolution import resolve
+from raytrain_neuro.runner.trial import RecordedTrial
 from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.results.request import Request
+from raytrain_neuro.runner.request import Request
 from raytrain_neuro.results.source_copy import own_files, save_files
 from raytrain_neuro.training.local import local_store
 
 
 def new_run(out, space, **options):
     request = Request(**{"kind": "tune", "space": space, "out": out, **options})
-    intent, folder = resolve(request, None), RunFolder(out)
-    save_files(own_files(intent.space), folder.source)
-    store = local_store(intent.space.task_class, intent.space.config(), intent.data, folder.cache)
-    return create_run(folder, request, intent, store.folders)
+    resolved, folder = resolve(request, None), RunFolder(out)
+    save_files(own_files(resolved.space), folder.source)
+    store = local_store(resolved.space.task_class, resolved.space.config(), resolved.data, folder.cache)
+    return create_run(folder, request, resolved, store.folders)
 
 
 def open_trial(run, params=None, number=None):

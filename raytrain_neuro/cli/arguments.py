@@ -4,6 +4,7 @@ import argparse
 from typing import NoReturn
 
 from raytrain_neuro.errors import InputError
+from raytrain_neuro.runner.request import LOGGERS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,7 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, purpose: str, *, on_run: bool = False) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         if on_run:
-            added.add_argument("run", metavar="RUN", help="a run folder")
+            added.add_argument("run", metavar="RUN", help="a run folder: a path, s3://... or gs://...")
             _trust(added)
         return added
 
@@ -54,13 +55,16 @@ def build_parser() -> argparse.ArgumentParser:
 def _training(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--space", metavar="NAME|FILE", help="mtm, mtm_10m, vision, cells, snn, or a YAML file")
     _data(parser, "files, folders or globs (default: built-in simulated data)")
-    parser.add_argument("--out", metavar="DIR", help="the run folder (default: runs/<space>-<time>)")
+    parser.add_argument(
+        "--out", metavar="DIR", help="the run folder: a path, s3://... or gs://... (default: runs/<space>-<time>)"
+    )
     parser.add_argument("--trials", type=int, metavar="N", help="the run's total number of trials")
     parser.add_argument("--time-budget", type=float, metavar="SECONDS", help="wall time for the whole command")
     parser.add_argument("--seed", type=int, metavar="N", help="seeds the training and the search, never the exam")
     _set(parser)
     parser.add_argument("--resume", action="store_true", help="continue the run in --out, or start it")
     parser.add_argument("--init-from", metavar="RUN", help="start from the shared weights of this run's winner")
+    parser.add_argument("--log-to", action="append", choices=LOGGERS, help="also log the trials there")
     _trust(parser)
     _compute(parser)
 
@@ -84,6 +88,7 @@ def _compute(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("compute")
     group.add_argument("--workers", type=int, default=1, metavar="N", help="workers a trial (default 1)")
     group.add_argument("--concurrent", type=int, metavar="N", help="trials at a time (default: what fits)")
+    group.add_argument("--threads", type=int, metavar="N", help="threads a worker (default: as many as help)")
     group.add_argument("--device", choices=["auto", "cpu", "gpu"], default="auto", help="default: GPUs, if any")
     group.add_argument("--address", metavar="HOST:PORT", help="an existing Ray cluster (default: $RAY_ADDRESS)")
     group.add_argument("--cache-dir", metavar="DIR", help="prepared data, to share between runs (default: RUN/cache)")

@@ -9,10 +9,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from raytrain_neuro.results.progress import PlainProgress, Progress, outcome
-from raytrain_neuro.results.records import TrialRecord, ranked
-from raytrain_neuro.training.objective import Objective
-from raytrain_neuro.wording import brief, count, printable
+from raytrain_neuro.runner.progress import PlainProgress, Progress, SearchStatus
+from raytrain_neuro.storage import with_urls
+from raytrain_neuro.wording import brief, duration, printable
 
 
 def make_console() -> Console:
@@ -37,19 +36,17 @@ class LiveProgress(Progress):
 
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._records: dict[int, TrialRecord] = {}
         self._started = time.monotonic()
         self._live: Live | None = None
 
     def notice(self, text: str) -> None:
-        self._console.print(Text(printable(text)), soft_wrap=True)
+        self._console.print(Text(printable(with_urls(text))), soft_wrap=True)
 
-    def begin(self, objective: Objective, trials: int | None, earlier: list[TrialRecord]) -> None:
-        self._objective, self._trials = objective, trials
-        self._records = {record.number: record for record in earlier if record.finished}
+    def begin(self, status: SearchStatus) -> None:
+        super().begin(status)
         self._live = Live(
             console=self._console,
-            get_renderable=self._table,
+            get_renderable=lambda: self._table(status),
             refresh_per_second=2,
             transient=True,
             redirect_stdout=False,
@@ -57,33 +54,26 @@ class LiveProgress(Progress):
         )
         self._live.start()
 
-    def trial(self, record: TrialRecord) -> None:
-        self._records = self._records | {record.number: record}  # A new dict: another thread is drawing the old one.
-        if record.status != "running":
-            self.notice(outcome(record, self._objective.name))
+    def remind(self, seconds: float) -> None:
+        if not self.status:
+            super().remind(seconds)
 
     def end(self) -> None:
+        super().end()
         if self._live:
             self._live.stop()
 
-    def _table(self) -> Table:
-        records = list(self._records.values())
-        done, best = sum(record.finished for record in records), ranked(records, self._objective)
-        minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
-        status = (
-            f"best {self._objective.name} {brief(best[0].objective)} (trial {best[0].number})"
-            if best
-            else "starting the workers"
-        )
+    def _table(self, status: SearchStatus) -> Table:
+        best = status.best
+        score = f"best {status.objective.name} {brief(best.objective)} (trial {best.number})" if best else ""
         table = Table.grid(padding=(0, 2))
         table.add_row(
-            f"{done}/{self._trials} trials" if self._trials else count(done, "trial"),
-            ProgressBar(self._trials, done, width=24),
-            f"{minutes}:{seconds:02}",
-            Text(status, "bold"),
+            status.trials(),
+            ProgressBar(status.total, status.done, width=16),
+            f"{duration(time.monotonic() - self._started)}, {status.time_left()}",
+            Text(score or ("" if status.running else "waiting for workers"), "bold"),
         )
-        for record in records:
-            if record.status == "running":
-                bar = ProgressBar(1, record.progress, width=24)
-                table.add_row(f"trial {record.number}", bar, f"epoch {record.epochs}", brief(record.objective))
+        for number, record in sorted(status.running.items()):
+            bar = ProgressBar(1, record.progress, width=16)
+            table.add_row(f"trial {number}", bar, status.epochs(record), brief(record.objective))
         return table

@@ -13,6 +13,7 @@ from raytrain_neuro import api
 from raytrain_neuro.cli.arguments import build_parser
 from raytrain_neuro.cli.live import make_console, terminal_progress
 from raytrain_neuro.errors import InputError, InterruptedRun, RunError
+from raytrain_neuro.runner.stopping import exit_when_stuck
 from raytrain_neuro.wording import printable
 
 
@@ -20,14 +21,16 @@ def run_program(*command: str) -> NoReturn:
     """The entry point of a process that does nothing else."""
     import raytrain_neuro.collector  # noqa: F401
 
-    status = main([*command, *sys.argv[1:]])
+    status = main([*command, *sys.argv[1:]], owns_process=True)
     gc.freeze()  # Collecting torch's and Ray's objects would delay the exit by seconds.
     sys.exit(status)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, *, owns_process: bool = False) -> int:
     try:
         options = vars(build_parser().parse_args(arguments))
+        if owns_process:
+            exit_when_stuck(options.get("time_budget"))
         _run(options.pop("command"), options)
     except InputError as error:
         return _fail(f"error: {error}", 2)
@@ -36,7 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InterruptedRun as stopped:
         from raytrain_neuro.cli.summary import show_run
 
-        show_run(stopped.run, make_console())
+        if stopped.run:
+            show_run(stopped.run, make_console())
         return _fail(str(stopped), 128 + stopped.signal)
     except KeyboardInterrupt:
         return _fail("Stopped.", 128 + signal.SIGINT)

@@ -1,109 +1,157 @@
-"""Joins a Ray cluster, or starts a private one, and sends Ray's own chatter to a file."""
+"""Joins a Ray cluster, or starts a private one, and sends Ray's own output to a file."""
 
 import importlib
+import io
 import logging
 import os
+import socket
 import sys
+import time
+import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, Literal, TextIO
 
-from raytrain_neuro.cluster.environment import driver_environment, environment, job_working_folder
-from raytrain_neuro.cluster.private_ray import PrivateRay
-from raytrain_neuro.cluster.stopping import Stop
+from raytrain_neuro.cluster.environment import (
+    WORKER,
+    driver_environment,
+    environment,
+    job_working_folder,
+    private_connection,
+)
+from raytrain_neuro.cluster.private_ray import private_ray, scratch_folder
 from raytrain_neuro.errors import InputError
-from raytrain_neuro.results.request import Compute, absolute
+from raytrain_neuro.runner.progress import Progress
+from raytrain_neuro.runner.request import Compute
+from raytrain_neuro.runner.stopping import OutOfTime, Stop
+from raytrain_neuro.storage import Storage
+
+JOIN_SECONDS = 90
+# What an HTTP/2 client says first: the preface, and empty settings.
+HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 
 
-def _address(compute: Compute) -> str:
-    return compute.address or os.environ.get("RAY_ADDRESS") or "local"
+@dataclass(frozen=True)
+class Connection:
+    """One command's use of Ray.
 
+    Attributes:
+        kind: A `borrowed` connection was made by the caller, and outlives the command.
+        scratch: A temporary folder on the driver's machine.
+        runtime_env: For all that imports torch. Ray gives an idle process only to work of the same runtime
+            environment, so the processes that prepared the data go on as training workers.
+    """
 
-def _already_connected() -> bool:
-    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    kind: Literal["private", "joined", "borrowed"]
+    scratch: Path
+    runtime_env: dict[str, Any]
+    stop: Stop
+    progress: Progress
 
 
 @contextmanager
-def getting_ready(compute: Compute) -> Iterator[PrivateRay | None]:
-    """The private Ray that `connected` will start, if any. Entered early, its imports overlap the caller's."""
-    if _already_connected() or _address(compute) != "local":
-        yield None
-    else:
-        with PrivateRay.prepared(absolute(compute.temp_dir) if compute.temp_dir else None) as private:
-            yield private
-
-
-@contextmanager
-def connected(log: Path, compute: Compute, stop: Stop, private: PrivateRay | None = None) -> Iterator[None]:
+def connected(log: Storage, compute: Compute, stop: Stop, progress: Progress) -> Iterator[Connection]:
     """A Ray that this process is already part of is used, and left running."""
-    log.parent.mkdir(parents=True, exist_ok=True)
+    address = compute.address or os.environ.get("RAY_ADDRESS") or "local"
+    imported = "ray" in sys.modules
+    borrowed = imported and sys.modules["ray"].is_initialized()
+    kind: Any = "borrowed" if borrowed else "private" if address == "local" else "joined"
+    if kind == "joined":
+        _check_listening(address)
+    progress.doing("starting Ray" if kind == "private" else "joining Ray")
     with ExitStack() as stack:
-        stack.enter_context(environment(driver_environment(os.environ)))
-        if _already_connected():
-            stack.enter_context(_chatter_to(log))
-            stop.disconnects = False
-        elif private := private or stack.enter_context(getting_ready(compute)):
-            stack.enter_context(environment(private.variables))
-            stack.enter_context(_chatter_to(log))
-            stack.enter_context(private.running())
-        else:
-            stack.enter_context(_existing_ray(log, _address(compute)))
-        # After Ray's start, which sets a SIGTERM handler of its own.
+        variables = driver_environment(os.environ)
+        stack.enter_context(environment(variables | (private_connection(os.environ) if kind == "private" else {})))
+        scratch = stack.enter_context(scratch_folder(Storage.of(compute.temp_dir).local if compute.temp_dir else None))
+        log.local.parent.mkdir(parents=True, exist_ok=True)
+        file = stack.enter_context(_Log(log.download().open("ab", buffering=0), "utf-8", write_through=True))
+        if kind == "private":
+            started = stack.enter_context(private_ray(scratch, file))
+            variables["HOME"] = str(Path.home())  # Ray's own processes have another.
+        stack.enter_context(_output_to(file))
+        if not borrowed:
+            # Under `uv run`, a Ray that was imported before our settings uploads the working folder.
+            under_uv = imported and "UV_RUN_RECURSION_DEPTH" in os.environ
+            address = started() if kind == "private" else address
+            stack.enter_context(_joined(address, {"excludes": ["*"]} if under_uv else None, stop))
+        variables |= {name: os.environ.get(name, value) for name, value in WORKER.items()}
+        # No command takes over another's processes, which may have imported other code of the lab's.
+        runtime_env = {"env_vars": variables | {"RAYTRAIN_NEURO_COMMAND": uuid.uuid4().hex}}
+        # Again, because Ray has set a SIGTERM handler of its own.
         with stop.catching_signals(patiently=False):
-            yield
+            yield Connection(kind, scratch, runtime_env, stop, progress)
+
+
+def _check_listening(address: str) -> None:
+    """Ray would try a wrong address for minutes, and then blame the token."""
+    host, _, port = address.rpartition(":")
+    if address == "auto":
+        return
+    if "://" in address or not port.isdigit() or int(port) > 65535:
+        raise InputError(f"{address} isn't a cluster's HOST:PORT. From outside the cluster, use `ray job submit`.")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as server:
+            server.sendall(HTTP2_GREETING)
+            speaks_grpc = os.environ.get("RAY_USE_TLS") in ("1", "true") or server.recv(9)[3:4] == b"\4"
+    except OSError as error:
+        raise InputError(f"No Ray cluster answers at {address} ({error.strerror or error}). Is it started?") from error
+    if not speaks_grpc:
+        raise InputError(f"What listens at {address} isn't a Ray head. Give the port of `ray start`, usually 6379.")
 
 
 @contextmanager
-def _existing_ray(log: Path, address: str) -> Iterator[None]:
-    if "://" in address:
-        raise InputError(f"{address} isn't a cluster's HOST:PORT. From outside the cluster, use `ray job submit`.")
+def _joined(address: str, runtime_env: dict[str, Any] | None, stop: Stop) -> Iterator[None]:
     import ray
 
-    job_folder = job_working_folder() and Path.cwd()
-    with _chatter_to(log):
+    job_folder, limit = job_working_folder() and Path.cwd(), Stop(time.monotonic(), JOIN_SECONDS)
+    try:
         try:
-            ray.init(address, log_to_driver=False, configure_logging=False)
-        except Exception as error:
-            raise InputError(f"Can't join the Ray cluster at {address}: {error}") from error
-        try:
-            if job_folder:
-                _reenter(job_folder)
-            yield
+            with limit.catching_signals(patiently=False):
+                ray.init(address, runtime_env=runtime_env, configure_logging=False)
+                if job_folder:
+                    _reenter(job_folder)
+        except (Exception, OutOfTime) as error:
+            if stop():
+                raise
+            raise InputError(f"Can't join the Ray cluster at {address}: {str(error) or 'no answer'}") from error
         finally:
-            ray.shutdown()
+            stop.signal = stop.signal or limit.signal
+        yield
+    finally:
+        ray.shutdown()
 
 
 def _reenter(job_folder: Path) -> None:
     """Another node on this machine deletes a job's working folder and unpacks it again, when the job joins Ray."""
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     nodes = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]}
     host = nodes.pop(ray.get_runtime_context().get_node_id(), None)
     # A task starts only once its node has the folder. This one imports nothing from it.
-    unpacked = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(lambda: None)
+    unpacked = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
     for node in (node for node, name in nodes.items() if name == host):
-        ray.wait([unpacked.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote()])
+        ray.wait([unpacked.options(label_selector={"ray.io/node-id": node}).remote()], timeout=JOIN_SECONDS / 3)
     os.chdir(job_folder)
     importlib.invalidate_caches()
 
 
-@contextmanager
-def _chatter_to(path: Path) -> Iterator[None]:
-    with path.open("a", buffering=1, encoding="utf-8") as file:
-        # Importing these sets up their loggers, which would undo ours if it came later.
-        import optuna  # noqa: F401
-        import ray.data
-        import ray.train
-        import ray.tune  # noqa: F401
-
-        with redirect_stdout(file), redirect_stderr(file), _loggers_to(file):
-            yield
+class _Log(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        with suppress(OSError, ValueError):  # A full disk is reported where it matters.
+            super().write(text)
+        return len(text)
 
 
 @contextmanager
-def _loggers_to(file: TextIO) -> Iterator[None]:
+def _output_to(file: TextIO) -> Iterator[None]:
+    # Importing these sets up their loggers, which would undo ours if it came later.
+    import optuna  # noqa: F401
+    import ray.data
+    import ray.train
+    import ray.tune  # noqa: F401
+
     handler = logging.StreamHandler(file)
     handler.setLevel(logging.INFO)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
@@ -113,7 +161,8 @@ def _loggers_to(file: TextIO) -> Iterator[None]:
     for logger in loggers:
         logger.handlers, logger.propagate = [handler], False
     try:
-        yield
+        with redirect_stdout(file), redirect_stderr(file):
+            yield
     finally:
         for logger, (handlers, propagate) in zip(loggers, before, strict=True):
             logger.handlers, logger.propagate = handlers, propagate

@@ -1,4 +1,7 @@
-"""The environment and size of a Ray that we start ourselves. This must be usable before Ray is imported."""
+"""The environments of Ray's processes, and the size of a Ray that we start ourselves.
+
+This must be usable before Ray is imported.
+"""
 
 import math
 import os
@@ -13,11 +16,17 @@ from pathlib import Path
 # One a process, because Ray caches the first token that it reads.
 _TOKEN = secrets.token_hex(32)
 
+SILENCE_VARIABLE = "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"
+
 # For any cluster: the driver reads these, and Ray Train passes its own on to the workers.
 DRIVER = {
     "RAY_ENABLE_AUTO_CONNECT": "0",  # Else a late call from a thread starts a second, default cluster.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the working folder with its data.
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
+    SILENCE_VARIABLE: "30",
+    "RAY_COLOR_PREFIX": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "30",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
@@ -30,17 +39,32 @@ DRIVER = {
     "TUNE_RESULT_BUFFER_LENGTH": "1",
 }
 
-# For a private Ray: nobody reads its metrics or task events, and gathering them takes CPU.
-UNWATCHED = {
+# A thread that spins while it waits takes the core from the one that it is waiting for, on a busy machine.
+WORKER = {"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0", "OPENBLAS_NUM_THREADS": "1"}
+
+LOCAL_HEAD = {
+    # Nobody reads a private Ray's metrics or task events, and gathering them takes CPU.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_preload_python_modules": "raytrain_neuro.collector",
+    "RAY_idle_worker_killing_time_threshold_ms": "30000",  # One that has imported torch is worth keeping.
 }
 
 
 def driver_environment(current: Mapping[str, str]) -> dict[str, str]:
     """`DRIVER`, but for what the user has set."""
     return {name: current.get(name, value) for name, value in DRIVER.items()}
+
+
+def private_connection(current: Mapping[str, str]) -> dict[str, str]:
+    """What a private Ray and its driver share."""
+    return {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": current.get("RAY_AUTH_TOKEN", _TOKEN),
+    }
 
 
 def private_environment(current: Mapping[str, str], home: Path) -> dict[str, str]:
@@ -50,13 +74,9 @@ def private_environment(current: Mapping[str, str], home: Path) -> dict[str, str
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    return {
+    return private_connection(current) | {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": current.get("RAY_AUTH_TOKEN", _TOKEN),
         "RAY_worker_niceness": "0",  # At Ray's default of 15, any other busy process starves the training.
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,

@@ -1,71 +1,110 @@
 """Carries out `evaluate`: retrains on fresh seeds, and only then opens the test split."""
 
-from pathlib import Path
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from raytrain_neuro.cluster.connection import connected
-from raytrain_neuro.cluster.stopping import Stop
+from raytrain_neuro.cluster.connection import Connection, connected
+from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.errors import InputError, RunError
-from raytrain_neuro.results import evaluation
-from raytrain_neuro.results.changes import in_run_order
-from raytrain_neuro.results.claim import locked
-from raytrain_neuro.results.folder import RunFolder
-from raytrain_neuro.results.intent import earlier_data
-from raytrain_neuro.results.progress import Progress
+from raytrain_neuro.errors import InputError, InterruptedRun, RunError
+from raytrain_neuro.results.claim import Claim
+from raytrain_neuro.results.evaluation import Evaluation
+from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.report import write_report
-from raytrain_neuro.results.request import Compute, normalised_data
 from raytrain_neuro.results.run import Run
+from raytrain_neuro.runner import evaluation, sizing
+from raytrain_neuro.runner.changes import in_run_order
+from raytrain_neuro.runner.failures import explained
+from raytrain_neuro.runner.progress import Progress
+from raytrain_neuro.runner.request import Compute, data_flags, local_data, normalised_data
+from raytrain_neuro.runner.resolution import earlier_data
+from raytrain_neuro.runner.spec import RunSpec
+from raytrain_neuro.runner.stopping import Stop
+from raytrain_neuro.runner.storing import uploaded_afterwards, writing
+from raytrain_neuro.storage import Storage
+from raytrain_neuro.training import checkpoint
 from raytrain_neuro.wording import count
 
 
-def evaluate_run(
-    run: Run, data: Any, seeds: int, runner_up: bool, compute: Compute, progress: Progress
-) -> evaluation.Evaluation:
-    space, stop = run.space, Stop()
+def evaluate_run(run: Run, data: Any, seeds: int, runner_up: bool, compute: Compute, progress: Progress) -> Evaluation:
+    space, stop, log = run.space, Stop(), run.files.logs / "evaluate.log"
     run.winner()
     chosen = run.ranking()[: 1 + runner_up]
     if not any(session.rows["test"] for session in run.record.sessions):
         raise InputError(f"{run.folder} has no test split: it was run with data.test_fraction=0.")
-    prepared = run.prepared() if data is None else None
-    sources = []
-    if prepared is None:
-        sources = space.task_class.sources(
-            (earlier_data(run, space) or []) if data is None else normalised_data(data), space.config()
-        )
-    # Its own lock, so that a search which is still running can be evaluated.
-    with locked(RunFolder(run.files.evaluation)), connected(run.files.logs / "evaluate.log", compute, stop):
-        from raytrain_neuro.cluster import datasets, nodes, search, side_work
-
-        plan = nodes.plan_for(compute, seeds, progress, independent=True)
-        if prepared is None:
-            prepared = in_run_order(
-                run, datasets.prepare_sessions(run.stored_space, sources, run.files, compute, stop, progress)
-            )
-        nodes.check_shared([run.folder], prepared)
-        blocks = datasets.SharedBlocks(Store(prepared))
-        seeded = [evaluation.seed_run(run, trial, seeds, prepared) for trial in chosen]
-        baselines = side_work.submit(evaluation.score_baselines_on_test, seeded[0], cpus=0)
-        for trial, child in zip(chosen, seeded, strict=True):
-            if search.remaining_trials(child, seeds):
-                progress.notice(f"Retraining trial {trial.number} on {count(seeds, 'fresh seed')}.")
-                starts = evaluation.fresh_seeds(run, trial, seeds)
-                search.run_trials(child, starts, seeds, blocks, plan, stop, progress, thin=False)
-            _check_not_stopped(stop, run.folder)
-        comparison = evaluation.Comparison(seeded[0], side_work.result(baselines, stop))
-        for trial, child in zip(chosen, seeded, strict=True):
-            child.winner()
-            records = child.files.trial_records()[:seeds]
-            numbers = [record.number for record in records if record.status == "completed"]
-            tasks = [side_work.submit(side_work.score_on_test, child, number, gpus=plan.gpus) for number in numbers]
-            comparison.add(trial, records, [side_work.result(task, stop) for task in tasks])
-        result = comparison.write(run)
+    words = ["raytrain-neuro", "evaluate", str(run.folder), "--seeds", str(seeds), *compute.flags(), *data_flags(data)]
+    again = shlex.join([*words, *["--runner-up"] * runner_up, *["--trust"] * run.trusted])
+    with explained(again, log):
+        progress.doing("fetching and checking the data")
+        sources = None
+        if data is not None or not run.prepared():
+            given = (earlier_data(run, space) or []) if data is None else normalised_data(data)
+            sources = space.task_class.sources(local_data(given), space.config())
+        try:
+            # Its own claim, so that a search which is still running can be evaluated.
+            with (
+                Claim(run.files.evaluation) as claim,
+                uploaded_afterwards(log, stop),
+                connected(log, compute, stop, progress) as connection,
+            ):
+                result = _evaluate(run, chosen, seeds, sources, compute, claim, connection)
+        except KeyboardInterrupt:
+            raise InterruptedRun(None, again, stop.signal or 2) from None
     write_report(run)
     return result
 
 
-def _check_not_stopped(stop: Stop, folder: Path) -> None:
-    if stop.error:
-        raise RunError(f"{stop.error} Evaluating {folder} again continues from here.")
-    if stop.signal:
-        raise KeyboardInterrupt
+def _evaluate(
+    run: Run,
+    chosen: Sequence[TrialRecord],
+    seeds: int,
+    sources: Sequence[Source] | None,
+    compute: Compute,
+    claim: Claim,
+    connection: Connection,
+) -> Evaluation:
+    import ray
+
+    from raytrain_neuro.cluster import datasets, nodes, remote_tasks, search
+
+    stop, progress = connection.stop, connection.progress
+    plan = nodes.plan_for(compute, seeds, connection, independent=True)
+    entries, unstored = run.cache_entries(), list[Storage]()
+    if sources is None:
+        nodes.check_nodes()
+    else:
+        cache = Storage.of(compute.cache_dir or run.files.cache)
+        entries, unstored = datasets.prepare_sessions(run.space, run.files.source_files(), sources, cache, connection)
+        entries = in_run_order(run, entries)
+    folders = [entry.local for entry in entries]
+    seeded = [evaluation.seed_run(run, trial, seeds, entries) for trial in chosen]
+    specs = [ray.put(RunSpec.of(child)) for child in seeded]
+    if plan.threads > 1 and not (compute.threads or plan.gpus):
+        measuring = remote_tasks.beside_the_driver(connection, sizing.measure, specs[0], folders, True)
+        plan = replace(plan, threads=remote_tasks.size_of_model(measuring).useful_threads(plan.threads))
+    progress.notice(nodes.describe_plan(plan))
+    with datasets.shared_data(Store(folders), run.files.evaluation, connection) as data:
+        baselines = remote_tasks.beside_the_driver(connection, evaluation.score_baselines_on_test, specs[0], folders)
+        for trial, child, spec in zip(chosen, seeded, specs, strict=True):
+            with writing(child, claim, stop, progress, keep_all=True) as writer:
+                while unstored:
+                    writer.submit(unstored.pop().upload)
+                if child.remaining_trials(seeds):
+                    progress.notice(f"Retraining trial {trial.number} on {count(seeds, 'fresh seed')}.")
+                    starts = evaluation.fresh_seeds(run, trial, seeds)
+                    search.run_trials(search.Search(child, spec, data, starts, seeds), plan, writer, connection)
+            if stop():
+                raise RunError(stop.error) if stop.error else KeyboardInterrupt
+        progress.doing("scoring the test split")
+        comparison = evaluation.Comparison(seeded[0], remote_tasks.result(baselines, stop))
+        scoring = remote_tasks.score_on_test.options(num_gpus=plan.gpus, runtime_env=connection.runtime_env)
+        for trial, child, spec in zip(chosen, seeded, specs, strict=True):
+            child.winner()
+            records = child.files.trial_records()[:seeds]
+            completed = [record for record in records if record.status == "completed"]
+            tasks = [scoring.remote(spec, data, one, checkpoint.dumps(child.weights(one))) for one in completed]
+            comparison.add(trial, records, [remote_tasks.result(task, stop) for task in tasks])
+    claim.check()
+    return comparison.write(run)

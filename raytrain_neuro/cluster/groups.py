@@ -1,133 +1,216 @@
-"""Keeps one TorchTrainer alive for each concurrent trial, and rebuilds any that dies."""
+"""Keeps one TorchTrainer alive for each concurrent trial, and replaces any that dies or falls silent."""
 
-import itertools
 import logging
 import os
 import threading
 import time
 import uuid
+from collections import Counter
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer
 
-from raytrain_neuro.cluster.datasets import SharedBlocks
-from raytrain_neuro.cluster.nodes import live_nodes, on_this_node, possible_nodes
+from raytrain_neuro.cluster import nodes
+from raytrain_neuro.cluster.connection import Connection
+from raytrain_neuro.cluster.controller import OwnProcessGroup, RegisterController
+from raytrain_neuro.cluster.environment import SILENCE_VARIABLE
+from raytrain_neuro.cluster.installation import installed
 from raytrain_neuro.cluster.plan import Plan
-from raytrain_neuro.cluster.stopping import Stop
-from raytrain_neuro.cluster.switchboard import LOST, Switchboard
-from raytrain_neuro.cluster.trainer import GroupTrainer
-from raytrain_neuro.cluster.worker import Job
-from raytrain_neuro.errors import describe
-from raytrain_neuro.results.progress import Progress
-from raytrain_neuro.wording import count
+from raytrain_neuro.cluster.pool import GroupStatus, WorkerPool
+from raytrain_neuro.cluster.worker import work
+from raytrain_neuro.errors import RunError
+from raytrain_neuro.results.records import TrialUpdate
+from raytrain_neuro.wording import count, duration
 
 MOST_FAILED_STARTS = 3
-CLOSING_SECONDS = 40
+# A group has this many times as long to start as a running one may be silent.
+START_PATIENCE = 6
+SILENCE_WHEN_STOPPING = 3.0
+LONGEST_WAIT_FOR_ROOM = 900.0
+NO_ROOM = "there was no room"
 logger = logging.getLogger("ray.raytrain_neuro")
 
 
-class WorkerGroups:
-    """Starting a TorchTrainer costs more than many a trial, so trials borrow these through the switchboard.
+@dataclass
+class _Group:
+    name: str
+    thread: threading.Thread
+    error: Exception | None = None
+    heard: float | None = None
+    silence: float = 0.0
 
-    Attributes:
-        address: What another process needs to find the switchboard.
-        broken: Why workers can't be started at all, once that is clear.
+
+class WorkerGroups:
+    """The driver keeps them, since a TorchTrainer is slow to start and Tune discards its actors at will.
+
+    Args:
+        spec, data: References to the `RunSpec` and the `SharedData`.
     """
 
-    def __init__(
-        self, folder: Path, scratch: Path, blocks: SharedBlocks, plan: Plan, stop: Stop, progress: Progress
-    ) -> None:
-        name = f"raytrain-neuro-{uuid.uuid4().hex}"
-        self.address = {"switchboard": name, "namespace": ray.get_runtime_context().namespace}
-        self.switchboard: Any = Switchboard.options(name=name, scheduling_strategy=on_this_node()).remote()  # type: ignore[attr-defined]
-        self.broken: str | None = None
-        self._plan, self._scratch, self._progress = plan, scratch, progress
-        home = os.environ.get("HOME") if len(ray.nodes()) == 1 else None
-        self._job = ray.put(Job(folder, blocks, self.switchboard, plan.threads, plan.gpus > 0, home))
-        # A group that is killed while it starts keeps its resources until we leave Ray.
-        self._grace = 1 if stop.disconnects else CLOSING_SECONDS
-        self._closing = threading.Event()
-        self._threads = [
-            threading.Thread(target=self._keep, args=(slot,), daemon=True) for slot in range(plan.concurrent)
-        ]
+    def __init__(self, spec: Any, data: Any, plan: Plan, connection: Connection) -> None:
+        self.pool: Any = WorkerPool.options(label_selector=nodes.on_nodes(nodes.this_node())).remote()  # type: ignore[attr-defined]
+        self._plan, self._connection, self._progress = plan, connection, connection.progress
+        self._config = {"pool": self.pool, "shared": [spec, data], "threads": plan.threads, "packages": installed()}
+        self._patience = float(os.environ[SILENCE_VARIABLE])
+        self._groups: dict[int, _Group] = {}
+        self._threads: list[threading.Thread] = []
+        self._failed_starts: Counter[int] = Counter()
+        self._unclaimed: dict[str, float] = {}
+        self._polled, self._without_workers = time.monotonic(), 0.0
 
     def __enter__(self) -> "WorkerGroups":
-        for thread in self._threads:
-            thread.start()
+        self._start_groups()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closing.set()
-        self.switchboard.stop.remote(close=True)
-        started = time.monotonic()
+        self.pool.stop.remote(close=True)
+        # A group that is killed while it starts keeps its resources until we leave Ray.
+        grace = {"private": 0, "joined": 3, "borrowed": 3 if self._connection.stop() else 40}[self._connection.kind]
+        self._join(grace)
+        deadline = time.monotonic() + 10
         # No thread may still be calling Ray when it shuts down.
-        while (alive := [t for t in self._threads if t.is_alive()]) and time.monotonic() < started + self._grace + 20:
-            alive[0].join(0.2)
-            if time.monotonic() > started + self._grace:
+        while any(thread.is_alive() for thread in self._threads) and time.monotonic() < deadline:
+            for group in self._groups.values():
                 with suppress(ray.exceptions.RayError):
-                    for controller in ray.get(self.switchboard.controllers.remote(), timeout=5):
-                        ray.kill(controller)
-        ray.kill(self.switchboard)
+                    self._end(group, "the search has ended", timeout=2)
+            self._join(0.3)
+        ray.kill(self.pool)
 
-    def _keep(self, slot: int) -> None:
+    def _join(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def poll(self) -> list[TrialUpdate]:
+        """The trials' updates since the last call. This also shows their progress, and replaces lost groups."""
         try:
-            failed_starts = 0
-            while workers := self._wait_for_room(slot):
-                cause = self._run_group(slot, workers)
-                failed_starts = failed_starts + 1 if cause else 0
-                if failed_starts == MOST_FAILED_STARTS:
-                    self.broken = f"The workers can't be started: {cause}."
-                    return
-        except Exception as error:
-            self.broken = f"The Ray cluster was lost ({describe(error)})."
+            names = [group.name for group in self._groups.values()]
+            updates, statuses, unclaimed = self._get(self.pool.poll.remote(names))
+        except ray.exceptions.RayError as error:
+            raise RunError(f"Ray's processes on the driver's node died or froze ({type(error).__name__})") from error
+        # Time in which we weren't looking, as when this node was frozen itself, counts against nobody.
+        now = time.monotonic()
+        elapsed, self._polled = min(now - self._polled, 2.0), now
+        for slot, group in list(self._groups.items()):
+            status = statuses[group.name]
+            if status.trial:
+                self._progress.trial(status.trial)
+            if cause := self._cause(group, status, elapsed):
+                self._replace(slot, cause, status)
+        self._unclaimed = {trial: self._unclaimed.get(trial, 0) + elapsed for trial in unclaimed}
+        for trial_id in [trial for trial, seconds in self._unclaimed.items() if seconds > self._patience]:
+            self.pool.restart_trainable.remote(trial_id)
+            del self._unclaimed[trial_id]
+        self._without_workers = 0 if any(g.heard for g in self._groups.values()) else self._without_workers + elapsed
+        if self._without_workers > max(LONGEST_WAIT_FOR_ROOM, START_PATIENCE * self._patience):
+            wanted = count(self._plan.workers, "worker")
+            raise RunError(f"The cluster has had no room for {wanted} for {duration(self._without_workers)}")
+        if len(self._groups) < self._plan.concurrent and not self._connection.stop():
+            self._start_groups()
+        return updates
 
-    def _run_group(self, slot: int, workers: int) -> str | None:
-        """Run a group until it ends. Returns the cause if it couldn't be started for a reason other than room."""
-        name = f"group-{slot}-{uuid.uuid4().hex[:8]}"
-        settings = {"job": [self._job], "slot": slot, "name": name}
-        try:
-            GroupTrainer(settings, self._plan, workers, self._scratch, self.switchboard).fit()
-        except Exception as error:
-            logger.warning("%s ended: %s", name, error)
-            cause = _cause(error)
-        else:
-            return None
-        placement = ray.get(self.switchboard.retire.remote(name, {"status": LOST, "cause": cause}))
-        if placement:
-            ray.util.remove_placement_group(placement)
-        if self._closing.is_set():
-            return None
-        if placement:
-            self._progress.notice("A group of workers ended, and is being started again.")
-        elif "timed out" in cause:
-            self._progress.notice(f"Waiting for the cluster to free or add room for {count(workers, 'worker')}.")
-        else:
-            return cause
-        return None
+    def answered(self, trial_id: str) -> None:
+        self._unclaimed.pop(trial_id, None)
 
-    def _wait_for_room(self, slot: int) -> int:
-        """Workers for this slot, or 0 once closing. A cluster that has lost a node gets fewer, with the same result."""
-        for attempt in itertools.count():
-            if self._closing.wait(1 if attempt else 0):
-                break
-            room = max(self._plan.room(live_nodes()), self._plan.room(possible_nodes()))
-            if room >= (slot + 1) * self._plan.workers:
-                return self._plan.workers
-            if slot == 0 and room:
+    def _get(self, reference: Any) -> Any:
+        waited = 0
+        while not ray.wait([reference], timeout=1)[0]:
+            waited += 1
+            if waited > START_PATIENCE * self._patience or self._connection.stop.overdue():
+                raise ray.exceptions.GetTimeoutError
+        return ray.get(reference)
+
+    def _cause(self, group: _Group, status: GroupStatus, elapsed: float) -> str | None:
+        group.silence = group.silence + elapsed if status.heard == group.heard else 0
+        group.heard = status.heard
+        if status.cause or not group.thread.is_alive():
+            return status.cause or _describe(group.error)
+        if not group.heard:
+            return "its workers didn't start in time" if group.silence > START_PATIENCE * self._patience else None
+        limit = SILENCE_WHEN_STOPPING if self._connection.stop() else self._patience
+        return f"a worker was silent for {limit:.0f} s" if group.silence > limit else None
+
+    def _replace(self, slot: int, cause: str, status: GroupStatus) -> None:
+        group = self._groups.pop(slot)
+        logger.warning("%s ended: %s\n%s", group.name, cause, group.error or "")
+        self._end(group, cause, timeout=self._patience)
+        self._failed_starts[slot] = 0 if group.heard else self._failed_starts[slot] + (cause != NO_ROOM)
+        if status.fatal or self._failed_starts[slot] == MOST_FAILED_STARTS:
+            self._connection.stop.error = cause if status.fatal else f"The workers can't be started: {cause}"
+        elif cause == NO_ROOM:
+            self._progress.notice(
+                f"Waiting for the cluster to free or add room for {count(self._plan.workers, 'worker')}."
+            )
+        elif not self._connection.stop():
+            self._progress.notice(f"A group of workers is being started again, because {cause}.")
+
+    def _end(self, group: _Group, cause: str, timeout: float) -> None:
+        handles = ray.get(self.pool.retire.remote(group.name, cause), timeout=timeout)
+        if handles.get("placement"):  # This kills even a frozen worker.
+            ray.util.remove_placement_group(handles["placement"])
+        # A controller that is left to end by itself also ends its helpers, and frees a half-made group.
+        group.thread.join(0 if self._connection.stop() or self._connection.kind == "private" else 2)
+        if handles.get("controller") and group.thread.is_alive():
+            ray.kill(handles["controller"])
+
+    @cached_property
+    def _autoscales(self) -> bool:
+        return nodes.autoscales(self._connection)
+
+    def _start_groups(self) -> None:
+        """A cluster that has lost a node gets fewer groups, or one smaller group, with the same result."""
+        room, wanted = self._plan.room(nodes.live_nodes()), self._plan.workers
+        for slot in range(self._plan.concurrent):
+            if slot in self._groups:
+                continue
+            if room >= (len(self._groups) + 1) * wanted or self._autoscales:
+                self._start(slot, wanted)
+            elif room and not self._groups:
                 self._progress.notice(f"The cluster has shrunk, so trials go on with {count(room, 'worker')}.")
-                return room
-            if slot == attempt == 0:
-                self._progress.notice("The cluster has no room for a worker. Waiting for a node to join.")
-        return 0
+                self._start(slot, room)
+
+    def _start(self, slot: int, workers: int) -> None:
+        name, plan = f"group-{slot}-{uuid.uuid4().hex[:8]}", self._plan
+        resources = {"CPU": plan.cpus} | ({"GPU": plan.gpus} if plan.gpus else {})
+        trainer = TorchTrainer(
+            work,
+            train_loop_config=self._config | {"name": name, "use_gpu": plan.gpus > 0},
+            torch_config=OwnProcessGroup(),
+            scaling_config=ScalingConfig(num_workers=workers, use_gpu=plan.gpus > 0, resources_per_worker=resources),
+            run_config=RunConfig(
+                name=name,
+                storage_path=str(self._connection.scratch),
+                # A failed group is built again for the nodes that are left, and its trial may go to another.
+                failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
+                callbacks=[RegisterController(self.pool, name)],
+                worker_runtime_env=self._connection.runtime_env,
+            ),
+        )
+
+        def fit() -> None:
+            try:
+                trainer.fit()
+            except Exception as error:
+                group.error = error
+
+        group = self._groups[slot] = _Group(name, threading.Thread(target=fit, daemon=True))
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), group.thread]
+        group.thread.start()
 
 
-def _cause(error: Exception) -> str:
+def _describe(error: Exception | None) -> str:
     text = str(error)
+    if "WorkerGroupStartupTimeoutError" in text or "worker group startup timed out" in text:
+        return NO_ROOM
     if "OutOfMemoryError" in text or "running low on memory" in text:
         return "its worker ran out of memory"
+    if "has been hanging" in text:
+        return "a worker was silent for too long"
     if "ActorDiedError" in text or "actor died" in text or "health check" in text:
         return "its worker died, perhaps for lack of memory"
-    telling = [line.strip() for line in text.splitlines() if "Error" in line or "timed out" in line]
-    return next((line for line in telling if "timed out" in line), (telling or [type(error).__name__])[-1])[:300]
+    return ([line.strip() for line in text.splitlines() if "Error" in line] or [type(error).__name__])[-1][:300]

@@ -1,85 +1,142 @@
 """Carries out a `tune` or `train` request, from its checks to its report."""
 
+import functools
 import shlex
+import sys
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from raytrain_neuro.cluster.connection import connected
+from raytrain_neuro.cluster.connection import Connection, connected
 from raytrain_neuro.cluster.environment import job_working_folder
-from raytrain_neuro.cluster.private_ray import PrivateRay
-from raytrain_neuro.cluster.stopping import Stop
-from raytrain_neuro.data.source import check_unique_ids
+from raytrain_neuro.data.source import Source, check_unique_ids
+from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import InputError, InterruptedRun, RunError
-from raytrain_neuro.results import overview
-from raytrain_neuro.results.baselines import write_baselines
-from raytrain_neuro.results.claim import claimed
-from raytrain_neuro.results.creation import continue_run, create_run
-from raytrain_neuro.results.folder import RunFolder
-from raytrain_neuro.results.intent import resolve
-from raytrain_neuro.results.progress import Progress
-from raytrain_neuro.results.request import Compute, Request, absolute
+from raytrain_neuro.results.claim import Claim, claimed
+from raytrain_neuro.results.folder import RunFolder, write_json
+from raytrain_neuro.results.overview import data_lines
+from raytrain_neuro.results.report import write_report
 from raytrain_neuro.results.run import Run
-from raytrain_neuro.results.source_copy import own_files, relocated, save_files
+from raytrain_neuro.results.source_copy import own_files
+from raytrain_neuro.runner import sizing
+from raytrain_neuro.runner.baselines import validation_baselines
+from raytrain_neuro.runner.changes import in_run_order
+from raytrain_neuro.runner.creation import new_spec, resumed_spec, write_run
+from raytrain_neuro.runner.failures import explained
+from raytrain_neuro.runner.progress import Progress
+from raytrain_neuro.runner.request import Request, as_list, local_data
+from raytrain_neuro.runner.resolution import ResolvedRequest, resolve
+from raytrain_neuro.runner.stopping import OutOfTime, Stop
+from raytrain_neuro.runner.storing import uploaded_afterwards, writing
+from raytrain_neuro.storage import Storage
 
-# Of a time budget, this is kept for saving checkpoints, ending Ray and writing the report.
-CLOSING_SECONDS = 10.0
 
-
-def launch(request: Request, progress: Progress, private: PrivateRay | None = None) -> Run:
+def launch(request: Request, progress: Progress) -> Run:
     folder = RunFolder(_out(request, progress))
-    resumed = Run(folder.path, trusted=request.trusted) if request.resume and folder.record_file.exists() else None
-    intent = resolve(request, resumed)
-    space, budget = intent.space, intent.space.search.time_budget
-    stop = Stop(request.started + budget - min(CLOSING_SECONDS, budget / 4) if budget else None)
-    with claimed(folder, resume=request.resume):
-        sources = None if intent.data is None else space.task_class.sources(intent.data, space.config())
-        if sources is not None:
-            check_unique_ids(sources)
-        if not resumed:
-            save_files(own_files(space), folder.source)
+    resume, log = shlex.join([*request.command(folder.path), "--resume"]), folder.logs / "ray.log"
+    with explained(resume, log):
+        progress.doing(f"opening {folder.path}")
+        resumed = Run(folder.path, trusted=request.trusted) if request.resume and folder.record_file.exists() else None
+        resolved = resolve(request, resumed)
+        stop = Stop(request.started, resolved.space.search.time_budget)
         try:
-            with connected(folder.logs / "ray.log", request.compute, stop, private):
-                # These import Ray, which must wait until its environment is set.
-                from raytrain_neuro.cluster import datasets, nodes, search, side_work
-
-                trials = search.remaining_trials(resumed, intent.trials)
-                plan = nodes.plan_for(request.compute, trials, progress)
-                if sources is None:
-                    assert intent.earlier is not None
-                    prepared = intent.earlier.store().folders
-                    nodes.check_shared([folder.path], prepared)
-                else:
-                    compute = _with_earlier_cache(request.compute, resumed)
-                    prepared = datasets.prepare_sessions(relocated(space), sources, folder, compute, stop, progress)
-                run = (
-                    continue_run(resumed, intent, prepared)
-                    if resumed
-                    else create_run(folder, request, intent, prepared)
-                )
-                # Sizing a model imports much more of torch, which a worker already has.
-                sizing = side_work.submit(overview.model_line, run, plan.concurrent, cpus=0)
-                blocks = datasets.SharedBlocks(run.store())
-                for line in (*overview.data_lines(run), side_work.result(sizing), f"Run folder: {run.folder}"):
-                    progress.notice(line)
-                wanted = space.search.baselines and not folder.baselines.exists()
-                baselines = side_work.submit(write_baselines, run, cpus=0) if wanted else None
-                if trials:
-                    search.run_trials(run, first_trials(run), intent.trials, blocks, plan, stop, progress)
-                if baselines:
-                    side_work.finish_baselines(baselines, stop, progress)
-        except KeyboardInterrupt:
+            with stop.catching_signals(patiently=False), claimed(folder, resume=request.resume) as claim:
+                if not resumed and folder.record_file.exists():
+                    raise RunError(f"Another command has meanwhile started a run in {folder.path}")
+                sources = _sources(resolved, progress)
+                with uploaded_afterwards(folder.logs, stop), connected(log, request.compute, stop, progress) as ray:
+                    _train(request, resolved, resumed, sources, folder, claim, ray)
+        except OutOfTime:
             if not folder.record_file.exists():
-                raise
-            run, stop.signal = Run(folder.path, trusted=True), stop.signal or 2
-        _conclude(run, request, stop, progress)
+                raise RunError("The time budget was spent before any training. Prepared sessions are kept") from None
+        except (KeyboardInterrupt, SystemExit):  # Ray's own handler of SIGTERM raises the second.
+            stop.signal = stop.signal or 2
+        if stop.error:
+            raise RunError(stop.error)
+        run = Run(folder.path, trusted=True) if folder.record_file.exists() else None
+        if run:
+            progress.doing("writing the report")
+            write_report(run)
+        if stop.signal or not run:
+            raise InterruptedRun(run, resume, stop.signal or 2)
+    run.winner()
+    if run.remaining_trials(run.stored_space.search.trials):
+        progress.notice(f"The time budget is spent. To go on: {resume}")
     return run
 
 
-def _with_earlier_cache(compute: Compute, resumed: Run | None) -> Compute:
-    prepared = resumed.prepared() if resumed and not compute.cache_dir else None
-    return replace(compute, cache_dir=prepared[0].parent) if prepared else compute
+def _sources(resolved: ResolvedRequest, progress: Progress) -> list[Source] | None:
+    if resolved.data is None:
+        return None
+    progress.doing("fetching and checking the recordings")
+    sources = resolved.space.task_class.sources(local_data(resolved.data), resolved.space.config())
+    check_unique_ids(sources)
+    return sources
+
+
+def _train(
+    request: Request,
+    resolved: ResolvedRequest,
+    resumed: Run | None,
+    sources: Sequence[Source] | None,
+    folder: RunFolder,
+    claim: Claim,
+    connection: Connection,
+) -> None:
+    # These import Ray, which must wait until its environment is set.
+    import ray
+
+    from raytrain_neuro.cluster import datasets, loggers, nodes, remote_tasks, search
+
+    compute, stop, progress, space = request.compute, connection.stop, connection.progress, resolved.space
+    callbacks = [*request.callbacks, *(loggers.logger_for(name, folder) for name in as_list(request.log_to))]
+    trials = resumed.remaining_trials(resolved.trials) if resumed else resolved.trials or sys.maxsize
+    plan = nodes.plan_for(compute, trials, connection)
+    if sources is None:
+        assert resolved.earlier is not None
+        nodes.check_nodes()
+        entries, unstored = resolved.earlier.cache_entries(), list[Storage]()
+    else:
+        cache = Storage.of(compute.cache_dir) if compute.cache_dir else resumed.cache() if resumed else folder.cache
+        entries, unstored = datasets.prepare_sessions(space, own_files(space), sources, cache, connection)
+    entries = in_run_order(resumed, entries) if resumed else entries
+    spec = resumed_spec(resumed, resolved, entries) if resumed else new_spec(folder, request, resolved, entries)
+    shared_spec, folders = ray.put(spec), [entry.local for entry in entries]
+
+    progress.doing("sizing the model")
+    spare_cores = plan.threads > 1 and not (compute.threads or plan.gpus)
+    measuring = remote_tasks.beside_the_driver(connection, sizing.measure, shared_spec, folders, spare_cores)
+    with datasets.shared_data(Store(folders), folder.path, connection) as data:
+        size = remote_tasks.size_of_model(measuring)
+        size.check_fits(nodes.largest_memory(plan))
+        plan = replace(plan, threads=size.useful_threads(plan.threads))
+        claim.check()
+        run = write_run(folder, spec)
+        for line in (nodes.describe_plan(plan), *data_lines(run), size.line(run, plan.concurrent)):
+            progress.notice(line)
+        progress.notice(f"Run folder: {run.folder}")
+        with writing(run, claim, stop, progress) as writer:
+            for entry in unstored:
+                writer.submit(entry.upload)
+
+            @functools.cache
+            def baselines() -> Any:
+                if space.search.baselines and not had_baselines:
+                    return remote_tasks.beside_the_driver(connection, validation_baselines, shared_spec, folders)
+                return None
+
+            had_baselines = folder.baselines.exists()
+            if trials:
+                work = search.Search(run, shared_spec, data, first_trials(run), resolved.trials, callbacks, baselines)
+                search.run_trials(work, plan, writer, connection)
+            if (
+                not stop.error
+                and (task := baselines())
+                and (scores := remote_tasks.baselines(task, connection)) is not None
+            ):
+                writer.submit(lambda: write_json(folder.baselines, scores))
 
 
 def first_trials(run: Run) -> list[dict[str, Any]]:
@@ -87,32 +144,16 @@ def first_trials(run: Run) -> list[dict[str, Any]]:
     return [run.stored_space.defaults()]
 
 
-def _conclude(run: Run, request: Request, stop: Stop, progress: Progress) -> None:
-    from raytrain_neuro.results.report import write_report
-
-    resume = shlex.join([*request.command(run.folder), "--resume"])
-    if stop.error:
-        raise RunError(f"{stop.error} To go on: {resume}")
-    write_report(run)
-    if stop.signal:
-        raise InterruptedRun(run, resume, stop.signal)
-    run.winner()
-    from raytrain_neuro.cluster.search import remaining_trials
-
-    if remaining_trials(run, run.stored_space.search.trials):
-        progress.notice(f"The time budget is spent. To go on: {resume}")
-
-
-def _out(request: Request, progress: Progress) -> Path:
+def _out(request: Request, progress: Progress) -> Storage:
     if request.resume and not request.out:
         raise InputError("--resume needs --out, the folder of the run to continue.")
     name = Path(request.space or request.from_run or request.init_from or "run").stem
-    out = absolute(request.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-    if (temporary := job_working_folder()) and out.is_relative_to(temporary):
-        out = Path.home() / "raytrain-neuro" / out.relative_to(temporary)
+    out = Storage.of(request.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    if (temporary := job_working_folder()) and (inside := out.relative_to(Storage.of(temporary))):
+        out = Storage.of("~/raytrain-neuro") / inside
         progress.notice(f"A job's working folder is deleted after it, so the run goes to {out}.")
     if not request.out:
         base, copies = out, 1
         while out.exists():
-            out = base.with_name(f"{base.name}-{(copies := copies + 1)}")
+            out = base.parent / f"{base.name}-{(copies := copies + 1)}"
     return out

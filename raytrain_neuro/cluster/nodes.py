@@ -1,92 +1,121 @@
-"""What the cluster has, and whether its nodes see the same files."""
+"""What the cluster has, and what its nodes can see."""
 
+import re
+import subprocess
+import sys
 import uuid
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+import torch
 
+from raytrain_neuro.cluster.connection import Connection
+from raytrain_neuro.cluster.installation import installed, mismatch
 from raytrain_neuro.cluster.plan import Node, Plan, make_plan
 from raytrain_neuro.errors import InputError
-from raytrain_neuro.results.progress import Progress
-from raytrain_neuro.results.request import Compute
+from raytrain_neuro.runner.request import Compute
 from raytrain_neuro.wording import count
 
-MOST_NODES_OF_A_KIND = 256
+PROBE_SECONDS = 60
+UNKNOWN_MEMORY = 4e12
+
+
+def _alive() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
 
 
 def live_nodes() -> list[Node]:
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [Node(node.get("CPU", 0), node.get("GPU", 0)) for node in resources]
+    return [Node(node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0)) for node in _alive()]
 
 
-def possible_nodes() -> list[Node]:
-    """The nodes that an autoscaling cluster may grow to. Empty for a fixed one."""
-    config = ray._private.state.state.get_cluster_config()
-    return [
-        Node(group.resources.get("CPU", 0), group.resources.get("GPU", 0))
-        for group in (config.node_group_configs if config else [])
-        for _ in range(MOST_NODES_OF_A_KIND if group.max_count < 0 else min(group.max_count, MOST_NODES_OF_A_KIND))
-    ]
+def resource_of_each(name: str) -> list[float]:
+    return [node["Resources"].get(name, 0) for node in _alive()]
 
 
-def plan_for(compute: Compute, trials: int, progress: Progress, *, independent: bool = False) -> Plan:
-    """Make and announce the plan, counting the nodes that an autoscaler can add."""
-    options: dict[str, Any] = {"workers": compute.workers, "concurrent": compute.concurrent, "device": compute.device}
-    nodes, possible = live_nodes(), possible_nodes()
-    plan = make_plan(possible or nodes, trials=trials, independent=independent, **options)
+def largest_memory(plan: Plan) -> float:
+    """Unknown while an autoscaler has yet to add the nodes. Ray counts its object store apart."""
+    sizes = map(sum, zip(resource_of_each("memory"), resource_of_each("object_store_memory"), strict=True))
+    return max(sizes) if plan.room(live_nodes()) else UNKNOWN_MEMORY
+
+
+def this_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def on_nodes(*ids: str) -> dict[str, str]:
+    """A label selector."""
+    return {"ray.io/node-id": ids[0] if len(ids) == 1 else f"in({','.join(ids)})"}
+
+
+def autoscales(connection: Connection) -> bool:
+    """Ray has no public call for this. In `ray status`, only an autoscaler's nodes have a type of their own."""
+    if connection.kind == "private":
+        return False
+    status = [sys.executable, "-m", "ray.scripts.scripts", "status", "--address", ray.get_runtime_context().gcs_address]
+    shown = subprocess.run(status, capture_output=True, text=True, timeout=PROBE_SECONDS).stdout
+    types = re.findall(r"^ \d+ (\S+)$", shown.partition("Pending:")[0], re.MULTILINE)
+    return any(not re.fullmatch(r"node_[0-9a-f]+", name) for name in types)
+
+
+def plan_for(compute: Compute, trials: int, connection: Connection, *, independent: bool = False) -> Plan:
+    """For the nodes that are there, or else for those that an autoscaler may add."""
+    options = {name: getattr(compute, name) for name in ("workers", "concurrent", "threads", "device")}
+    nodes = live_nodes()
+    if connection.kind == "private" and not torch.cuda.is_available():
+        nodes = [Node(node.cpus) for node in nodes]
+    try:
+        return make_plan(nodes, trials=trials, independent=independent, **options)
+    except InputError:
+        if not autoscales(connection):
+            raise
+    use_gpus = compute.device == "gpu" or (compute.device == "auto" and any(node.gpus for node in nodes))
+    concurrent = max(1, min(compute.concurrent or 1, trials))
+    return Plan(compute.workers, concurrent, compute.threads or 1, int(use_gpus), compute.threads or 1)
+
+
+def describe_plan(plan: Plan) -> str:
+    nodes = live_nodes()
     cores, gpus = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
-    progress.notice(
-        f"Plan: {plan}, on {count(len(nodes), 'node')} with {count(cores, 'core')} and {count(gpus, 'GPU')}."
-    )
-    if plan.room(nodes) < plan.workers * plan.concurrent:
-        progress.notice("Waiting for the cluster's autoscaler to add nodes.")
-    return plan
+    line = f"Plan: {plan}, on {count(len(nodes), 'node')} with {count(cores, 'core')} and {count(gpus, 'GPU')}."
+    fits = plan.room(nodes) >= plan.workers * plan.concurrent
+    return line if fits else f"{line} The cluster's autoscaler will be asked for more."
 
 
-def smallest_object_store() -> float:
-    return min(node["Resources"].get("object_store_memory", 0) for node in ray.nodes() if node["Alive"])
+def check_nodes(written: Path | None = None, read: Sequence[Path] = ()) -> list[str]:
+    """Refuse a working node with other packages. Returns the nodes that share the folder and see the files."""
+    others = [node for node in _alive() if node["NodeID"] != this_node() and node["Resources"].get("CPU")]
+    # A folder of the same name isn't enough: it must hold a file that this node has just made.
+    markers = [written / f".shared-{uuid.uuid4().hex}"] if written and others else []
 
+    # A local function travels by value, so it also runs where the package is missing.
+    def probe(paths: list[Path]) -> tuple[dict[str, str], bool]:
+        try:
+            from raytrain_neuro.cluster.installation import installed
+        except ImportError:
+            return {"raytrain-neuro": "missing or older"}, False
+        return installed(), all(path.exists() for path in paths)
 
-def on_this_node() -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-
-
-@ray.remote(num_cpus=0, max_retries=0)
-def _missing(paths: list[str]) -> list[str]:
-    return [path for path in paths if not Path(path).exists()]
-
-
-def check_shared(written: Sequence[Path], read: Sequence[Path]) -> None:
-    """Refuse folders to write, and files to read, that another working node can't see."""
-    here = ray.get_runtime_context().get_node_id()
-    others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here and node["Resources"].get("CPU")]
-    if not others:
-        return
-    with ExitStack() as stack:
-        # A folder of the same name isn't enough: it must hold a file that this node has just made.
-        shown = {str(path): path for path in read}
-        for folder in written:
-            marker = folder / f".shared-{uuid.uuid4().hex}"
+    try:
+        for marker in markers:
             marker.touch()
-            stack.callback(marker.unlink)
-            shown[str(marker)] = folder
-        for node in others:
-            strategy = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-            try:
-                missing = ray.get(_missing.options(scheduling_strategy=strategy).remote(list(shown)))
-            except ray.exceptions.RayTaskError as error:
-                raise InputError(
-                    f"Node {name} can't run raytrain-neuro. Is it installed there? {error.cause}"
-                ) from error
-            except ray.exceptions.RayError:
-                continue  # The node has just died, and nothing will be placed on it.
-            if missing:
-                raise InputError(
-                    f"Node {name} can't see {shown[missing[0]]}. Put --data, --out and --cache-dir on storage "
-                    "that every node mounts at the same path."
-                )
+        task = ray.remote(num_cpus=0, max_retries=0)(probe)
+        asked = {task.options(label_selector=on_nodes(n["NodeID"])).remote([*markers, *read]): n for n in others}
+        answered, silent = ray.wait(list(asked), num_returns=len(asked), timeout=PROBE_SECONDS) if asked else ([], [])
+    finally:
+        for marker in markers:
+            marker.unlink(missing_ok=True)
+    for answer in silent:
+        ray.cancel(answer, force=True)
+    sharing = [this_node()]
+    for answer in answered:
+        node = asked[answer]
+        try:
+            theirs, sees = ray.get(answer)
+        except ray.exceptions.RayError:
+            continue  # The node has just died. Workers compare their packages again as they start.
+        if problem := mismatch(f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})", theirs, installed()):
+            raise InputError(problem)
+        sharing += [node["NodeID"]] if sees else []
+    return sharing

@@ -26,10 +26,7 @@ class Plan:
     concurrent: int
     cpus: float
     gpus: float
-
-    @property
-    def threads(self) -> int:
-        return max(1, int(self.cpus))
+    threads: int = 1
 
     def room(self, nodes: Sequence[Node]) -> int:
         """How many such workers the nodes hold."""
@@ -43,7 +40,14 @@ class Plan:
 
 
 def make_plan(
-    nodes: Sequence[Node], *, workers: int, concurrent: int | None, trials: int, device: str, independent: bool = False
+    nodes: Sequence[Node],
+    *,
+    workers: int,
+    concurrent: int | None,
+    trials: int,
+    device: str,
+    threads: int | None = None,
+    independent: bool = False,
 ) -> Plan:
     cores, gpus = sum(int(node.cpus) for node in nodes), sum(int(node.gpus) for node in nodes)
     if device == "gpu" and not gpus:
@@ -51,9 +55,8 @@ def make_plan(
     use_gpus = gpus > 0 and device != "cpu"
     if concurrent is None:
         # With every trial started at once, none could learn from another's result.
-        concurrent = (
-            gpus // workers if use_gpus else min(cores // workers, trials if independent else max(2, trials // 3))
-        )
+        fitting = sum(int(node.cpus) // (threads or 1) for node in nodes) // workers
+        concurrent = gpus // workers if use_gpus else min(fitting, trials if independent else max(2, trials // 3))
     concurrent = max(1, min(concurrent, trials))
     needed = workers * concurrent
     asked = f"{count(concurrent, 'trial')} of {count(workers, 'worker')}"
@@ -64,9 +67,15 @@ def make_plan(
         )
     share = math.floor(1e4 / math.ceil(needed / gpus)) / 1e4 if use_gpus else 0
     plan = Plan(workers, concurrent, 1, share)
-    for cpus in (*range(MOST_THREADS_BESIDE_A_GPU if use_gpus else MOST_THREADS, 0, -1), 1 / MOST_WORKERS_A_CORE):
-        if (plan := replace(plan, cpus=cpus)).room(nodes) >= needed:
+    most = MOST_THREADS_BESIDE_A_GPU if use_gpus else MOST_THREADS
+    for cpus in [threads] if threads and threads > 1 else [*range(threads or most, 0, -1), 1 / MOST_WORKERS_A_CORE]:
+        if (plan := replace(plan, cpus=cpus, threads=max(1, int(cpus)))).room(nodes) >= needed:
             return plan
+    if threads and threads > 1:
+        raise InputError(
+            f"{asked} with {threads} threads each don't fit on the {count(cores, 'core')} that there are. "
+            "Lower --threads, --workers or --concurrent."
+        )
     raise InputError(
         f"{asked} need at least {count(math.ceil(needed / MOST_WORKERS_A_CORE), 'CPU core')}"
         f"{' beside their GPUs' if use_gpus else ''}, and there {'is' if cores == 1 else 'are'} {cores}. "

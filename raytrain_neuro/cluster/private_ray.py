@@ -1,80 +1,74 @@
-"""A Ray for one command on this machine. This must be usable before Ray or torch is imported."""
+"""A Ray for one command on this machine.
+
+A process of its own starts it, because Ray reads its settings when it is imported, which in a notebook may be long ago.
+"""
 
 import os
+import select
 import shutil
+import signal
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import IO
 
-from raytrain_neuro.cluster import fork_client
-from raytrain_neuro.cluster.environment import (
-    UNWATCHED,
-    allocated_cores,
-    allocated_memory,
-    driver_environment,
-    environment,
-    private_environment,
-)
-from raytrain_neuro.cluster.fork_server import forking_workers
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.cluster.environment import LOCAL_HEAD, allocated_cores, allocated_memory, private_environment
+from raytrain_neuro.errors import InputError, RunError
 
-# Ray's sockets go about 65 characters below its temporary folder, and a socket's path may have 103.
-LONGEST_TEMP_PATH = 25
+# Ray's sockets go about 80 characters below our choice of folder, and a socket's path may have 103.
+LONGEST_TEMP_PATH = 21
 OBJECT_STORE_SHARE = 0.25
-# Nothing uses these processes on one machine with no dashboard, and each would import Ray anew.
-UNUSED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
+START_SECONDS = 180
 
 
-@dataclass(frozen=True)
-class PrivateRay:
-    """`variables` must be in the environment from Ray's import to its end, and `home` while it starts."""
+@contextmanager
+def private_ray(scratch: Path, log: IO[str]) -> Iterator[Callable[[], str]]:
+    """Starts Ray, and gives a function that waits for its address. Ray ends with this process, however that ends."""
+    variables = os.environ | private_environment(os.environ, scratch) | LOCAL_HEAD | {"RAY_TMPDIR": str(scratch)}
+    variables.pop("RAY_ADDRESS", None)
+    variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)  # noqa: PTH100
+    variables["NETRC"] = os.environ.get("NETRC", str(Path.home() / ".netrc"))  # Where W&B's logger finds its login.
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+    # In a session of its own, because Ctrl-C is for the driver, which still has trials to save.
+    head = subprocess.Popen([sys.executable, "-P", "-m", __name__], env=variables, start_new_session=True, **pipes)  # type: ignore[call-overload]
 
-    scratch: Path
-    home: str
-    variables: dict[str, str]
+    def address() -> str:
+        if not select.select([head.stdout], [], [], START_SECONDS)[0]:
+            raise RunError(f"Ray didn't start within {START_SECONDS} s. The machine or --temp-dir may be too busy")
+        answer = head.stdout.readline().decode().strip()
+        if not answer.isdigit():
+            raise RunError(f"Ray couldn't start, perhaps as the machine is too busy ({answer or 'its process died'})")
+        # Ray swaps 127.0.0.1 for the machine's outward address, where this one doesn't listen.
+        return f"[::ffff:127.0.0.1]:{answer}"
 
-    @classmethod
-    @contextmanager
-    def prepared(cls, temp_dir: Path | None) -> Iterator[Self]:
-        with _scratch(temp_dir) as scratch:
-            variables = private_environment(os.environ, scratch) | UNWATCHED
-            home = variables.pop("HOME")
-            with forking_workers(scratch, driver_environment(os.environ) | variables) as forking:
-                yield cls(scratch, home, variables | forking)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        import ray
-        import torch
-        from ray._private import node, ray_constants
-
-        # Ray read this setting when it was first imported, which in a notebook may be long ago.
-        ray_constants.ENABLE_RAY_CLUSTER = False
-        cores = allocated_cores(os.environ)
+    with head:
         try:
-            with environment({"HOME": self.home}), ExitStack() as changes:
-                for service in UNUSED_SERVICES:
-                    changes.enter_context(_replaced(node.Node, service, lambda *_, **__: None))
-                if fork_client.SOCKET_VARIABLE in self.variables:
-                    changes.enter_context(_replaced(ray_constants, "SETUP_WORKER_FILENAME", fork_client.__file__))
-                ray.init(
-                    "local",
-                    num_cpus=cores,
-                    num_gpus=torch.cuda.device_count(),
-                    object_store_memory=_object_store_bytes(cores),
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    configure_logging=False,
-                    _temp_dir=str(self.scratch),
-                    _system_config={"preload_python_modules": ["raytrain_neuro.collector"]},
-                )
-            yield
+            yield address
         finally:
-            ray.shutdown()
+            head.stdin.close()
+            with suppress(subprocess.TimeoutExpired):
+                head.wait(5)
+            with suppress(OSError):
+                os.killpg(head.pid, signal.SIGKILL)
+
+
+@contextmanager
+def scratch_folder(chosen: Path | None) -> Iterator[Path]:
+    base = chosen or Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
+    with ExitStack() as stack:
+        try:
+            base.mkdir(parents=True, exist_ok=True)
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "rn", base, ignore_cleanup_errors=True)))
+        except OSError as error:
+            raise InputError(f"{base} can't be written ({error.strerror}). Choose another --temp-dir.") from error
+        if len(os.fsencode(base)) > LONGEST_TEMP_PATH:
+            link = Path(stack.enter_context(tempfile.TemporaryDirectory("", "rn", "/tmp"))) / "t"
+            link.symlink_to(folder.resolve())
+            folder = link
+        yield folder
 
 
 def _object_store_bytes(cores: int) -> int:
@@ -84,27 +78,25 @@ def _object_store_bytes(cores: int) -> int:
     return min(max(memory, 80 << 20), (2 if sys.platform == "darwin" else 64) << 30)
 
 
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    usual = getattr(owner, name)
-    setattr(owner, name, value)
+def _serve() -> None:
+    """Answer with the port or the error, and keep Ray up until the input is closed."""
+    answer = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    import ray
+
+    cores = allocated_cores(os.environ)
+    options = {"include_dashboard": False, "log_to_driver": False, "object_store_memory": _object_store_bytes(cores)}
     try:
-        yield
-    finally:
-        setattr(owner, name, usual)
+        ray.init("local", num_cpus=cores, **options)
+    except Exception as error:
+        print(" ".join(str(error).split())[:300], file=answer)
+        raise
+    print(ray.get_runtime_context().gcs_address.rpartition(":")[2], file=answer)
+    sys.stdin.read()
+    ray.shutdown()
+    shutil.rmtree(Path(os.environ["RAY_TMPDIR"]).resolve(), ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # Ray's agents would linger.
 
 
-@contextmanager
-def _scratch(chosen: Path | None) -> Iterator[Path]:
-    base = chosen or Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
-    with ExitStack() as stack:
-        try:
-            base.mkdir(parents=True, exist_ok=True)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "rn", base, ignore_cleanup_errors=True)))
-        except OSError as error:
-            raise InputError(f"{base} can't be written ({error.strerror}). Choose another --temp-dir.") from error
-        if len(os.fsencode(base)) > LONGEST_TEMP_PATH:
-            link = Path(stack.enter_context(tempfile.TemporaryDirectory("", "rn", "/tmp"))) / "ray"
-            link.symlink_to(folder.resolve())
-            folder = link
-        yield folder
+if __name__ == "__main__":
+    _serve()

@@ -1,56 +1,53 @@
 """ASHA on the share of a trial's planned steps, with the rungs of earlier commands."""
 
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, TrialScheduler
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 
-from raytrain_neuro.cluster.searcher import best_so_far
+from raytrain_neuro.cluster.searcher import NotPickled
 from raytrain_neuro.results.run import Run
+from raytrain_neuro.search.study import Curves
 
 
-class RunASHA(ASHAScheduler):
-    """Knows trials by their number in the run, so that a resumed one keeps its place on the rungs.
+class RunASHA(NotPickled, FIFOScheduler):
+    """Shows ASHA each trial under its number in the run, so that a resumed one keeps its place on the rungs.
 
     The first `spared` trials set the bar but are never pruned, so a search can't end below its own defaults.
     """
 
-    def __init__(self, run: Run, spared: int = 0) -> None:
-        space, self._spared = run.stored_space, spared
-        rungs = space.rungs()
-        super().__init__(
+    def __init__(self, run: Run, curves: Curves, number_of: Callable[[str], int], spared: int = 0) -> None:
+        super().__init__()
+        rungs, self._number_of, self._spared = run.stored_space.rungs(), number_of, spared
+        self._known: set[int] = set()
+        self._asha = rungs and ASHAScheduler(
             time_attr="progress",
-            metric="objective",
+            metric="best",
             mode=run.objective.direction,
             max_t=rungs[-1] * (1 + 1e-9),
             grace_period=rungs[0],
-            reduction_factor=space.search.reduction_factor,
+            reduction_factor=run.stored_space.search.reduction_factor,
             stop_last_trials=False,
         )
-        for record in run.files.trial_records():
-            for progress, objective in best_so_far(run, record.number):
-                self._decide({"number": record.number, "progress": progress, "objective": objective})
+        for number, curve in curves.items():
+            for row in curve:
+                self.decide(number, row)
 
-    def _decide(self, result: dict[str, Any]) -> str:
-        trial: Any = SimpleNamespace(trial_id=result["number"])
-        self._trial_info[trial.trial_id] = self._brackets[0]
-        decision = super().on_trial_result(None, trial, result)
-        return self.CONTINUE if trial.trial_id < self._spared else decision
+    def decide(self, number: int, row: Mapping[str, Any]) -> str:
+        if not self._asha:
+            return self.CONTINUE
+        trial = SimpleNamespace(trial_id=number)
+        if number not in self._known:
+            self._known.add(number)
+            self._asha.on_trial_add(None, trial)
+        decision = self._asha.on_trial_result(None, trial, row)
+        return self.CONTINUE if number < self._spared else decision
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        return self._decide(result)
+        return self.decide(self._number_of(trial.trial_id), result)
 
     def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
         """A trial that patience has ended still sets the bar at the rung that it reached."""
         if result.get("status") == "completed":
-            self._decide(result)
-
-    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
-        """There is one bracket, so there is none to draw."""
-
-    def on_trial_remove(self, tune_controller: Any, trial: Any) -> None:
-        """Its results stay on the rungs."""
-
-
-def scheduler_for(run: Run, *, spared: int = 0) -> TrialScheduler:
-    return RunASHA(run, spared) if run.stored_space.rungs() else FIFOScheduler()
+            self.on_trial_result(tune_controller, trial, result)

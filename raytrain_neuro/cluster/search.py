@@ -1,128 +1,163 @@
-"""Runs a run's remaining trials through Tune, and records how each one ends."""
+"""Runs a run's remaining trials through Tune, and stores what they report."""
 
 import shutil
-import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray import tune
 
-from raytrain_neuro.cluster.datasets import SharedBlocks
+from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.groups import WorkerGroups
 from raytrain_neuro.cluster.plan import Plan
-from raytrain_neuro.cluster.pruning import scheduler_for
-from raytrain_neuro.cluster.searcher import RunSearcher
-from raytrain_neuro.cluster.stopping import Stop
-from raytrain_neuro.cluster.switchboard import STORAGE
-from raytrain_neuro.cluster.trainable import LockStepTrial
-from raytrain_neuro.errors import describe
-from raytrain_neuro.results.progress import Progress
-from raytrain_neuro.results.records import Status
+from raytrain_neuro.cluster.pruning import RunASHA
+from raytrain_neuro.cluster.searcher import NotPickled, RunSearcher, final_status
+from raytrain_neuro.cluster.trainable import TrialTrainable
+from raytrain_neuro.errors import RunError
+from raytrain_neuro.results.records import TrialUpdate
 from raytrain_neuro.results.run import Run
+from raytrain_neuro.results.writer import RunWriter
+from raytrain_neuro.runner.progress import SearchStatus
+from raytrain_neuro.runner.trial import last_checkpoint
+from raytrain_neuro.search.study import Study
+
+POLL_SECONDS = 0.5
 
 
-class _Bookkeeper(tune.Callback):
+@dataclass(frozen=True)
+class Search:
+    """A run's trials to come.
+
+    Attributes:
+        spec, data: References to the `RunSpec` and the `SharedData`.
+        starts: The first trials' values.
+        total: The run's number of trials, or None to go on until the budget is spent.
+        after_first_score: Starts work that would only have delayed that score.
+    """
+
+    run: Run
+    spec: Any
+    data: Any
+    starts: Sequence[Mapping[str, Any]]
+    total: int | None
+    callbacks: Sequence[Any] = ()
+    after_first_score: Callable[[], object] = lambda: None
+
+
+class _OverdueError(Exception):
+    """Trials that were asked to stop haven't."""
+
+
+class _Recorder(NotPickled, tune.Callback):
+    """Passes what the trials report to the run's writer. Tune calls it often, so it also watches the workers."""
+
     def __init__(
-        self, run: Run, groups: WorkerGroups, searcher: RunSearcher, stop: Stop, progress: Progress, thin: bool
+        self, search: Search, searcher: RunSearcher, groups: WorkerGroups, writer: RunWriter, connection: Connection
     ) -> None:
-        self._run, self._groups, self._searcher, self._stop, self._progress = run, groups, searcher, stop, progress
-        self._records = {record.number: record for record in run.files.trial_records()}
-        self._thin, self._told_to_stop = thin, False
+        self._search, self._searcher, self._groups, self._writer = search, searcher, groups, writer
+        self._stop, self._told_to_stop, self._polled = connection.stop, False, 0.0
+        unfinished = [number for number, record in writer.records.items() if not record.finished]
+        self._states = {number: last_checkpoint(search.run.files.trial(number)) for number in unfinished}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tune.Callback, ()  # Tune pickles its settings for a snapshot that we never read.
+    def poll(self) -> None:
+        self._polled = time.monotonic()
+        for update in self._groups.poll():
+            self._writer.update(update)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._stop.error = self._stop.error or self._groups.broken
+        self._stop.error = self._stop.error or self._writer.error
         if self._stop() and not self._told_to_stop:
             self._told_to_stop = True
-            self._groups.switchboard.stop.remote()
+            self._groups.pool.stop.remote()
+        if self._stop() or time.monotonic() > self._polled + POLL_SECONDS:
+            self.poll()
+        if self._stop.overdue():
+            raise _OverdueError
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        record = self._searcher.running[trial.trial_id]
+        self._groups.pool.add.remote(trial.trial_id, record, self._states.pop(record.number, None))
+        self._writer.update(TrialUpdate(self._writer.records.get(record.number, record)))
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
-        number, status = result["number"], result["status"]
-        if not result["done"]:
-            self._progress.trial(self._run.files.trial(number).read())
-        elif status == STORAGE:
-            self._stop.error = f"{result['cause']}. Make room, then resume."
-            self._end(number, "interrupted")
-        else:
-            self._end(number, "pruned" if status == "running" else status, result.get("cause"))
+        self._groups.answered(trial.trial_id)
+        if result["done"]:
+            self._groups.pool.release.remote(trial.trial_id)
+            self.poll()
+            number = self._searcher.running[trial.trial_id].number
+            self._writer.finish(number, final_status(result), result.get("cause"))
+        if "best" in result:
+            self._search.after_first_score()
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        self._stop.error = f"Tune's own process keeps dying. See {self._run.files.logs}."
+        self._stop.error = self._stop.error or f"Tune's own process keeps dying. See {self._search.run.files.logs}"
 
-    def _end(self, number: int, status: Status, cause: str | None = None) -> None:
-        self._groups.switchboard.release.remote(number)
+
+def run_trials(search: Search, plan: Plan, writer: RunWriter, connection: Connection) -> None:
+    """Go on until the run has its trials, or the connection's `stop` says so."""
+    run, stop, progress = search.run, connection.stop, connection.progress
+    space, records = run.stored_space, list(writer.records.values())
+    progress.doing("reading the earlier trials")
+    curves = {number: [r for r in rows if "best" in r] for number, rows in run.files.histories(records).items()}
+    study = Study(space, run.objective.direction, records, curves)
+    total = search.total or space.search.trials
+    searcher = RunSearcher(study, records, search.starts, total, stop, open_ended=search.total is None)
+    with stop.catching_signals(patiently=True), WorkerGroups(search.spec, search.data, plan, connection) as groups:
+        recorder = _Recorder(search, searcher, groups, writer, connection)
+        progress.begin(SearchStatus(run.objective, search.total, records, space.values["train.epochs"], stop.deadline))
         try:
-            record = self._records[number] = self._run.files.trial(number).settle(status, cause)
-            self._searcher.settle(record)
-            if self._thin:
-                self._run.files.thin(self._records.values(), self._run.objective)
-        except OSError as error:
-            self._stop.error = self._stop.error or f"{self._run.folder} can't be written: {describe(error)}."
-        else:
-            self._progress.trial(record)
-
-
-def remaining_trials(run: Run | None, total: int | None) -> int:
-    if total is None:
-        return sys.maxsize
-    records = run.files.trial_records() if run else []
-    return max(total, len(records)) - sum(record.finished for record in records)
-
-
-def run_trials(
-    run: Run,
-    starts: Sequence[Mapping[str, Any]],
-    total: int | None,
-    blocks: SharedBlocks,
-    plan: Plan,
-    stop: Stop,
-    progress: Progress,
-    *,
-    thin: bool = True,
-) -> None:
-    """Go on until the run has `total` trials, or `stop` says so. The first trials take their values from `starts`.
-
-    With `thin`, only the best few trials keep their weights.
-    """
-    scratch = run.files.scratch
-    shutil.rmtree(scratch, ignore_errors=True)
-    progress.begin(run.objective, total, run.files.trial_records())
-    try:
-        with (
-            stop.catching_signals(patiently=True),
-            WorkerGroups(run.folder, scratch, blocks, plan, stop, progress) as groups,
-        ):
-            searcher = RunSearcher(run, starts, total, stop)
-            # A trial that held a CPU would starve its own workers.
-            relay = tune.PlacementGroupFactory([{"memory": 1 << 20, "node:__internal_head__": 0.001}])
-            tune.Tuner(
-                tune.with_resources(LockStepTrial, relay),
-                param_space=groups.address,
-                tune_config=tune.TuneConfig(
-                    search_alg=searcher,
-                    scheduler=scheduler_for(run, spared=len(starts)),
-                    num_samples=-1,
-                    max_concurrent_trials=plan.concurrent,
-                    reuse_actors=True,
-                    trial_dirname_creator=lambda trial: trial.trial_id,
-                ),
-                run_config=tune.RunConfig(
-                    name=f"tune-{time.time_ns()}",
-                    storage_path=str(scratch),
-                    verbose=0,
-                    failure_config=tune.FailureConfig(max_failures=3),
-                    callbacks=[_Bookkeeper(run, groups, searcher, stop, progress, thin)],
-                    checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-                ),
-            ).fit()
-    finally:
-        with suppress(OSError):
-            for record in run.files.trial_records():
+            with suppress(_OverdueError):
+                _fit(search, searcher, curves, [recorder, *search.callbacks], groups.pool, plan, connection)
+        finally:
+            for record in list(writer.records.values()):
                 if record.status == "running":
-                    run.files.trial(record.number).settle("interrupted")
-        shutil.rmtree(scratch, ignore_errors=True)
-        progress.end()
+                    writer.finish(record.number, "interrupted")
+            writer.submit(lambda: run.files.journal.write_bytes(study.journal()))
+            writer.flush(1, trials_only=True)
+            progress.end()
+
+
+def _fit(
+    search: Search,
+    searcher: RunSearcher,
+    curves: Any,
+    callbacks: list[Any],
+    pool: Any,
+    plan: Plan,
+    connection: Connection,
+) -> None:
+    running, name = searcher.running, f"tune-{time.time_ns()}"
+    # A trial that held a CPU would starve its own workers. Near the driver, it outlives any other node.
+    placement = {"memory": 1 << 20, f"node:{ray.util.get_node_ip_address()}": 0.0001}
+    tuner = tune.Tuner(
+        tune.with_resources(tune.with_parameters(TrialTrainable, pool=pool), tune.PlacementGroupFactory([placement])),
+        tune_config=tune.TuneConfig(
+            search_alg=searcher,
+            scheduler=RunASHA(search.run, curves, lambda trial_id: running[trial_id].number, len(search.starts)),
+            num_samples=-1,
+            max_concurrent_trials=plan.concurrent,
+            reuse_actors=True,
+            trial_name_creator=lambda trial: f"trial_{running[trial.trial_id].number:04}",
+            trial_dirname_creator=lambda trial: f"{running[trial.trial_id].number:04}",
+        ),
+        run_config=tune.RunConfig(
+            name=name,
+            storage_path=str(connection.scratch),
+            verbose=0,
+            failure_config=tune.FailureConfig(max_failures=10),
+            callbacks=callbacks,
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        ),
+    )
+    try:
+        tuner.fit()
+    except tune.TuneError as error:
+        raise error.__cause__ or RunError(f"Tune failed: {error}") from None
+    finally:
+        if search.callbacks:  # Tune's file loggers write into its own folders for the trials.
+            for folder in (connection.scratch / name).glob("[0-9]*"):
+                if any(folder.iterdir()):
+                    shutil.copytree(folder, search.run.files.logs.local / "tune" / folder.name, dirs_exist_ok=True)

@@ -10,6 +10,8 @@ import numpy as np
 from raytrain_neuro.data.keys import Key, keyed_generator
 
 Schedule = Literal["shuffled", "round_robin", "longest", "shortest", "sequential"]
+# The busiest rank may own this many times an even share of the data.
+MOST_IMBALANCE = 1.8
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,19 @@ def tile(extent: Extent, *, cover: bool = False) -> tuple[np.ndarray, np.ndarray
     return rows, np.minimum(offsets, extent.lengths[rows] - extent.window)
 
 
-def share(step: Step, rank: int, ranks: int) -> Step:
-    """One rank's part of a step: an even, consecutive run of its rows, which may be empty."""
+def assign_sessions(sizes: Sequence[int], ranks: int) -> list[int] | None:
+    """The rank that owns each session, largest first to the least loaded. None if that would be too uneven."""
+    owners, loads = [0] * len(sizes), [0] * ranks
+    for session in sorted(range(len(sizes)), key=lambda session: -sizes[session]):
+        owners[session] = loads.index(min(loads))
+        loads[owners[session]] += sizes[session]
+    return owners if min(loads) > 0 and max(loads) * ranks <= MOST_IMBALANCE * sum(loads) else None
+
+
+def shard(step: Step, rank: int, ranks: int, owners: Sequence[int] | None = None) -> Step:
+    """One rank's part of a step, which may be empty: its own sessions' batches, or else an even run of the rows."""
+    if owners:
+        return [piece for piece in step if owners[piece.session] == rank]
     total = sum(map(len, step))
     low, high = total * rank // ranks, total * (rank + 1) // ranks
     mine = []
@@ -109,6 +122,11 @@ class Planner:
                 step.append(Piece(session, rows, offsets, (self.seed, epoch, number, place), 0, len(rows)))
             steps.append(step)
         return steps
+
+    def mixes_sessions(self, ranks: int) -> bool:
+        """Whether a step has a batch for each of so many ranks, from several sessions."""
+        batches = len(self.extents) if self.batches_per_step == "round" else self.batches_per_step
+        return self.schedule != "sequential" and 1 < ranks <= batches
 
     def _batch_count(self, session: int) -> int:
         full, rest = divmod(int(self.extents[session].training_windows().sum()), self.batch_size)

@@ -1,7 +1,7 @@
 """Reads rows of prepared sessions through a bounded cache of blocks."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +19,24 @@ CACHE_BYTES = 2 << 30
 CACHE_BLOCKS = 20_000
 
 
+class CacheFiles:
+    """Where a store's bytes come from: by default, files on this machine."""
+
+    def read_bytes(self, path: Path) -> bytes:
+        return path.read_bytes()
+
+    def block(self, path: str) -> pa.Table:
+        return read_block(path)
+
+    def prefetch(self, paths: Sequence[str]) -> None:
+        """These blocks will be needed, in this order."""
+
+
 class BlockCache:
     """The most recently used blocks. The bound matters because a held view pins its block."""
 
-    def __init__(self, fetch: Callable[[str], pa.Table], capacity: int) -> None:
-        self._fetch = fetch
+    def __init__(self, files: CacheFiles, capacity: int) -> None:
+        self.files = files
         self._capacity = capacity
         self._views: OrderedDict[str, BlockView] = OrderedDict()
         self.bytes = 0
@@ -32,7 +45,7 @@ class BlockCache:
         if path in self._views:
             self._views.move_to_end(path)
             return self._views[path]
-        view = self._views[path] = BlockView(self._fetch(path))
+        view = self._views[path] = BlockView(self.files.block(path))
         self.bytes += view.bytes
         while len(self._views) > 1 and (self.bytes > self._capacity or len(self._views) > CACHE_BLOCKS):
             self.bytes -= self._views.popitem(last=False)[1].bytes
@@ -45,7 +58,7 @@ class SessionData:
     def __init__(self, folder: Path, manifest: Manifest, cache: BlockCache) -> None:
         self.session = manifest.session
         self._folder = folder
-        self._cache = cache
+        self.cache = cache
         self.block_paths = {split: [str(folder / block.file) for block in manifest.blocks[split]] for split in SPLITS}
         self.bytes = {split: sum(block.bytes for block in manifest.blocks[split]) for split in SPLITS}
         self._starts = {split: np.cumsum([0] + [block.rows for block in manifest.blocks[split]]) for split in SPLITS}
@@ -57,7 +70,7 @@ class SessionData:
 
     def statistics(self) -> dict[str, np.ndarray]:
         """What the task's `statistics` estimated from the training split."""
-        return safetensors.numpy.load_file(self._folder / STATISTICS)
+        return safetensors.numpy.load(self.cache.files.read_bytes(self._folder / STATISTICS))
 
     def gather(self, split: Split, rows: np.ndarray, offsets: np.ndarray) -> dict[str, np.ndarray]:
         """Each column as a fresh array (rows, ...). Timed columns give a window from each offset."""
@@ -65,7 +78,7 @@ class SessionData:
         blocks = np.searchsorted(self._starts[split], rows, side="right") - 1
         inner = rows - self._starts[split][blocks]
         places = [
-            (self._cache[self.block_paths[split][block]], row, slice(offset, offset + window))
+            (self.cache[self.block_paths[split][block]], row, slice(offset, offset + window))
             for block, row, offset in zip(blocks.tolist(), inner.tolist(), offsets.tolist(), strict=True)
         ]
         return {
@@ -87,17 +100,21 @@ class SessionData:
         return next(self.chunks(split, size=1 << 62, limit=limit), {})
 
 
-class Store(Sequence[SessionData]):
-    """All the prepared sessions of a run. `fetch` gets a block by its path: from its file, by default."""
+def prefetch(splits: Iterable[tuple[SessionData, Split]]) -> None:
+    """Start fetching the blocks of some sessions of one store, in this order."""
+    if wanted := list(splits):
+        wanted[0][0].cache.files.prefetch([path for data, split in wanted for path in data.block_paths[split]])
 
-    def __init__(
-        self, folders: Sequence[Path], fetch: Callable[[str], pa.Table] = read_block, capacity: int = CACHE_BYTES
-    ) -> None:
+
+class Store(Sequence[SessionData]):
+    """All the prepared sessions of a run."""
+
+    def __init__(self, folders: Sequence[Path], files: CacheFiles | None = None, capacity: int = CACHE_BYTES) -> None:
         self.folders = list(folders)
-        self.cache = BlockCache(fetch, capacity)
+        self.cache = BlockCache(files or CacheFiles(), capacity)
         self._data = []
         for index, folder in enumerate(folders):
-            manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+            manifest = Manifest.model_validate_json(self.cache.files.read_bytes(folder / MANIFEST))
             manifest.session.index = index
             self._data.append(SessionData(folder, manifest, self.cache))
         self.sessions: list[Session] = [data.session for data in self._data]

@@ -1,1 +1,1 @@
-"""The run folder, and everything that reads it."""
+"""Stores results in a run folder, and reads them."""

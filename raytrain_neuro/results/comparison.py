@@ -43,7 +43,7 @@ def exam_differences(first: Run, second: Run) -> list[str]:
 
 def run_names(runs: Sequence[Run]) -> list[str]:
     """The folders' names, or their whole paths where two are named alike."""
-    names = [run.folder.name for run in runs]
+    names = [run.files.path.name for run in runs]
     return [name if names.count(name) == 1 else str(run.folder) for name, run in zip(names, runs, strict=True)]
 
 

@@ -6,7 +6,6 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from raytrain_neuro import atomic
 from raytrain_neuro.results.run import Run
 
 if TYPE_CHECKING:
@@ -45,5 +44,5 @@ def export_tables(run: Run) -> None:
             (csv, pyarrow.csv.write_csv, shown),
             (parquet, pyarrow.parquet.write_table, columns),
         ):
-            with atomic.replacing(path) as scratch:
+            with path.writing() as scratch:
                 write(pa.table(table), scratch)

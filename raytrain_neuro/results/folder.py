@@ -3,65 +3,54 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
-from raytrain_neuro import atomic
 from raytrain_neuro.errors import InputError
-from raytrain_neuro.results.records import FORMAT_VERSION, RunRecord, Status, TrialRecord, ranked
-from raytrain_neuro.training.objective import Objective
+from raytrain_neuro.results.records import FORMAT_VERSION, RunRecord, TrialRecord
+from raytrain_neuro.storage import Storage
 
-TRIALS_WITH_WEIGHTS = 5
+
+def state_name(step: int) -> str:
+    return f"state-{step:09}.safetensors"
 
 
 class TrialFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Storage) -> None:
         self.path = path
-        self._record = path / "trial.json"
-        self._history = path / "history.jsonl"
+        self.record_file = path / "trial.json"
+        self.history_file = path / "history.jsonl"
+        self.events_file = path / "events.out.tfevents.history"
 
     def read(self) -> TrialRecord:
         try:
-            return TrialRecord.model_validate_json(self._record.read_bytes())
+            return TrialRecord.model_validate_json(self.record_file.read_bytes())
         except ValueError as error:
-            raise InputError(f"{self._record} is damaged: {str(error).splitlines()[0]}.") from error
+            raise InputError(f"{self.record_file} is damaged: {str(error).splitlines()[0]}.") from error
 
     def write(self, record: TrialRecord) -> None:
-        atomic.write_text(self._record, record.model_dump_json(indent=1) + "\n")
+        self.record_file.write_bytes(f"{record.model_dump_json(indent=1)}\n".encode())
 
-    def settle(self, status: Status, cause: str | None = None) -> TrialRecord:
-        """Set the trial's status. A finished one no longer needs its optimiser state."""
-        record = self.read().model_copy(update={"status": status, "cause": cause})
-        self.write(record)
-        if record.finished:
-            for path in [*self.states(), *self.path.glob(".*.partial*")]:
-                path.unlink(missing_ok=True)
-        return record
-
-    def states(self) -> list[Path]:
+    def states(self) -> list[Storage]:
         """The checkpoints that training can go on from, newest first."""
-        return sorted(self.path.glob("state-*.safetensors"), reverse=True)
-
-    def keep_only(self, files: Iterable[str]) -> None:
-        for path in set(self.path.glob("weights-*.safetensors")) - {self.path / file for file in files}:
-            path.unlink(missing_ok=True)
+        return [self.path / name for name in sorted(self.path.entries(), reverse=True) if name.startswith("state-")]
 
     def history(self) -> list[dict[str, float]]:
-        text = self._history.read_text(encoding="utf-8") if self._history.exists() else ""
-        # What follows the last newline is still being written, or was cut off.
+        try:
+            text = self.history_file.read_bytes().decode()
+        except FileNotFoundError:
+            return []
+        # What follows the last newline was cut off.
         rows = [json.loads(line) for line in text.split("\n")[:-1]]
         return [{name: math.nan if value is None else value for name, value in row.items()} for row in rows]
 
-    def append_history(self, row: Mapping[str, float]) -> None:
-        with self._history.open("a", encoding="utf-8") as file:
-            file.write(_line(row))
 
-    def rewrite_history(self, rows: Iterable[Mapping[str, float]]) -> None:
-        atomic.write_text(self._history, "".join(map(_line, rows)))
+def history_lines(rows: Iterable[Mapping[str, float]]) -> bytes:
+    return "".join(json.dumps(without_nan(row)) + "\n" for row in rows).encode()
 
 
-def _line(row: Mapping[str, float]) -> str:
-    return json.dumps(without_nan(row)) + "\n"
+def write_json(file: Storage, value: Any) -> None:
+    file.write_bytes(f"{json.dumps(without_nan(value), indent=1)}\n".encode())
 
 
 def without_nan(value: Any) -> Any:
@@ -74,7 +63,7 @@ def without_nan(value: Any) -> Any:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Storage) -> None:
         self.path = path
         self.record_file = path / "run.json"
         self.trials = path / "trials"
@@ -83,14 +72,14 @@ class RunFolder:
         self.report = path / "report.html"
         self.tables = {name: (path / f"{name}.csv", path / f"{name}.parquet") for name in ("trials", "history")}
         self.evaluation = path / "evaluation"
+        self.test_scores = self.evaluation / "summary.json"
         self.source = path / "source"
         self.start_weights = path / "start.safetensors"
         self.cache = path / "cache"
         self.logs = path / "logs"
-        self.scratch = path / ".ray"
 
     def read(self) -> RunRecord:
-        if not self.record_file.is_file():
+        if not self.record_file.exists():
             problem = "holds no run (there is no run.json)" if self.path.is_dir() else "is not a folder"
             raise InputError(f"{self.path} {problem}.")
         try:
@@ -106,21 +95,30 @@ class RunFolder:
         )
 
     def write(self, record: RunRecord) -> None:
-        atomic.write_text(self.record_file, record.model_dump_json(indent=1) + "\n")
+        self.record_file.write_bytes(f"{record.model_dump_json(indent=1)}\n".encode())
 
     def trial(self, number: int) -> TrialFolder:
         return TrialFolder(self.trials / f"{number:04}")
 
     def trial_records(self) -> list[TrialRecord]:
-        records = [TrialFolder(path.parent).read() for path in self.trials.glob("*/trial.json")]
-        return sorted(records, key=lambda record: record.number)
+        def read(name: str) -> TrialRecord | None:
+            with suppress(FileNotFoundError):  # The record is the last of a trial's files to be written.
+                return TrialFolder(self.trials / name).read()
+            return None
 
-    def thin(self, records: Iterable[TrialRecord], objective: Objective) -> None:
-        """Delete the weights of finished trials that can no longer be among the best few."""
-        finished = [record for record in records if record.finished]
-        best = {record.number for record in ranked(finished, objective)[:TRIALS_WITH_WEIGHTS]}
-        for record in finished:
-            if record.number not in best and record.checkpoints:
-                record.checkpoints = []
-                self.trial(record.number).write(record)
-                self.trial(record.number).keep_only([])
+        names = [name for name, entry in self.trials.entries().items() if not entry.is_file]
+        return sorted(filter(None, self.path.map(read, names)), key=lambda record: record.number)
+
+    def histories(self, records: Iterable[TrialRecord]) -> dict[int, list[dict[str, float]]]:
+        return dict(self.path.map(lambda record: (record.number, self.trial(record.number).history()), records))
+
+    def source_files(self) -> dict[str, bytes]:
+        return {name: (self.source / name).read_bytes() for name in self.source.files() if name.endswith(".py")}
+
+    def write_source_files(self, files: Mapping[str, bytes]) -> None:
+        for name, content in files.items():
+            (self.source / name).write_bytes(content)
+
+    def cache_entry(self, stored: str) -> Storage:
+        """One of the record's `prepared`."""
+        return Storage.of(stored) if stored.startswith("/") or "://" in stored else self.path / stored

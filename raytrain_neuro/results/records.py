@@ -1,6 +1,7 @@
 """The JSON documents of a run folder. docs/run-folder.md is their specification."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -73,6 +74,21 @@ class TrialRecord(BaseModel):
     @property
     def finished(self) -> bool:
         return self.status not in ("interrupted", "running")
+
+
+@dataclass
+class TrialUpdate:
+    """What a trial has to store since its last update.
+
+    Attributes:
+        rows: New rows of its history, or all of them if it `restarts`, as it does from a checkpoint.
+        files: New weights and checkpoints, by name.
+    """
+
+    record: TrialRecord
+    rows: list[dict[str, float]] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)
+    restarts: bool = False
 
 
 def ranked(records: Iterable[TrialRecord], objective: Objective) -> list[TrialRecord]:

@@ -1,7 +1,7 @@
 """Reads a run folder: finished, moved, or still being written. This needs no Ray and unpickles nothing."""
 
 import json
-import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,35 +16,37 @@ from raytrain_neuro.results.records import CEILING, TrialRecord, ranked
 from raytrain_neuro.results.source_copy import importable
 from raytrain_neuro.spaces.own_code import possible_references
 from raytrain_neuro.spaces.space import Space
+from raytrain_neuro.storage import PathLike, Storage
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.modules import Weights, has_nan
 from raytrain_neuro.training.precision import weight_type
-from raytrain_neuro.training.preparation import is_whole
+from raytrain_neuro.training.preparation import local_entry
 from raytrain_neuro.training.task import Task
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def load_run(folder: str | os.PathLike[str], *, trusted: bool = False) -> "Run":
-    """Open a folder that `tune` or `train` wrote.
+def load_run(folder: PathLike, *, trusted: bool = False) -> "Run":
+    """Open a folder that `tune` or `train` wrote: a path, or an s3:// or gs:// URL.
 
     Args:
         trusted: Allow importing the lab's own code that the run names. Tables and reports never need this.
     """
-    return Run(Path(folder).expanduser().resolve(), trusted=trusted)
+    place = Storage.of(folder)
+    return Run(place if place.scheme else place.local.resolve(), trusted=trusted)
 
 
-def opened(run: "Run | str | os.PathLike[str]", *, trusted: bool = False) -> "Run":
+def opened(run: "Run | PathLike", *, trusted: bool = False) -> "Run":
     return Run(run.folder, trusted=trusted or run.trusted) if isinstance(run, Run) else load_run(run, trusted=trusted)
 
 
 class Run:
     """A search or a training run. Each property reads the folder anew."""
 
-    def __init__(self, folder: Path, *, trusted: bool = False) -> None:
-        self.folder = folder
-        self.files = RunFolder(folder)
+    def __init__(self, folder: PathLike | Storage, *, trusted: bool = False) -> None:
+        self.files = RunFolder(Storage.of(folder))
+        self.folder = self.files.path.public
         self.record = self.files.read()
         self.objective = self.record.objective
         self.stored_space = Space.from_json(self.record.space)
@@ -74,8 +76,8 @@ class Run:
         """A row for each epoch and each validation of every trial: trial, epoch, and a column a metric."""
         import pandas as pd
 
-        records = self.files.trial_records()
-        rows = [{"trial": r.number, **row} for r in records for row in self.files.trial(r.number).history()]
+        histories = self.files.histories(self.files.trial_records())
+        rows = [{"trial": number, **row} for number, history in histories.items() for row in history]
         return pd.DataFrame(rows, columns=None if rows else ["trial", "epoch"])
 
     @property
@@ -127,7 +129,7 @@ class Run:
             raise InputError(
                 f"{self.folder} uses its own code ({own[0]}). If you trust it, pass --trust, or trusted=True in Python."
             )
-        return importable(self.stored_space, self.files.source)
+        return importable(self.stored_space, self.files.source.download())
 
     def task(self, trial: TrialRecord | None = None, sessions: Sequence[Session] | None = None) -> Task:
         space = self.space
@@ -154,7 +156,20 @@ class Run:
         model.load_state_dict(self.weights(trial))
         return task, model.eval()
 
+    def remaining_trials(self, total: int | None) -> int:
+        records = self.files.trial_records()
+        return max(total or sys.maxsize, len(records)) - sum(record.finished for record in records)
+
+    def cache(self) -> Storage:
+        """Where the run's sessions were prepared, if that is still there."""
+        earlier = self.cache_entries()[0]
+        return earlier.parent if earlier.exists() else self.files.cache
+
+    def cache_entries(self) -> list[Storage]:
+        return [self.files.cache_entry(name) for name in self.record.prepared]
+
     def prepared(self) -> list[Path] | None:
-        """The sessions' cache folders, if they are all still there."""
-        folders = [self.folder / name for name in self.record.prepared]
-        return folders if all(map(is_whole, folders)) else None
+        """The sessions' cache folders on this machine, if they are all still there."""
+        entries = self.cache_entries()
+        folders = entries[0].map(local_entry, entries)
+        return list(filter(None, folders)) if all(folders) else None

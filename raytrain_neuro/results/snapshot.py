@@ -33,7 +33,7 @@ class Snapshot(Run):
             return run
         live = run if isinstance(run, Run) else opened(run)
         snapshot = cls(live.folder, trusted=live.trusted)
-        snapshot.files = _ReadOnce(live.folder)
+        snapshot.files = _ReadOnce(live.files.path)
         return snapshot
 
     @cached_property

@@ -1,13 +1,15 @@
 """Keeps a lab's own source files in the run folder, for the record and for the workers to import."""
 
+import hashlib
 import sys
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 
-from raytrain_neuro import atomic
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.spaces.own_code import references, with_references
 from raytrain_neuro.spaces.space import Space
+from raytrain_neuro.storage import Storage, downloads
 from raytrain_neuro.training.plugins import import_home, look_in
 
 _LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "platstdlib")]
@@ -51,9 +53,13 @@ def _imported_from(root: Path) -> list[Path]:
     return found
 
 
-def save_files(files: dict[str, bytes], folder: Path) -> None:
-    for name, content in files.items():
-        atomic.write_bytes(folder / name, content)
+def unpacked(files: Mapping[str, bytes]) -> Path:
+    """A folder of this process with these source files, for a worker that can't see the run's."""
+    folder = downloads() / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
+    if not folder.exists():
+        for name, content in files.items():
+            Storage.of(folder / name).write_bytes(content)
+    return folder
 
 
 def relocated(space: Space, folder: Path = Path()) -> Space:

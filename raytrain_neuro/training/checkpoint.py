@@ -10,25 +10,34 @@ import safetensors
 import safetensors.torch
 import torch
 
-from raytrain_neuro import atomic
+from raytrain_neuro.storage import Storage
 
 
 class DamagedCheckpointError(OSError):
     """A checkpoint that is missing, cut short or not ours."""
 
 
-def save(path: Path, state: Any) -> None:
+def dumps(state: Any) -> bytes:
     tensors: dict[str, torch.Tensor] = {}
     structure = json.dumps(_flatten(state, "", tensors))
-    atomic.write_bytes(path, safetensors.torch.save(tensors, {"structure": structure}))
+    return safetensors.torch.save(tensors, {"structure": structure})
 
 
-def load(path: Path) -> Any:
+def loads(content: bytes, name: object = "The checkpoint") -> Any:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            return _rebuild(json.loads(file.metadata()["structure"]), file)
-    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        raise DamagedCheckpointError(f"{path} can't be read: {error}") from error
+        tensors = safetensors.torch.load(content)
+        # safetensors gives the metadata only of a local file. The header is JSON, after its length.
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        return _rebuild(json.loads(header["__metadata__"]["structure"]), tensors)
+    except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise DamagedCheckpointError(f"{name} can't be read: {error}") from error
+
+
+def load(file: Path | Storage) -> Any:
+    try:
+        return loads(file.read_bytes(), file)
+    except FileNotFoundError as error:
+        raise DamagedCheckpointError(f"{file} is missing") from error
 
 
 def _flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
@@ -47,16 +56,16 @@ def _flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _rebuild(value: Any, file: Any) -> Any:
+def _rebuild(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     match value:
         case {"tensor": name}:
-            return file.get_tensor(name).clone()
+            return tensors[name].clone()
         case {"array": name}:
-            return file.get_tensor(name).numpy().copy()
+            return tensors[name].numpy().copy()
         case {"dict": pairs}:
-            return {key: _rebuild(item, file) for key, item in pairs}
+            return {key: _rebuild(item, tensors) for key, item in pairs}
         case {"tuple": items}:
-            return tuple(_rebuild(item, file) for item in items)
+            return tuple(_rebuild(item, tensors) for item in items)
         case list():
-            return [_rebuild(item, file) for item in value]
+            return [_rebuild(item, tensors) for item in value]
     return value

@@ -1,5 +1,6 @@
 """What the ranks of one trial tell each other. Every rank makes the same calls in the same order."""
 
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -28,10 +29,15 @@ class Collective:
 class ProcessGroup(Collective):
     """The ranks of torch's default process group."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: timedelta | None = None) -> None:
+        """`timeout` is for the ranks to meet."""
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         # Counts and flags travel between hosts, so that exchanging them never waits for a GPU.
-        self._hosts = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+        self._hosts = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
+        self.any(False)
+        # From here on a rank may wait as long as another works. Heartbeats tell that from a frozen one.
+        for group in filter(None, (dist.group.WORLD, self._hosts)):
+            group.set_timeout(timedelta(days=7))
 
     def add(self, tensor: torch.Tensor) -> torch.Tensor:
         dist.all_reduce(tensor, group=self._hosts if tensor.device.type == "cpu" else None)

@@ -26,7 +26,7 @@ class Scores:
 
 
 class Exam:
-    """One split of some sessions, shared out over the ranks."""
+    """One split of some sessions, shared out over the ranks: by batch, or by session if `owners` gives their ranks."""
 
     def __init__(
         self,
@@ -37,9 +37,11 @@ class Exam:
         device: torch.device = CPU,
         dtype: torch.dtype = torch.float32,
         collective: Collective | None = None,
+        owners: Sequence[int] | None = None,
     ) -> None:
         self._task, self._split, self._device, self._dtype = task, split, device, dtype
         self._collective = collective or Collective()
+        self._owners = owners
         self._transforms = Transforms(task.config.exam.transforms)
         self.data = {one.session.id: one for one in data if len(tile(one.extent(split))[0])}
         # Made at once on every rank, so that one which sees no data still has the same sums to reduce.
@@ -66,8 +68,10 @@ class Exam:
         metrics = [metric for session in self._metrics.values() for metric in session.values()]
         for metric in metrics:
             metric.reset()
+        rank, ranks, owners = self._collective.rank, self._collective.ranks, self._owners
+        mine = [one for one in parts if owners[one[1].session] == rank] if owners else parts[rank::ranks]
         with torch.no_grad():
-            for session, part in parts[self._collective.rank :: self._collective.ranks]:
+            for session, part in mine:
                 self._task.examine(model, self._batch(session, part), self._metrics[session])
         unpack(metrics, self._collective.add(pack(metrics)))
         return self._scores()

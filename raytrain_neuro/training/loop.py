@@ -12,8 +12,9 @@ from torch import nn
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.keys import keyed_seed
-from raytrain_neuro.data.plan import Planner, Step, share
-from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.data.plan import Planner, assign_sessions, shard
+from raytrain_neuro.data.session import SPLITS
+from raytrain_neuro.data.store import SessionData, prefetch
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.training import modules
 from raytrain_neuro.training.callbacks import Callback
@@ -84,6 +85,7 @@ class Loop:
         self.total_steps = self.steps_per_epoch * train.epochs
         if not self.total_steps:
             raise InputError("No session has a training sample.")
+        self._owners = self._shard_data()
 
         self._precision = Precision(train.precision, device)
         self.model, self._frozen_norms = self._build(start_from)
@@ -92,7 +94,15 @@ class Loop:
         self._rates = Rates(self._optimisers, train, self.total_steps)
         self._transforms = Transforms(train.transforms)
         self._callbacks: list[Callback] = [plugin.build() for plugin in train.callbacks]
-        self._exam = Exam(task, data, "val", device=device, dtype=self._precision.dtype, collective=self.collective)
+        self._exam = Exam(
+            task,
+            data,
+            "val",
+            device=device,
+            dtype=self._precision.dtype,
+            collective=self.collective,
+            owners=self._owners,
+        )
         if self._exam.data:
             self.objective = Objective.of(type(task), objective)
             self.monitor = Objective.of(type(task), train.monitor or objective, key="train.monitor")
@@ -108,6 +118,16 @@ class Loop:
         self.scores = Scores({}, {})
         self._stopping = Stopping()
         self._stop_requested = False
+
+    def _shard_data(self) -> list[int] | None:
+        """Each session's rank, if ranks own sessions. This rank's blocks are fetched in the order of their use."""
+        data, rank, ranks = self._data, self.collective.rank, self.collective.ranks
+        sizes = [one.bytes["train"] + one.bytes["val"] for one in data]
+        owners = assign_sessions(sizes, ranks) if self._planner.mixes_sessions(ranks) else None
+        used = dict.fromkeys([*(piece.session for step in self._plan[1] for piece in step), *range(len(data))])
+        mine = [data[session] for session in used if not owners or owners[session] == rank]
+        prefetch((one, split) for split in SPLITS[:2] for one in mine)
+        return owners
 
     def _build(self, start_from: Callable[[Task, nn.Module], None] | None) -> tuple[nn.Module, list[nn.Module]]:
         train = self.config.train
@@ -154,15 +174,12 @@ class Loop:
         for norm in self._frozen_norms:
             norm.eval()
         while True:
-            epoch, place = divmod(self.step, self.steps_per_epoch)
-            if self._plan[0] != epoch:
-                self._plan = (epoch, self._planner.epoch(epoch))
-            self._train(self._plan[1][place], epoch)
+            self.train_step()
             validate = self._validation_due()
-            report = validate or place + 1 == self.steps_per_epoch
+            report = validate or self.step % self.steps_per_epoch == 0
             pausing = bool(pause and pause())
             check = report or pausing or self.device.type == "cpu" or self.step % GPU_CHECK_EVERY == 0
-            broken = self._stepper.tally.non_finite() if check else []
+            broken = self._stepper.losses.non_finite() if check else []
             diverged, pausing, stopping = self.collective.any(bool(broken), pausing, self._stop_requested)
             if diverged:
                 raise DivergedError(f"train/{(broken or ['loss'])[0]} was not finite at step {self.step}")
@@ -172,12 +189,16 @@ class Loop:
             if pausing:
                 return None
 
-    def _train(self, step: Step, epoch: int) -> None:
+    def train_step(self) -> None:
         train, collective = self.config.train, self.collective
+        epoch, place = divmod(self.step, self.steps_per_epoch)
+        if self._plan[0] != epoch:
+            self._plan = (epoch, self._planner.epoch(epoch))
+        step = self._plan[1][place]
         seed_everything(self.device, train.seed, "step", self.step, collective.rank)
         self._rates.apply(self.step, self._stopping.cuts)
         batches = []
-        for piece in share(step, collective.rank, collective.ranks):
+        for piece in shard(step, collective.rank, collective.ranks, self._owners):
             for part in piece.parts(train.micro_batch):
                 batch = Batch.gather(self._data[part.session], "train", part, self.device, self._precision.dtype)
                 batch.epoch, batch.step_rows = epoch, sum(map(len, step))
@@ -200,7 +221,7 @@ class Loop:
 
     def _report(self, *, validate: bool) -> Row:
         row: Row = {"epoch": self.epoch, "step": self.step, "progress": self.step / self.total_steps}
-        row |= {f"train/{name}": mean for name, mean in self._stepper.tally.take_means(self.collective).items()}
+        row |= {f"train/{name}": mean for name, mean in self._stepper.losses.take_means(self.collective).items()}
         if self.step:
             row["train/lr"] = self._optimisers[-1].param_groups[0]["lr"]
         if validate and self._exam.data:
@@ -246,7 +267,7 @@ class Loop:
             "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
             "scaler": self._precision.scaler.state_dict(),
             "stopping": asdict(self._stopping),
-            "tally": self._stepper.tally.totals(self.collective),
+            "tally": self._stepper.losses.totals(self.collective),
             "callbacks": [callback.state_dict() for callback in self._callbacks],
             "history": self.history,
             "best_row": self.best_row,
@@ -262,6 +283,6 @@ class Loop:
         if state["scaler"]:
             self._precision.scaler.load_state_dict(state["scaler"])
         self._stopping = Stopping(**state["stopping"])
-        self._stepper.tally.load(state["tally"] if self.is_main else {})
+        self._stepper.losses.load(state["tally"] if self.is_main else {})
         for callback, saved in zip(self._callbacks, state["callbacks"], strict=True):
             callback.load_state_dict(saved)

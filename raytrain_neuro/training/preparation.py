@@ -12,21 +12,25 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from raytrain_neuro import atomic
 from raytrain_neuro.data.session import Manifest
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import MANIFEST, STATISTICS, Store
 from raytrain_neuro.data.writer import SessionWriter
+from raytrain_neuro.storage import Storage
 from raytrain_neuro.training.config import TaskConfig
 from raytrain_neuro.training.task import Task
+
+
+def cache_key(task: type[Task], config: TaskConfig, source: Source, digest: str, *, whole: bool = False) -> str:
+    settings = config.data.model_dump(mode="json", exclude={"skip_bad_files", "sessions"})
+    identity = [_reader_identity(task), source.id, digest, settings, whole]
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def prepare(task: type[Task], config: TaskConfig, source: Source, cache: Path, *, whole: bool = False) -> Path:
     """The folder in `cache` that holds the prepared session, made now unless it is there already."""
     digest = source.digest()
-    settings = config.data.model_dump(mode="json", exclude={"skip_bad_files", "sessions"})
-    identity = [_reader_identity(task), source.id, digest, settings, whole]
-    folder = cache / hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
+    folder = cache / cache_key(task, config, source, digest, whole=whole)
     if is_whole(folder):
         return folder
     scratch = cache / f".{uuid.uuid4().hex}.partial"
@@ -39,9 +43,9 @@ def prepare(task: type[Task], config: TaskConfig, source: Source, cache: Path, *
         data = Store([scratch], capacity=64 << 20)[0]
         estimates = task.statistics(data, config) if data.session.rows["train"] and not whole else {}
         manifest.session = data.session
-        atomic.write_text(scratch / MANIFEST, manifest.model_dump_json())
+        Storage.of(scratch / MANIFEST).write_bytes(manifest.model_dump_json().encode())
         arrays = {name: np.ascontiguousarray(array) for name, array in estimates.items()}
-        atomic.write_bytes(scratch / STATISTICS, safetensors.numpy.save(arrays))
+        Storage.of(scratch / STATISTICS).write_bytes(safetensors.numpy.save(arrays))
         _publish(scratch, folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -53,7 +57,7 @@ def _publish(scratch: Path, folder: Path) -> None:
     try:
         scratch.rename(folder)
     except OSError:
-        with filelock.FileLock(folder.with_name(".lock")):
+        with filelock.FileLock(folder.with_name(".lock"), timeout=60):
             if not is_whole(folder):
                 with suppress(FileNotFoundError):
                     folder.rename(scratch.with_suffix(".damaged"))
@@ -78,6 +82,11 @@ def is_whole(folder: Path) -> bool:
     except (OSError, ValueError):
         return False
     return (folder / STATISTICS).is_file()
+
+
+def local_entry(entry: Storage) -> Path | None:
+    """A cache entry on this machine, downloaded if need be. None unless it is whole."""
+    return entry.local if is_whole(entry.local) or (entry.scheme and is_whole(entry.download())) else None
 
 
 def _reader_identity(task: type[Task]) -> list[object]:

@@ -9,7 +9,7 @@ from raytrain_neuro.data.session import Session
 from raytrain_neuro.training.collective import Collective
 from raytrain_neuro.training.gradients import UsedParameters
 from raytrain_neuro.training.precision import Precision
-from raytrain_neuro.training.tally import Tally
+from raytrain_neuro.training.running_losses import RunningLosses
 from raytrain_neuro.training.task import Phase
 
 
@@ -18,7 +18,7 @@ class Stepper:
         self, phases: Sequence[Phase], precision: Precision, clip_norm: float | None, collective: Collective
     ) -> None:
         self.phases = phases
-        self.tally = Tally()
+        self.losses = RunningLosses()
         self._used = [UsedParameters(phase.optimiser) for phase in phases]
         self._norm_names = tuple("grad_norm" if len(phases) == 1 else f"grad_norm_{phase.name}" for phase in phases)
         self._precision = precision
@@ -49,14 +49,14 @@ class Stepper:
             if loss.sum.requires_grad:
                 self._precision.scaler.scale(loss.sum).backward()
             for name, (total, terms) in {phase.name: (loss.sum, count), **loss.parts}.items():
-                self.tally.add(name, total, float(terms))
+                self.losses.add(name, total, float(terms))
         return count
 
     def _penalise(self, phase: Phase, sessions: Sequence[Session]) -> None:
         # Every rank adds the same penalty after the reduction, so it counts once.
         terms = phase.penalty(sessions) if phase.penalty else {}
         for name, term in terms.items():
-            self._tally_once(name, term)
+            self._add_once(name, term)
         if live := [term for term in terms.values() if term.requires_grad]:
             self._precision.scaler.scale(torch.stack(live).sum()).backward()
 
@@ -71,9 +71,9 @@ class Stepper:
             scaler.step(phase.optimiser)
         # An overflow under fp16 is the scaler finding its scale, and it has skipped the step.
         if not scaler.is_enabled() or norm.isfinite():
-            self._tally_once(norm_name, norm)
+            self._add_once(norm_name, norm)
 
-    def _tally_once(self, name: str, value: torch.Tensor) -> None:
+    def _add_once(self, name: str, value: torch.Tensor) -> None:
         """For a value that every rank has alike."""
         if self._collective.rank == 0:
-            self.tally.add(name, value, 1)
+            self.losses.add(name, value, 1)

@@ -5,8 +5,8 @@ from optuna.trial import TrialState
 
 from raytrain_neuro.cluster.pruning import RunASHA, scheduler_for
 from raytrain_neuro.cluster.searcher import RunSearcher
-from raytrain_neuro.results.intent import resolve
-from raytrain_neuro.results.request import Request
+from raytrain_neuro.runner.resolution import resolve
+from raytrain_neuro.runner.request import Request
 from raytrain_neuro.spaces.load import load_space
 from tests.local_run import finish, local_run, new_run, open_trial
 from tests.loops import TOY, tiny

@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from raytrain_neuro import load_run, predict, report
-from raytrain_neuro.results.creation import continue_run
-from raytrain_neuro.results.intent import resolve
+from raytrain_neuro.runner.creation import continue_run
+from raytrain_neuro.runner.resolution import resolve
 from raytrain_neuro.results.records import FORMAT_VERSION
-from raytrain_neuro.results.request import Request
+from raytrain_neuro.runner.request import Request
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.local import local_store
 from tests.fixtures.make import TASKS
@@ -30,9 +30,9 @@ def test_it_opens_reports_and_predicts(run):
 
 
 def test_its_weights_still_get_their_score_and_its_checkpoint_resumes(run, cache):
-    intent = resolve(Request(kind="tune"), run)
-    store = local_store(intent.space.task_class, intent.space.config(), intent.data, cache)
-    run = continue_run(run, intent, store.folders)
+    resolved = resolve(Request(kind="tune"), run)
+    store = local_store(resolved.space.task_class, resolved.space.config(), resolved.data, cache)
+    run = continue_run(run, resolved, store.folders)
     whole, interrupted = run.files.trial_records()
     task, model = run.trained(whole)
     score = Exam(task, store, "val").score(model).overall[run.objective.score_name]

@@ -16,7 +16,7 @@ import torch
 
 import raytrain_neuro
 from raytrain_neuro.cli.main import main
-from raytrain_neuro.results import evaluation
+from raytrain_neuro.runner import evaluation
 from raytrain_neuro.results.report import page, write_report
 from raytrain_neuro.results.report.cautions import edge
 from raytrain_neuro.results.snapshot import Snapshot

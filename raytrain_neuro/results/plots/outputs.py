@@ -15,7 +15,7 @@ from raytrain_neuro.results.plots.style import NothingToPlotError, plot
 from raytrain_neuro.results.snapshot import Snapshot
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.precision import weight_type
-from raytrain_neuro.training.preparation import is_whole
+from raytrain_neuro.training.preparation import local_entry
 from raytrain_neuro.training.task import Task
 
 # Few enough that the report stays quick.
@@ -29,7 +29,7 @@ class _Sampler:
     model: torch.nn.Module
 
     def __call__(self, session: Session) -> views.Sample:
-        data = Store([self.run.folder / self.run.record.prepared[session.index]])[0]
+        data = Store([self.run.cache_entries()[session.index].local])[0]
         data.session = session
         exam = Exam(self.task, [data], "val", dtype=weight_type(self.task.config.train.precision))
         if not exam.data:
@@ -73,7 +73,7 @@ def predictions(run: Snapshot, session: str | None = None) -> Figure:
     first, *others = _candidates(run, session)
 
     def is_there(one: Session) -> bool:
-        return is_whole(run.folder / run.record.prepared[one.index])
+        return local_entry(run.cache_entries()[one.index]) is not None
 
     if not is_there(first):
         raise NothingToPlotError("The run's prepared data is gone.")

@@ -4,14 +4,13 @@ import gc
 import logging
 from pathlib import Path
 
-from raytrain_neuro import atomic
 from raytrain_neuro.errors import describe
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.snapshot import Snapshot
 from raytrain_neuro.wording import printable
 
 
-def write_report_and_tables(run: Run) -> Path:
+def write_report_and_tables(run: Run) -> Path | str:
     # Imported here, so that nobody pays for them before a report is due.
     from raytrain_neuro.results.export import export_tables
     from raytrain_neuro.results.report.page import render
@@ -20,12 +19,12 @@ def write_report_and_tables(run: Run) -> Path:
     collecting = gc.isenabled()
     gc.disable()  # Figures make enough objects to set off full collections, which are slow once torch is loaded.
     try:
-        atomic.write_text(run.files.report, render(snapshot))
+        run.files.report.write_bytes(render(snapshot).encode())
     finally:
         if collecting:
             gc.enable()
     export_tables(snapshot)
-    return run.files.report
+    return run.files.report.public
 
 
 def write_report(run: Run) -> None:

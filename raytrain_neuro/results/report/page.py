@@ -16,7 +16,6 @@ import jinja2
 from matplotlib.figure import Figure
 
 from raytrain_neuro.errors import InputError, describe
-from raytrain_neuro.results.evaluation import SUMMARY
 from raytrain_neuro.results.overview import data_lines
 from raytrain_neuro.results.plots import outputs, scores, search, settings, style
 from raytrain_neuro.results.records import CEILING
@@ -98,7 +97,7 @@ def _headlines(run: Snapshot, evaluation: dict[str, Any] | None) -> list[tuple[s
 
 def _evaluation(run: Snapshot) -> tuple[dict[str, Any] | None, dict[str, tables.Table], list[str]]:
     """The test results, their tables, and any caution about them."""
-    path = run.files.evaluation / SUMMARY
+    path = run.files.test_scores
     if not path.exists():
         return None, {}, []
     try:
@@ -142,7 +141,7 @@ def render(run: Snapshot) -> str:
     if won and len(score_family(run.objective.score_name, run.winner().scores)) == 1:
         pointless.append(scores.scores_by_mode)
     return environment.get_template("page.html").render(
-        name=run.folder.name,
+        name=run.files.path.name,
         record=run.record,
         space=run.stored_space,
         started=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(run.record.created)),

@@ -1,0 +1,71 @@
+"""Work on a run that isn't training, as Ray tasks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ray
+import torch
+
+from raytrain_neuro.cluster.blocks import SharedData
+from raytrain_neuro.cluster.connection import Connection
+from raytrain_neuro.cluster.datasets import on_the_driver
+from raytrain_neuro.data.store import Store
+from raytrain_neuro.errors import RunError, describe
+from raytrain_neuro.results.records import TrialRecord
+from raytrain_neuro.runner import evaluation
+from raytrain_neuro.runner.baselines import Sums
+from raytrain_neuro.runner.sizing import ModelSize
+from raytrain_neuro.runner.spec import RunSpec
+from raytrain_neuro.training.exam import CPU
+
+
+@ray.remote
+def _call(function: Callable[..., Any], spec: RunSpec, folders: Any, *arguments: Any) -> Any:
+    torch.set_num_threads(1)
+    return function(spec, Store(folders), *arguments)
+
+
+def beside_the_driver(connection: Connection, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Start `function(spec, store, ...)` for a spec and cache folders, on the node that has all the data."""
+    return _call.options(**on_the_driver(connection)).remote(function, *arguments)
+
+
+@ray.remote
+def score_on_test(spec: RunSpec, data: SharedData, trial: TrialRecord, weights: bytes) -> Sums:
+    """On the GPU that Ray gave this task, if any."""
+    device = torch.device(0) if ray.get_gpu_ids() and torch.cuda.is_available() else CPU
+    torch.set_num_threads(1)
+    return evaluation.score_on_test(spec, data.store(), trial, weights, device)
+
+
+def size_of_model(task: Any) -> ModelSize:
+    try:
+        return result(task, lambda: False)
+    except RunError as error:  # The trials will record this.
+        return ModelSize(flops=0, problem=str(error))
+
+
+def baselines(task: Any, connection: Connection) -> Any:
+    """The trials' results stand without the baselines, so a fault here is only reported."""
+    connection.progress.doing("fitting the baselines")
+    try:
+        with connection.stop.catching_signals(patiently=True):
+            return result(task, connection.stop)
+    except TimeoutError:
+        connection.progress.notice("The baselines weren't ready in time. Resuming the run computes them.")
+    except RunError as error:
+        connection.progress.notice(f"The baselines failed: {error}")
+    return None
+
+
+def result(task: Any, stop: Callable[[], bool]) -> Any:
+    """What a task returned. Raises TimeoutError, and cancels it, if `stop` comes first."""
+    try:
+        while not ray.wait([task], timeout=0.1)[0]:
+            if stop():
+                raise TimeoutError
+        return ray.get(task)
+    except ray.exceptions.RayError as error:
+        raise RunError(describe(getattr(error, "cause", error))) from error
+    finally:
+        ray.cancel(task, force=True)

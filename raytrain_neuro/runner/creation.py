@@ -1,0 +1,101 @@
+"""Makes the record that turns a folder into a run."""
+
+import importlib.metadata
+import platform
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from raytrain_neuro.data.store import Store
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.results.claim import STARTING
+from raytrain_neuro.results.folder import RunFolder
+from raytrain_neuro.results.records import RunRecord
+from raytrain_neuro.results.run import Run
+from raytrain_neuro.results.source_copy import own_files, relocated
+from raytrain_neuro.runner.request import Request
+from raytrain_neuro.runner.resolution import ResolvedRequest
+from raytrain_neuro.runner.spec import RunSpec
+from raytrain_neuro.runner.transfer import check_fit, leak_notes, transferable
+from raytrain_neuro.storage import Storage
+from raytrain_neuro.training import checkpoint
+from raytrain_neuro.training.objective import TRAINING_LOSS
+
+PACKAGES = ("raytrain-neuro", "torch", "ray", "optuna", "numpy", "pyarrow", "torchmetrics")
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):  # A job may run from a plain copy of the source.
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def stored_paths(entries: Sequence[Storage], run: RunFolder) -> list[str]:
+    return [entry.relative_to(run.path) or str(entry) for entry in entries]
+
+
+def new_spec(folder: RunFolder, request: Request, resolved: ResolvedRequest, entries: Sequence[Storage]) -> RunSpec:
+    """A new run on these cache entries, once it is clear that they suit its space."""
+    store, space = Store([entry.local for entry in entries]), resolved.space
+    task = space.task_class(space.config(), store.sessions)
+    if not any(data.extent("train").training_windows().any() for data in store):
+        notes = " ".join(f"{session.id}: {note}" for session in store.sessions[:3] for note in session.notes)
+        raise InputError(f"No session has a training sample. {notes}".strip())
+    validated = any(data.extent("val").training_windows().any() for data in store)
+    if not validated and request.kind == "tune":
+        raise InputError("There is no validation data to rank trials on. Raise data.val_fraction, or use `train`.")
+    for name in (space.objective.score_name, task.config.train.monitor or ""):
+        if validated and (reason := task.cannot_score(name)):
+            raise InputError(f"{name} can't be scored on this data: {reason}.")
+    start_weights = None
+    if resolved.donor:
+        stored = transferable(resolved.donor)
+        with torch.random.fork_rng(devices=[]):
+            model = task.build_model()
+        check_fit(stored, task, model)
+        if task.config.train.freeze_shared and not any(task.session_modules(model, one) for one in store.sessions):
+            raise InputError("train.freeze_shared would leave nothing to train: sessions have no parts of their own.")
+        start_weights = checkpoint.dumps(stored)
+    if resolved.data is None and resolved.earlier:
+        data = resolved.earlier.record.data
+    else:
+        data = [str(path) for path in resolved.data] if isinstance(resolved.data, list) else None
+    record = RunRecord(
+        kind=request.kind,
+        space=relocated(space).to_json(),
+        objective=space.objective if validated else TRAINING_LOSS,
+        command=request.command(folder.path),
+        versions=versions(),
+        created=time.time() - (time.monotonic() - request.started),
+        data=data,
+        prepared=stored_paths(entries, folder),
+        sessions=store.sessions,
+        notes=task.notes() + (leak_notes(resolved.donor, task) if resolved.donor else []),
+        init_from=str(resolved.donor.folder) if resolved.donor else None,
+    )
+    return RunSpec(record, own_files(space), start_weights)
+
+
+def resumed_spec(run: Run, resolved: ResolvedRequest, entries: Sequence[Storage]) -> RunSpec:
+    """The run with what may change on resuming: the number of trials, and where the data is."""
+    changes: dict[str, object] = {
+        "space": relocated(resolved.space).to_json() | {"name": run.stored_space.name},
+        "prepared": stored_paths(entries, run.files),
+    }
+    if isinstance(resolved.data, list):
+        changes["data"] = [str(path) for path in resolved.data]
+    return replace(RunSpec.of(run), record=run.record.model_copy(update=changes))
+
+
+def write_run(folder: RunFolder, spec: RunSpec) -> Run:
+    folder.write_source_files(spec.source)
+    if spec.start_weights:
+        folder.start_weights.write_bytes(spec.start_weights)
+    folder.write(spec.record)
+    (folder.path / STARTING).delete()
+    return Run(folder.path, trusted=True)

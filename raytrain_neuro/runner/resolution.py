@@ -1,0 +1,107 @@
+"""Works out a request's space and data, from its own options and the runs that it names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.results.run import Run, load_run
+from raytrain_neuro.results.source_copy import relocated
+from raytrain_neuro.runner.changes import check_same_space
+from raytrain_neuro.runner.request import Data, Request, normalised_data
+from raytrain_neuro.spaces.load import built_in_spaces, load_space, with_overrides
+from raytrain_neuro.spaces.space import Space
+from raytrain_neuro.storage import Storage
+
+
+@dataclass(frozen=True)
+class ResolvedRequest:
+    """What a command will do.
+
+    Attributes:
+        data: None where an earlier run's prepared sessions are to be used as they are.
+        trials: The run's total, or None for as many as the time budget allows.
+    """
+
+    space: Space
+    data: Data | None
+    earlier: Run | None
+    donor: Run | None
+    trials: int | None
+
+
+def resolve(request: Request, resumed: Run | None) -> ResolvedRequest:
+    template = load_run(request.from_run, trusted=request.trusted) if request.from_run else None
+    donor = load_run(request.init_from, trusted=request.trusted) if request.init_from else None
+    space = _space(request, template, donor, resumed)
+    if resumed:
+        if resumed.record.kind != request.kind:
+            raise InputError(f"{resumed.folder} was made by `{resumed.record.kind}`, so resume it with that.")
+        if donor and str(donor.folder) != resumed.record.init_from:
+            start = resumed.record.init_from or "no other run"
+            raise InputError(f"--init-from: {resumed.folder} was started from {start}. Undo that, or start a new run.")
+        check_same_space(resumed, space)
+        if "search.trials" not in request.settings():
+            trials = resumed.stored_space.search.trials
+            space = replace(space, search=space.search.model_copy(update={"trials": trials}))
+    elif space.values["train.freeze_shared"] and not donor:
+        raise InputError("train.freeze_shared needs --init-from, or the frozen weights would be random ones.")
+    earlier = resumed or template
+    data = normalised_data(request.data) if request.data is not None or not earlier else earlier_data(earlier, space)
+    return ResolvedRequest(space, data, earlier, donor, None if _spends_budget(request, space) else space.search.trials)
+
+
+def _spends_budget(request: Request, space: Space) -> bool:
+    """A built-in space's number of trials is only a guess, so a budget that the user gives replaces it."""
+    guessed = str(request.space) in built_in_spaces() and "search.trials" not in request.settings()
+    return request.kind == "tune" and guessed and space.search.time_budget is not None
+
+
+def _space(request: Request, template: Run | None, donor: Run | None, resumed: Run | None) -> Space:
+    settings = request.settings()
+    if request.space and template:
+        raise InputError("Give --space or --from-run, not both: the run already has its space.")
+    if request.space:
+        space = load_space(request.space, settings)
+    elif base := template or resumed or donor:
+        space = base.space if base is resumed else replace(base.space, values=base.space.values | base.winner().params)
+        # A budget belongs to the command that gave it.
+        dropped: dict[str, Any] = {"search.time_budget": None}
+        if base is not resumed:
+            # So do a choice of sessions, once the data is another, and the freezing of that run's starting weights.
+            if "data.sessions" in space.values and (request.data is not None or base is donor):
+                dropped["data.sessions"] = None
+            if not (template and donor):
+                dropped["train.freeze_shared"] = False
+        space = with_overrides(space, dropped | settings)
+    else:
+        raise InputError("Give --space: a name such as mtm, or a YAML file.")
+    if donor and not template:
+        space = _shaped_like(donor, space, settings)
+    if request.kind == "train":
+        if request.trials not in (None, 1):
+            raise InputError("`train` runs one configuration. For more seeds use `evaluate`, and to search use `tune`.")
+        return replace(space.pinned(), search=space.search.model_copy(update={"trials": 1, "prune": False}))
+    if not space.searched:
+        raise InputError(f"The space {space.name} has nothing left to search. Use `train` for one configuration.")
+    return space
+
+
+def _shaped_like(donor: Run, space: Space, settings: Mapping[str, Any]) -> Space:
+    """The donor's weights fit only its own network, so its model settings replace the space's."""
+    if donor.stored_space.task != relocated(space).task:
+        raise InputError(f"--init-from: {donor.folder} is a {donor.stored_space.task} run, not {space.task}.")
+    winner = donor.space.values | donor.winner().params
+    shape = {key: value for key, value in winner.items() if key.startswith("model.") and not key.endswith("dropout")}
+    return with_overrides(space, {key: value for key, value in shape.items() if key not in settings})
+
+
+def earlier_data(run: Run, space: Space) -> list[Storage] | None:
+    """The run's own paths, to be read and checked again. If they are gone, its prepared sessions will do."""
+    paths = None if run.record.data is None else [Storage.of(path) for path in run.record.data]
+    if paths is not None and all(path.glob() for path in paths):
+        return paths
+    same = all(space.values[key] == value for key, value in run.stored_space.values.items() if key.startswith("data."))
+    if same and run.prepared():
+        return None
+    raise InputError(f"The recordings of {run.folder} are no longer where they were. Give them with --data.")

@@ -1,0 +1,39 @@
+"""A run as its workers get it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from raytrain_neuro.results.records import RunRecord
+from raytrain_neuro.results.run import Run
+from raytrain_neuro.results.source_copy import importable, unpacked
+from raytrain_neuro.spaces.space import Space
+from raytrain_neuro.training.task import Task
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """All that it takes to train a run's trials, apart from the data. A worker needn't see the run folder.
+
+    Attributes:
+        source: The lab's own files, by relative path.
+        start_weights: What `--init-from` gave.
+    """
+
+    record: RunRecord
+    source: Mapping[str, bytes]
+    start_weights: bytes | None = None
+
+    @classmethod
+    def of(cls, run: Run) -> "RunSpec":
+        weights = run.files.start_weights.read_bytes() if run.record.init_from else None
+        return cls(run.record, run.files.source_files(), weights)
+
+    @cached_property
+    def stored_space(self) -> Space:
+        return Space.from_json(self.record.space)
+
+    def task(self, params: Mapping[str, Any] | None = None) -> Task:
+        space = importable(self.stored_space, unpacked(self.source))
+        return space.task_class(space.config(params), self.record.sessions)

@@ -1,0 +1,1 @@
+"""How Optuna chooses a trial's values. This needs no Ray."""

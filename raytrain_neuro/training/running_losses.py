@@ -1,0 +1,42 @@
+"""Running means of the training losses, kept on the device so that a step never waits for them."""
+
+import math
+from typing import Any
+
+import torch
+
+from raytrain_neuro.training.collective import Collective
+
+
+class RunningLosses:
+    def __init__(self) -> None:
+        self._sums: dict[str, torch.Tensor] = {}
+        self._counts: dict[str, float] = {}
+
+    def add(self, name: str, total: torch.Tensor, count: float) -> None:
+        total = total.detach().double()
+        self._sums[name] = self._sums[name].to(total.device) + total if name in self._sums else total
+        self._counts[name] = self._counts.get(name, 0) + count
+
+    def non_finite(self) -> list[str]:
+        """The names that have diverged on this rank. On a GPU this waits for the device."""
+        return [name for name, total in self._sums.items() if not math.isfinite(total)]
+
+    def totals(self, collective: Collective) -> dict[str, list[float]]:
+        """Each name's [sum, count] over all ranks."""
+        totals: dict[str, list[float]] = {}
+        for rank in collective.gather({name: (float(total), self._counts[name]) for name, total in self._sums.items()}):
+            for name, (total, count) in rank.items():
+                before = totals.get(name, [0.0, 0.0])
+                totals[name] = [before[0] + total, before[1] + count]
+        return totals
+
+    def take_means(self, collective: Collective) -> dict[str, float]:
+        """The means since the last call."""
+        totals = self.totals(collective)
+        self.load({})
+        return {name: total / count for name, (total, count) in sorted(totals.items()) if count}
+
+    def load(self, totals: dict[str, Any]) -> None:
+        self._sums = {name: torch.tensor(total, dtype=torch.float64) for name, (total, _) in totals.items()}
+        self._counts = {name: count for name, (_, count) in totals.items()}

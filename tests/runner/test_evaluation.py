@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+import torch
+
+from raytrain_neuro.runner import evaluation
+from tests.local_run import finish, local_run, open_trial
+from tests.loops import TOY
+
+
+def evaluate(folder, train_rows, held_rows):
+    settings = {"data.train_rows": train_rows, "data.val_rows": held_rows, "train.epochs": 15}
+    run = local_run(folder, TOY, overrides=settings)
+    child = evaluation.seed_run(run, run.winner(), 3, run.prepared())
+    records = [finish(child, open_trial(child, seed)) for seed in evaluation.fresh_seeds(run, run.winner(), 3)]
+    comparison = evaluation.Comparison(child, evaluation.score_baselines_on_test(child))
+    comparison.add(run.winner(), records, [evaluation.score_on_test(child, n, torch.device("cpu")) for n in range(3)])
+    return run, child, comparison.write(run)
+
+
+@pytest.mark.parametrize(
+    ("train_rows", "held_rows", "resampled"), [([40] * 4, [20] * 4, "sessions"), ([60], [70], "rows")]
+)
+def test_gains_are_paired_and_lie_in_their_interval(tmp_path, train_rows, held_rows, resampled):
+    run, child, result = evaluate(tmp_path, train_rows, held_rows)
+    assert child.trials["train.seed"].tolist() == [1, 2, 3]
+    error = result.scores.set_index("score").loc["error"]
+    assert error.sd > 0
+    zero = np.mean([np.mean(data.read("test")["y"] ** 2) for data in run.store()])
+    (gain,) = result.gains.itertuples()
+    assert gain.gain == pytest.approx(zero - error["mean"])
+    assert 0 < gain.low < gain.gain < gain.high
+    assert result.document["resampled"] == resampled
+    assert result.by_session.query("score == 'error'")["mean"].mean() == pytest.approx(error["mean"])
