@@ -12,7 +12,7 @@ from raytrain_neuro.data.cells.simulation import simulate
 from raytrain_neuro.data.cells.table import ONE_BATCH, CellTable, Outline, are_counts, modality_name, reading, tabulate
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes.splits import deal
+from raytrain_neuro.data.spikes.splits import assign_splits
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError, suggest
 
@@ -118,10 +118,10 @@ def write_session(source: Source, config: CellDataConfig, writer: SessionWriter)
     )
     splits = np.full(len(table.cells), SPLITS.index("test"))
     if not writer.whole:
-        # Dealt in order of batch and name, so every batch reaches every split, however the file was sorted.
+        # Assigned in order of batch and name, so every batch reaches every split, however the file was sorted.
         order = np.lexsort((table.cells, annotations["batch"]))
         shares = {SPLITS[1]: config.val_fraction, SPLITS[2]: config.test_fraction}
-        splits[order] = deal(len(order), shares, ("cells", config.split_seed))
+        splits[order] = assign_splits(len(order), shares, ("cells", config.split_seed))
     for number, split in enumerate(SPLITS):
         rows = np.flatnonzero(splits == number)
         writer.add(

@@ -10,7 +10,7 @@ import numpy as np
 from raytrain_neuro.data.images.config import ImageDataConfig
 from raytrain_neuro.data.images.pixels import resize, scaled_size
 from raytrain_neuro.data.images.recording import Recording, check_numeric
-from raytrain_neuro.data.images.tiers import assign_splits
+from raytrain_neuro.data.images.tiers import trial_splits
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
@@ -59,7 +59,7 @@ def write_recording(recording: Recording, session: str, config: ImageDataConfig,
     writer.notes += recording.notes
     splits: list[Split | None] = ["test"] * recording.trials
     if not writer.whole:
-        splits = assign_splits(recording, session, config, writer.notes)
+        splits = trial_splits(recording, session, config, writer.notes)
     survey, lengths, unobserved = _ResponseSurvey(), [], 0
     shapes: dict[str, tuple[int, ...]] = {}
     for trial, split in enumerate(splits):

@@ -8,7 +8,7 @@ import numpy as np
 from raytrain_neuro.data.images.config import ImageDataConfig
 from raytrain_neuro.data.images.recording import Recording
 from raytrain_neuro.data.session import SPLITS, Split
-from raytrain_neuro.data.spikes.splits import deal
+from raytrain_neuro.data.spikes.splits import assign_splits
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.wording import count
 
@@ -28,7 +28,7 @@ def split_of(tier: str) -> Split | None:
     return TIERS.get(tier.strip().lower())
 
 
-def assign_splits(recording: Recording, session: str, config: ImageDataConfig, notes: list[str]) -> list[Split | None]:
+def trial_splits(recording: Recording, session: str, config: ImageDataConfig, notes: list[str]) -> list[Split | None]:
     """Each trial's split, or None to leave it out. A held-out split that the files lack is taken from training."""
     splits: list[Split | None] = ["train"] * recording.trials
     if recording.tiers is not None:
@@ -57,6 +57,6 @@ def _hold_out(
     for trial, split in enumerate(splits):
         if split == "train":
             repeats.setdefault(hashlib.sha256(recording.images(trial).tobytes()).digest(), []).append(trial)
-    for trials, dealt in zip(repeats.values(), deal(len(repeats), shares, key), strict=True):
+    for trials, assigned in zip(repeats.values(), assign_splits(len(repeats), shares, key), strict=True):
         for trial in trials:
-            splits[trial] = SPLITS[dealt]
+            splits[trial] = SPLITS[assigned]

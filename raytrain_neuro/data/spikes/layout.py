@@ -9,7 +9,7 @@ from raytrain_neuro.data.spikes import intervals, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
-from raytrain_neuro.data.spikes.splits import TRAIN, deal
+from raytrain_neuro.data.spikes.splits import TRAIN, assign_splits
 from raytrain_neuro.errors import InputError
 
 DEFAULT_WINDOW = 1.0
@@ -159,10 +159,10 @@ def _hold_out(
     key = ("split", config.split_seed, session_id)
     if by_trial:
         trials, index = np.unique(train.origins, return_inverse=True)
-        train = replace(train, splits=deal(len(trials), shares, key)[index])
+        train = replace(train, splits=assign_splits(len(trials), shares, key)[index])
     else:
         blocks = train.blocks(window, config.bin_size)
-        train = replace(blocks, splits=deal(len(blocks), shares, key)).close_gaps(config.bin_size)
+        train = replace(blocks, splits=assign_splits(len(blocks), shares, key)).close_gaps(config.bin_size)
     for name in shares:
         if SPLITS.index(name) not in train.splits:
             notes.append(f"It is too short for a {name} split, so it adds nothing to the {name} score.")

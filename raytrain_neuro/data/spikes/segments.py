@@ -48,7 +48,7 @@ class Segments:
         return replace(pieces, starts=pieces.starts + offsets * bin_size, bins=bins)
 
     def blocks(self, window: int, bin_size: float) -> "Segments":
-        """Blocks to deal out to the splits, a window apart. Each one's origin is the segment that it was cut from."""
+        """Blocks to assign to the splits, a window apart. Each one's origin is the segment that it was cut from."""
         windows = int(self.bins.sum()) // window
         length = max(1, min(round(windows / BLOCKS_WANTED), BLOCK_WINDOWS), windows // MAX_BLOCKS) * window
         return replace(self, origins=np.arange(len(self))).cut(length, window, bin_size, gap=window)

@@ -1,4 +1,4 @@
-"""Deals trials or blocks of time out to the splits."""
+"""Assigns trials or blocks of time to the splits."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from raytrain_neuro.data.session import SPLITS, Split
 TRAIN = SPLITS.index("train")
 
 
-def deal(count: int, shares: Mapping[Split, float], key: Key) -> np.ndarray:
+def assign_splits(count: int, shares: Mapping[Split, float], key: Key) -> np.ndarray:
     """The split of each of `count` items in time order, as an index into SPLITS.
 
     A held-out split takes one random item from each of equal runs of them, so that drift reaches all splits alike.

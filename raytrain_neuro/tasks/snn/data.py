@@ -15,7 +15,7 @@ from raytrain_neuro.data.readers.archive import npz_arrays
 from raytrain_neuro.data.readers.labelled_arrays import LabelledImages
 from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes.splits import TRAIN, deal
+from raytrain_neuro.data.spikes.splits import TRAIN, assign_splits
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.tasks.snn.config import SnnDataConfig
@@ -106,13 +106,13 @@ def in_class_order(labels: Any) -> list[str]:
 
 
 def _splits(labelled: LabelledImages, labels: np.ndarray, config: SnnDataConfig) -> np.ndarray:
-    """The file's own splits, and those that it lacks dealt from its training images, evenly over the classes."""
+    """The file's own splits, and those that it lacks taken from its training images, evenly over the classes."""
     splits = np.full(len(labels), TRAIN) if labelled.splits is None else labelled.splits.copy()
     wanted: dict[Split, float] = {"val": config.val_fraction, "test": config.test_fraction}
     shares = {split: share for split, share in wanted.items() if SPLITS.index(split) not in splits}
     free = np.flatnonzero(splits == TRAIN)
     free = free[np.argsort(labels[free], kind="stable")]
-    splits[free] = deal(len(free), shares, ("images", config.split_seed))
+    splits[free] = assign_splits(len(free), shares, ("images", config.split_seed))
     return splits
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain_neuro.data.spikes.splits import deal
+from raytrain_neuro.data.spikes.splits import assign_splits
 from tests.spike_files import make_spikes
 from tests.spike_sessions import inspect, prepare, refusal
 
@@ -24,7 +24,7 @@ def timed(seconds=40, **extra):
 
 @given(st.integers(1, 400), FRACTIONS, FRACTIONS, st.integers(0, 5))
 def test_dealing_gives_each_split_its_share_from_all_over(count, val, test, seed):
-    splits = deal(count, {"val": val, "test": test}, (seed,))
+    splits = assign_splits(count, {"val": val, "test": test}, (seed,))
     assert (splits == 0).any()
     for number, share in ((1, val), (2, test)):
         chosen = np.flatnonzero(splits == number)

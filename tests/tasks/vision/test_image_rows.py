@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from raytrain_neuro import InputError
 from raytrain_neuro.data.images.config import ImageDataConfig
 from raytrain_neuro.data.images.recording import Recording
-from raytrain_neuro.data.images.tiers import assign_splits
+from raytrain_neuro.data.images.tiers import trial_splits
 from tests.tasks.vision import recordings as make
 from tests.tasks.vision.recordings import by_trial, store
 
@@ -50,7 +50,7 @@ def test_behaviour_takes_only_its_own_values_in_storage(tmp_path):
 @given(shown=st.lists(st.integers(0, 20), min_size=1, max_size=60), seed=st.integers(0, 9))
 def test_repeats_of_an_image_share_a_split(shown, seed):
     recording = Recording(len(shown), False, lambda trial: np.full((1, 2, 2), shown[trial]), lambda trial: np.ones(1))
-    splits = assign_splits(recording, "a", ImageDataConfig(split_seed=seed), [])
+    splits = trial_splits(recording, "a", ImageDataConfig(split_seed=seed), [])
     assert len(set(zip(shown, splits, strict=True))) == len(set(shown))
     assert len(set(splits)) == min(3, len(set(shown)))
 
