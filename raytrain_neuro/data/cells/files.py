@@ -4,9 +4,11 @@ import glob
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from scipy import sparse
 
 from raytrain_neuro.data.cells.config import CellDataConfig
+from raytrain_neuro.data.cells.spooled import SpooledMatrix
 from raytrain_neuro.data.cells.table import Outline, reading
 from raytrain_neuro.data.readers import h5ad, tenx
 from raytrain_neuro.errors import InputError
@@ -68,5 +70,6 @@ def outline(path: Path, config: CellDataConfig) -> Outline:
         return h5ad.outline(path, config) if path.suffix == ".h5ad" else tenx.outline(path)
 
 
-def values(path: Path, origin: str) -> Any:
-    return h5ad.values(path, origin) if path.suffix == ".h5ad" else tenx.values(path)
+def values(path: Path, origin: str, folder: Path) -> sparse.csr_matrix | SpooledMatrix:
+    """The checked (cells, features) matrix: in a temporary file in `folder`, if the format can be read in slabs."""
+    return h5ad.values(path, origin, folder) if path.suffix == ".h5ad" else tenx.values(path, folder)

@@ -9,9 +9,11 @@ import numpy as np
 from raytrain_neuro.data.cells import files, memory, pairing
 from raytrain_neuro.data.cells.config import CellDataConfig
 from raytrain_neuro.data.cells.simulation import simulate
+from raytrain_neuro.data.cells.spooled import row_slabs
 from raytrain_neuro.data.cells.table import ONE_BATCH, CellTable, Outline, are_counts, modality_name, reading, tabulate
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.spans import spans
 from raytrain_neuro.data.spikes.splits import assign_splits
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError, suggest
@@ -60,7 +62,8 @@ def _from_files(group: list[Path], outlines: Mapping[Path, Outline], config: Cel
     return Source(name, tuple(parts), {"matrices": [parts.index(path) for path in group]})
 
 
-def read_table(source: Source, config: CellDataConfig, notes: list[str]) -> CellTable:
+def read_table(source: Source, config: CellDataConfig, notes: list[str], folder: Path) -> CellTable:
+    """The values may be in temporary files in `folder`, which go when the table does."""
     if source.arrays:
         return memory.from_arrays(source.arrays)
     if not source.files:
@@ -73,8 +76,8 @@ def read_table(source: Source, config: CellDataConfig, notes: list[str]) -> Cell
         outline = files.outline(path, config)
         name = modality_name(ending) or memory.DEFAULT_MODALITY
         with reading(path):
-            table = tabulate(outline, files.values(path, outline.origin), name)
-            if config.layer is None and not all(are_counts(one.values.data) for one in table.modalities.values()):
+            table = tabulate(outline, files.values(path, outline.origin, folder), name)
+            if config.layer is None and not all(_has_counts(one.values) for one in table.modalities.values()):
                 raise InputError(
                     "has no raw counts: some values are fractions or negative. To model them as they are, "
                     f"use --set data.layer={outline.origin or 'X'} --set model.likelihood=zin."
@@ -88,15 +91,20 @@ def read_table(source: Source, config: CellDataConfig, notes: list[str]) -> Cell
     return pairing.join(tables, notes)
 
 
+def _has_counts(matrix: Any) -> bool:
+    return all(are_counts(slab.data) for slab in row_slabs(matrix))
+
+
 def write_session(source: Source, config: CellDataConfig, writer: SessionWriter) -> None:
     """Write a row a cell: a sparse column for each modality, and the texts `id`, `batch` and perhaps `cell_type`."""
-    table = read_table(source, config, writer.notes)
-    filled = np.flatnonzero(np.sum([one.values.getnnz(axis=1) for one in table.modalities.values()], axis=0))
+    table = read_table(source, config, writer.notes, writer.folder)
+    sizes = np.sum([one.values.getnnz(axis=1) for one in table.modalities.values()], axis=0)
+    filled = np.flatnonzero(sizes)
     if not len(filled):
         raise InputError(f"{source}: has no cell with a value other than zero. Leave it out of --data.")
     if not writer.whole and (empty := len(table.cells) - len(filled)):
         writer.notes.append(f"{empty:,} cells are left out, because all their values are zero.")
-        table = table.take(filled)
+        table, sizes = table.take(filled), sizes[filled]
     annotations = {"batch": np.full(len(table.cells), ONE_BATCH)} | table.annotations
     batches = np.unique(annotations["batch"]).tolist()
     if not writer.whole and len(batches) > min(MAX_BATCHES, max(1, len(table.cells) // 2)):
@@ -105,17 +113,10 @@ def write_session(source: Source, config: CellDataConfig, writer: SessionWriter)
             "Set data.batch_key to the column of obs that names samples or runs."
         )
     modalities = dict(sorted(table.modalities.items()))
-    writer.info.update(
-        batches=batches,
-        modalities={
-            name: {
-                "features": one.features.tolist(),
-                "counts": are_counts(one.values.data),
-                "negative": bool(one.values.data.min(initial=0) < 0),
-            }
-            for name, one in modalities.items()
-        },
-    )
+    about = {
+        name: {"features": one.features.tolist(), "counts": True, "negative": False} for name, one in modalities.items()
+    }
+    writer.info.update(batches=batches, modalities=about)
     splits = np.full(len(table.cells), SPLITS.index("test"))
     if not writer.whole:
         # Assigned in order of batch and name, so every batch reaches every split, however the file was sorted.
@@ -123,10 +124,15 @@ def write_session(source: Source, config: CellDataConfig, writer: SessionWriter)
         shares = {SPLITS[1]: config.val_fraction, SPLITS[2]: config.test_fraction}
         splits[order] = assign_splits(len(order), shares, ("cells", config.split_seed))
     for number, split in enumerate(SPLITS):
-        rows = np.flatnonzero(splits == number)
-        writer.add(
-            split,
-            id=table.cells[rows],
-            **{name: column[rows] for name, column in annotations.items()},
-            **{column_name(name): one.values[rows] for name, one in modalities.items()},
-        )
+        chosen = np.flatnonzero(splits == number)
+        for rows in (chosen[span] for span in spans(sizes[chosen])):
+            slabs = {name: one.values[rows].tocsr() for name, one in modalities.items()}
+            for name, slab in slabs.items():
+                about[name]["counts"] &= are_counts(slab.data)
+                about[name]["negative"] |= bool(slab.data.min(initial=0) < 0)
+            writer.add(
+                split,
+                id=table.cells[rows],
+                **{name: column[rows] for name, column in annotations.items()},
+                **{column_name(name): slab for name, slab in slabs.items()},
+            )

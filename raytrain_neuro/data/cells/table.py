@@ -4,11 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 from scipy import sparse
 
+from raytrain_neuro.data.cells.spooled import SpooledMatrix
 from raytrain_neuro.errors import InputError
 
 MODALITY_NAMES = {
@@ -20,6 +22,7 @@ MODALITY_NAMES = {
 }
 UNTYPED = ""
 ONE_BATCH = "all"
+NOT_FINITE = "has NaN or infinite values. Remove those cells or features."
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Modality:
     """One kind of measurement: (features,) names and (cells, features) values."""
 
     features: np.ndarray
-    values: sparse.csr_matrix
+    values: sparse.csr_matrix | SpooledMatrix
 
 
 @dataclass(frozen=True)
@@ -120,8 +123,7 @@ def are_counts(values: np.ndarray) -> bool:
     return bool(np.isfinite(values).all() and (values >= 0).all() and (values == np.rint(values)).all())
 
 
-def checked_matrix(values: object) -> sparse.csr_matrix:
-    """A finite CSR copy with no stored zeros: int32 if the values are counts, and float32 otherwise."""
+def _canonical(values: object) -> sparse.csr_matrix:
     given = values if sparse.issparse(values) else np.asarray(values)
     if given.ndim != 2 or given.dtype.kind not in "biuf":  # type: ignore[attr-defined]
         raise InputError("needs a matrix of numbers, with a row a cell and a column a feature.")
@@ -133,15 +135,40 @@ def checked_matrix(values: object) -> sparse.csr_matrix:
     matrix = sparse.csr_matrix(given, copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
+    return matrix
+
+
+def _fit_int32(values: np.ndarray) -> bool:
+    return are_counts(values) and values.max(initial=0) < 2**31
+
+
+def checked_matrix(values: object) -> sparse.csr_matrix:
+    """A finite CSR copy with no stored zeros: int32 if the values are counts, and float32 otherwise."""
+    matrix = _canonical(values)
     if not np.isfinite(matrix.data).all():
-        raise InputError("has NaN or infinite values. Remove those cells or features.")
-    whole = are_counts(matrix.data) and matrix.data.max(initial=0) < 2**31
-    return matrix.astype(np.int32 if whole else np.float32, copy=False)
+        raise InputError(NOT_FINITE)
+    return matrix.astype(np.int32 if _fit_int32(matrix.data) else np.float32, copy=False)
 
 
-def tabulate(outline: Outline, values: object, untyped: str) -> CellTable:
-    """Divide a file's matrix into its modalities. `untyped` names the features of no stated type."""
-    matrix = checked_matrix(values)
+def checked_slabs(slabs: Iterable[object], folder: Path) -> SpooledMatrix:
+    """`checked_matrix` for slabs of rows, which go to a temporary file. The last slab may still change the type."""
+    finite = whole = True
+
+    def check(values: object) -> sparse.csr_matrix:
+        nonlocal finite, whole
+        slab = _canonical(values)
+        finite = finite and bool(np.isfinite(slab.data).all())
+        whole = whole and _fit_int32(slab.data)
+        return slab
+
+    matrix = SpooledMatrix.of(map(check, slabs), folder)
+    if not finite:
+        raise InputError(NOT_FINITE)
+    return replace(matrix, dtype=np.dtype(np.int32 if whole else np.float32))
+
+
+def tabulate(outline: Outline, matrix: sparse.csr_matrix | SpooledMatrix, untyped: str) -> CellTable:
+    """Divide a file's checked matrix into its modalities. `untyped` names the features of no stated type."""
     if matrix.shape != (len(outline.cells), len(outline.features)):
         raise InputError(
             f"has a matrix of {matrix.shape[0]} cells by {matrix.shape[1]} features, but names for "

@@ -1,4 +1,4 @@
-"""AnnData, in an .h5ad file or in memory. Only the matrix that is modelled is loaded."""
+"""AnnData, in an .h5ad file or in memory. Only the matrix that is modelled is read."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +11,18 @@ import numpy as np
 from scipy import sparse
 
 from raytrain_neuro.data.cells.config import CellDataConfig
-from raytrain_neuro.data.cells.table import UNTYPED, Outline, are_counts, modality_names, texts
+from raytrain_neuro.data.cells.spooled import SpooledMatrix
+from raytrain_neuro.data.cells.table import (
+    UNTYPED,
+    Outline,
+    are_counts,
+    checked_matrix,
+    checked_slabs,
+    modality_names,
+    texts,
+)
+from raytrain_neuro.data.readers.sparse_hdf5 import StoredMatrix
+from raytrain_neuro.data.spans import slab_rows
 from raytrain_neuro.errors import InputError, suggest
 
 # Where raw counts are looked for, in order. X is often normalised, or made binary.
@@ -20,7 +31,7 @@ FEATURE_TYPE_COLUMNS = ("feature_types", "feature_type", "modality")
 # CELLxGENE keeps biotypes such as "protein_coding" under `feature_type`. Those aren't modalities.
 BIOTYPE = "protein_coding"
 SAMPLED_VALUES = 200_000
-SLAB_VALUES = 1 << 24
+MAX_SLABS_A_READ = 16
 
 
 @dataclass(frozen=True)
@@ -65,11 +76,7 @@ class Annotated:
             from anndata.io import read_elem
 
             return read_elem(matrix)
-        # A dense matrix on disk is mostly zeros, and may not fit in memory as it is.
-        step = max(1, SLAB_VALUES // max(1, matrix.shape[1]))
-        kind = np.promote_types(matrix.dtype, np.float32)
-        starts = range(0, max(1, matrix.shape[0]), step)
-        return sparse.vstack([sparse.csr_matrix(matrix[start : start + step].astype(kind)) for start in starts])
+        return sparse.vstack(list(_dense_slabs(matrix)))
 
     def _choose(self, layer: str | None) -> str:
         if not self.matrices:
@@ -93,6 +100,17 @@ class Annotated:
             "counts in layers['counts'], or model the values as they are with "
             "--set data.layer=X --set model.likelihood=zin."
         )
+
+
+def _dense_slabs(matrix: Any) -> Iterator[sparse.csr_matrix]:
+    step, kind = slab_rows(matrix.shape[1]), np.promote_types(matrix.dtype, np.float32)
+    # A compressed chunk is unpacked again by every read that touches it.
+    chunk_rows = (getattr(matrix, "chunks", None) or (1,))[0]
+    read = min(max(step, chunk_rows), MAX_SLABS_A_READ * step)
+    for first in range(0, max(1, matrix.shape[0]), read):
+        rows = matrix[first : first + read]
+        for start in range(0, max(1, len(rows)), step):
+            yield sparse.csr_matrix(rows[start : start + step].astype(kind))
 
 
 def _first_values(matrix: Any) -> np.ndarray:
@@ -136,7 +154,18 @@ def outline(path: Path, config: CellDataConfig) -> Outline:
         return data.outline(config)
 
 
-def values(path: Path, origin: str) -> Any:
+def values(path: Path, origin: str, folder: Path) -> sparse.csr_matrix | SpooledMatrix:
     """The (cells, features) matrix that the outline chose."""
     with opened(path) as data:
-        return data.values(origin)
+        matrix = data.matrices[origin]
+        if hasattr(matrix, "attrs") and hasattr(matrix, "shape"):
+            return checked_slabs(_dense_slabs(matrix), folder)
+        encoding = getattr(matrix, "attrs", {}).get("encoding-type")
+        if encoding not in ("csr_matrix", "csc_matrix") or "shape" not in matrix.attrs:
+            return checked_matrix(data.values(origin))
+        cells, features = map(int, matrix.attrs["shape"])
+        # Refuses a type that scipy can't compute with, as anndata does.
+        sparse.csr_matrix((1, 1), dtype=matrix["data"].dtype)
+        if encoding == "csr_matrix":
+            return checked_slabs(StoredMatrix(matrix, (cells, features)).slabs(), folder)
+        return checked_slabs(StoredMatrix(matrix, (features, cells)).transposed_slabs(folder), folder)

@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from raytrain_neuro.data.cells.table import UNTYPED, Outline, modality_names, texts
+from raytrain_neuro.data.cells.spooled import SpooledMatrix
+from raytrain_neuro.data.cells.table import UNTYPED, Outline, checked_matrix, checked_slabs, modality_names, texts
+from raytrain_neuro.data.readers.sparse_hdf5 import StoredMatrix
 from raytrain_neuro.data.readers.text_table import open_text
+from raytrain_neuro.data.spans import spans
 from raytrain_neuro.errors import InputError
 
 MATRIX_MARKET = re.compile(r"(?P<prefix>.*)matrix\.mtx(\.gz)?")
@@ -57,22 +60,22 @@ def outline(path: Path) -> Outline:
         return Outline(cells, names, np.full(len(names), OLD_MODALITY))
 
 
-def values(path: Path) -> Any:
+def values(path: Path, folder: Path) -> sparse.csr_matrix | SpooledMatrix:
     """The (cells, features) counts."""
     if path.suffix != ".h5":
         from scipy.io import mmread
 
         with _open(path) as file:
-            return mmread(file).T
+            return checked_matrix(mmread(file).T)
     with _genomes(path) as groups:
         parts = []
         for group in groups:
             features, cells = group["shape"][:]
-            parts.append(
-                sparse.csr_matrix((group["data"][:], group["indices"][:], group["indptr"][:]), (cells, features))
-            )
-            parts[-1].check_format(full_check=True)
-        return parts[0] if len(parts) == 1 else sparse.hstack(parts)
+            parts.append(StoredMatrix(group, (cells, features)))
+        # Refuses genomes with different numbers of cells.
+        sparse.hstack([sparse.csr_matrix(part.shape) for part in parts])
+        rows = spans(np.sum([part.sizes for part in parts], axis=0))
+        return checked_slabs((sparse.hstack([part.rows(span) for part in parts]) for span in rows), folder)
 
 
 def _matrix_groups(file: Any) -> list[Any]:

@@ -97,14 +97,14 @@ class FittedCells:
 
 
 def _in_order(name: str, modality: Modality, about: Mapping[str, Any]) -> sparse.csr_matrix:
-    wanted, given = about["features"], modality.features.tolist()
-    if about["counts"] and not are_counts(modality.values.data):
+    wanted, given, values = about["features"], modality.features.tolist(), modality.values.tocsr()
+    if about["counts"] and not are_counts(values.data):
         raise InputError(f"{name}: the model was trained on raw counts, and these have fractions or negative values.")
     if given == wanted or any(names == numbered(len(names)).tolist() for names in (given, wanted)):
         if len(given) != len(wanted):
             raise InputError(f"{name}: the model has {len(wanted)} features, and these cells have {len(given)}.")
-        return modality.values
+        return values
     places = {feature: place for place, feature in enumerate(given)}
     if missing := [feature for feature in wanted if feature not in places]:
         raise InputError(f"{name}: these cells lack {len(missing)} of the model's features, such as {missing[0]!r}.")
-    return modality.values[:, [places[feature] for feature in wanted]]
+    return values[:, [places[feature] for feature in wanted]]

@@ -1,6 +1,8 @@
 import gzip
 import shutil
+import tempfile
 import tracemalloc
+from pathlib import Path
 
 import anndata
 import h5py
@@ -38,13 +40,16 @@ def saved(path, data):
 def tables(*paths, notes=None, **settings):
     config = CellDataConfig(**settings)
     notes = [] if notes is None else notes
-    return {source.id: read_table(source, config, notes) for source in find_sources(paths, config)}
+    return {
+        source.id: read_table(source, config, notes, Path(tempfile.gettempdir()))
+        for source in find_sources(paths, config)
+    }
 
 
 def only_values(*paths, **settings):
     (table,) = tables(*paths, **settings).values()
     (modality,) = table.modalities.values()
-    return modality.values.toarray()
+    return modality.values.tocsr().toarray()
 
 
 def write_folder(folder, prefix="", packed=True, types=("Gene Expression",) * 6):
@@ -129,7 +134,7 @@ def test_10x_layouts(tmp_path):
     found = tables(tmp_path)
     assert sorted(found) == ["GSM1", "mouse", "pbmc"]
     for table in found.values():
-        np.testing.assert_array_equal(table.modalities["rna"].values.toarray(), COUNTS)
+        np.testing.assert_array_equal(table.modalities["rna"].values.tocsr().toarray(), COUNTS)
     assert found["pbmc"].modalities["rna"].features.tolist() == ["a", "b", "c", "d", "e", "e-1"]
 
 
@@ -146,7 +151,7 @@ def test_files_pair_by_cell_name_whatever_their_order(tmp_path):
     notes = []
     found = tables(tmp_path, notes=notes)
     assert sorted(found) == ["other", "pbmc"] and len(found["pbmc"].cells) == 17
-    rna, protein = (found["pbmc"].modalities[name].values.toarray() for name in ("rna", "protein"))
+    rna, protein = (found["pbmc"].modalities[name].values.tocsr().toarray() for name in ("rna", "protein"))
     np.testing.assert_array_equal(protein, 2 * rna)
     assert any("3 cells of pbmc_rna.h5ad are left out" in note for note in notes)
 
@@ -230,4 +235,4 @@ def test_real_bone_marrow_pairs_into_two_sessions(real_data):
         "rna": (500, 600),
     }
     expected = anndata.read_h5ad(next(folder.glob("*cite*rna*")))[cite.cells].layers["counts"]
-    assert (cite.modalities["rna"].values != expected).nnz == 0 and set(cite.modalities) == {"protein", "rna"}
+    assert (cite.modalities["rna"].values.tocsr() != expected).nnz == 0 and set(cite.modalities) == {"protein", "rna"}

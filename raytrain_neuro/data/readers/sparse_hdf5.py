@@ -1,0 +1,61 @@
+"""Sparse matrices that HDF5 files hold as `data`, `indices` and `indptr`, read a slab of rows at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from raytrain_neuro.data.spans import spans
+from raytrain_neuro.data.spikes.spool import Spool
+
+
+class StoredMatrix:
+    """A CSR matrix in an HDF5 group, of which only `indptr` has been read."""
+
+    def __init__(self, group: Any, shape: tuple[int, int]) -> None:
+        self.shape = shape
+        self._data, self._indices = group["data"], group["indices"]
+        # scipy checks the layout against zeros that take no memory. They have its index type, so it copies none.
+        index_type = np.int32 if max(self._indices.size, *shape) < 2**31 else np.int64
+        data = np.broadcast_to(np.zeros((), self._data.dtype), self._data.shape)
+        indices = np.broadcast_to(index_type(0), self._indices.shape)
+        layout = sparse.csr_matrix((data, indices, group["indptr"][:]), shape)
+        layout.check_format(full_check=True)
+        self._indptr, self.dtype = layout.indptr, layout.dtype
+        self.sizes = np.diff(self._indptr)
+
+    def rows(self, span: slice) -> sparse.csr_matrix:
+        indptr = self._indptr[span.start : span.stop + 1]
+        entries = slice(indptr[0], indptr[-1])
+        parts = self._data[entries], self._indices[entries], indptr - indptr[0]
+        slab = sparse.csr_matrix(parts, (len(indptr) - 1, self.shape[1]))
+        # scipy trusts indices, and crashes on one that is out of range.
+        slab.check_format(full_check=True)
+        return slab
+
+    def slabs(self) -> Iterator[sparse.csr_matrix]:
+        return map(self.rows, spans(self.sizes))
+
+    def transposed_slabs(self, folder: Path) -> Iterator[sparse.coo_matrix]:
+        """The rows of the transpose. Every slab has some of each, so the entries are first sorted into a file."""
+        sizes = np.zeros(self.shape[1], np.int64)
+        for slab in self.slabs():
+            sizes += slab.getnnz(axis=0)
+        targets = spans(sizes)
+        edges = [0, *(target.stop for target in targets)]
+        starts = np.r_[0, np.cumsum(sizes)][edges]
+        ends = starts[:-1].copy()
+        kind = np.dtype([("row", np.int32), ("column", np.int32), ("value", self.dtype)])
+        spool = Spool(kind, folder, on_disk=True)
+        for span in spans(self.sizes):
+            part = self.rows(span).T.tocsr().tocoo()
+            entries = np.rec.fromarrays([part.row, part.col + span.start, part.data], kind).view(np.ndarray)
+            for number, piece in enumerate(np.split(entries, np.searchsorted(part.row, edges[1:-1]))):
+                spool.write(ends[number], piece)
+                ends[number] += len(piece)
+        for target, start, end in zip(targets, starts[:-1], ends, strict=True):
+            found = spool.read(start, end)
+            places = found["row"] - target.start, found["column"].copy()
+            yield sparse.coo_matrix((found["value"].copy(), places), (target.stop - target.start, self.shape[0]))
