@@ -88,11 +88,14 @@ class StoredArray:
             return (values.flat[start : start + size] for start in range(0, self.size, size))
         return self._pieces(size)
 
-    def _pieces(self, size: int) -> Iterator[np.ndarray]:
+    def refuse_objects(self) -> None:
         if self.dtype.hasobject:
             raise InputError(
                 f"{self}: holds Python objects, which are never unpickled. Save numbers, or text with .astype(str)."
             )
+
+    def _pieces(self, size: int) -> Iterator[np.ndarray]:
+        self.refuse_objects()
         with _intact(self), self._open() as file:
             file.read(self.offset)
             for start in range(0, self.size, size):

@@ -1,11 +1,16 @@
 """Images and their labels as named arrays, in an .npz file or in memory."""
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
+from raytrain_neuro.data.readers.archive import StoredArray
+from raytrain_neuro.data.readers.spooled_images import SpooledImages
 from raytrain_neuro.data.session import SPLITS, Split
+from raytrain_neuro.data.spans import slab_rows
 from raytrain_neuro.errors import InputError
 
 IMAGE_NAMES = ("images", "image", "x", "data")
@@ -24,7 +29,7 @@ class LabelledImages:
     `splits` has each sample's index into SPLITS, where the file says.
     """
 
-    images: np.ndarray
+    images: np.ndarray | SpooledImages
     labels: np.ndarray | None
     splits: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
@@ -66,24 +71,41 @@ def array_names(names: Collection[str]) -> dict[int | None, tuple[str, str | Non
     return found
 
 
-def from_arrays(names: Collection[str], load: Callable[[str], np.ndarray]) -> LabelledImages:
-    images: list[np.ndarray] = []
-    labels, splits = [], []
-    parts = array_names(names)
+def _slabs(images: np.ndarray | StoredArray) -> Iterator[np.ndarray]:
+    width = math.prod(images.shape[1:])
+    step = slab_rows(width)
+    if not images.size:
+        return iter([np.empty(images.shape, images.dtype)])
+    if isinstance(images, StoredArray):
+        return (piece.reshape(-1, *images.shape[1:]) for piece in images.pieces(step * width))
+    return (images[start : start + step] for start in range(0, len(images), step))
+
+
+def from_arrays(arrays: Mapping[str, np.ndarray | StoredArray], folder: Path) -> LabelledImages:
+    """The images go to temporary files in `folder`."""
+    images = SpooledImages(folder)
+    labels: list[np.ndarray] = []
+    splits: list[np.ndarray] = []
+    parts = array_names(arrays)
     for split, (image_name, label_name) in parts.items():
-        part = load(image_name)
-        if part.ndim < 2 or part.dtype.kind not in "biuf":
+        part = arrays[image_name]
+        if isinstance(part, StoredArray):
+            part.refuse_objects()
+        if len(part.shape) < 2 or part.dtype.kind not in "biuf":
             raise InputError(f"{image_name} is {part.dtype} of shape {part.shape}. Save numbers, an image a row.")
-        if images and part.shape[1:] != images[0].shape[1:]:
-            raise InputError(f"has images of shapes {images[0].shape[1:]} and {part.shape[1:]}. Give them one size.")
-        images.append(part)
-        splits.append(np.full(len(part), split or 0))
+        if splits and part.shape[1:] != images.shape[1:]:
+            raise InputError(f"has images of shapes {images.shape[1:]} and {part.shape[1:]}. Give them one size.")
+        for slab in _slabs(part):
+            images.append(slab)
+        count = part.shape[0]
+        splits.append(np.full(count, split or 0))
         if label_name:
-            labels.append(label_texts(load(label_name)))
-            if len(labels[-1]) != len(part):
-                raise InputError(f"has {len(part):,} {image_name} but {len(labels[-1]):,} {label_name}. Give one each.")
+            given = arrays[label_name]
+            labels.append(label_texts(given.load() if isinstance(given, StoredArray) else given))
+            if len(labels[-1]) != count:
+                raise InputError(f"has {count:,} {image_name} but {len(labels[-1]):,} {label_name}. Give one each.")
     return LabelledImages(
-        np.concatenate(images),
+        images,
         np.concatenate(labels) if len(labels) == len(parts) else None,
         None if None in parts else np.concatenate(splits),
     )

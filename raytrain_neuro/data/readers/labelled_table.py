@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain_neuro.data.readers.labelled_arrays import LabelledImages
+from raytrain_neuro.data.readers.spooled_images import SpooledImages
 from raytrain_neuro.data.readers.text_numbers import MISSING, NumberColumn
 from raytrain_neuro.data.readers.text_table import TextTable, open_table, plain_name
 from raytrain_neuro.errors import InputError, suggest
@@ -99,8 +100,11 @@ def _label_column(table: TextTable, columns: list[int], wanted: str | None, opti
     return likely[0]
 
 
-def read_table(path: Path, label_column: str | None, *, labels_optional: bool = False) -> LabelledImages:
-    """With `labels_optional`, a table with just enough columns for a square image has no labels."""
+def read_table(path: Path, label_column: str | None, folder: Path, *, labels_optional: bool = False) -> LabelledImages:
+    """The images go to temporary files in `folder`.
+
+    With `labels_optional`, a table with just enough columns for a square image has no labels.
+    """
     table = find_table(path)
     first = next(table.batches(), [])
     blank = {column for column, cells in enumerate(first) if not pc.any(pc.not_equal(cells, "")).as_py()}
@@ -116,7 +120,7 @@ def read_table(path: Path, label_column: str | None, *, labels_optional: bool = 
     ]
     notes = [f"Column {table.names[column]!r} is left out, because it holds text." for column in remarks]
     pixels = {column: NumberColumn(table, column) for column in columns if column not in (label, *remarks)}
-    images, labels = [], []
+    images, labels = SpooledImages(folder), []
     for batch in table.batches():
         images.append(np.stack([_numbers(parser, batch[column]) for column, parser in pixels.items()], axis=1))
         labels += [] if label is None else [_label(cell) for cell in batch[label].to_pylist()]
@@ -124,7 +128,7 @@ def read_table(path: Path, label_column: str | None, *, labels_optional: bool = 
     if (row := next((row for row, text in enumerate(labels, 1) if text in missing), None)) is not None:
         raise InputError(f"{path}: image {row:,} has no label. Give it one, or delete its row.")
     if label is None:
-        return LabelledImages(np.concatenate(images), None, notes=notes)
+        return LabelledImages(images, None, notes=notes)
     where = repr(table.names[label]) if table.header else f"{label + 1} of {len(columns)}"
     notes.append(f"The labels are read from column {where}.")
-    return LabelledImages(np.concatenate(images), np.array(labels), notes=notes)
+    return LabelledImages(images, np.array(labels), notes=notes)

@@ -3,7 +3,7 @@
 import glob
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from raytrain_neuro.data.readers.archive import npz_arrays
 from raytrain_neuro.data.readers.labelled_arrays import LabelledImages
 from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.spans import slab_rows
 from raytrain_neuro.data.spikes.splits import TRAIN, assign_splits
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
@@ -77,15 +78,16 @@ def simulated_bars(samples: int = 1200, size: int = 12, orientations: int = 10) 
     return LabelledImages((images.clip(0, 1) * 255).astype(np.uint8), degrees.astype(str), notes=notes)
 
 
-def _load(source: Source, config: SnnDataConfig, whole: bool) -> LabelledImages:
+def _load(source: Source, config: SnnDataConfig, writer: SessionWriter) -> LabelledImages:
     if source.arrays:
-        return _named(source, labelled_arrays.from_arrays, source.arrays, source.arrays.__getitem__)
+        return _named(source, labelled_arrays.from_arrays, source.arrays, writer.folder)
     if not source.files:
         return simulated_bars()
     if source.files[0].suffix.lower() != ".npz":
-        return labelled_table.read_table(source.files[0], config.label_column, labels_optional=whole)
-    stored = npz_arrays(source.files[0])
-    return _named(source, labelled_arrays.from_arrays, stored, lambda name: stored[name].load())
+        return labelled_table.read_table(
+            source.files[0], config.label_column, writer.folder, labels_optional=writer.whole
+        )
+    return _named(source, labelled_arrays.from_arrays, npz_arrays(source.files[0]), writer.folder)
 
 
 def as_pictures(images: np.ndarray) -> np.ndarray:
@@ -96,6 +98,15 @@ def as_pictures(images: np.ndarray) -> np.ndarray:
     if images.ndim == 4 and images.shape[3] <= 4 < images.shape[1]:
         images = np.moveaxis(images, 3, 1)
     return images[:, 0] if images.ndim == 4 and images.shape[1] == 1 else images
+
+
+def _slabs(labelled: LabelledImages, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Some of the rows at a time, with their images as they are written."""
+    step = slab_rows(math.prod(labelled.images.shape[1:]))
+    for start in range(0, len(rows), step):
+        some = rows[start : start + step]
+        images = as_pictures(labelled.images[some])
+        yield some, images.astype(np.float32, copy=False) if images.dtype.kind == "f" else images
 
 
 def in_class_order(labels: Any) -> list[str]:
@@ -118,26 +129,26 @@ def _splits(labelled: LabelledImages, labels: np.ndarray, config: SnnDataConfig)
 
 def write_session(source: Source, config: SnnDataConfig, writer: SessionWriter) -> None:
     """Write `image`, and the texts `label` and `id`, which is the image's place in the file, from 0."""
-    labelled = _load(source, config, writer.whole)
-    if not labelled.images.size:
+    labelled = _load(source, config, writer)
+    if not math.prod(labelled.images.shape):
         raise InputError(f"{source}: has no images. {FORMATS}")
-    images = as_pictures(labelled.images)
-    if images.dtype.kind == "f":
-        images = images.astype(np.float32)
-        if len(broken := np.flatnonzero(~np.isfinite(images.reshape(len(images), -1)).all(axis=1))):
-            raise InputError(
-                f"{source}: image {broken[0] + 1:,} has a missing or infinite pixel. Fill it in, or remove it."
-            )
+    everything = np.arange(labelled.images.shape[0])
+    if labelled.images.dtype.kind == "f":
+        for rows, images in _slabs(labelled, everything):
+            if len(broken := rows[~np.isfinite(images.reshape(len(images), -1)).all(axis=1)]):
+                raise InputError(
+                    f"{source}: image {broken[0] + 1:,} has a missing or infinite pixel. Fill it in, or remove it."
+                )
     if labelled.labels is None and not writer.whole:
         raise InputError(f"{source}: has no labels. Save them beside the images, as `labels`.")
-    labels = np.full(len(images), "") if labelled.labels is None else labelled.labels
+    labels = np.full(len(everything), "") if labelled.labels is None else labelled.labels
     classes = in_class_order(labels.tolist())
     if not writer.whole and len(classes) > max(2, len(labels) // 2):
         raise InputError(
             f"{source}: has {len(classes):,} classes for {len(labels):,} images. Check that these are the labels."
         )
     writer.notes += labelled.notes
-    writer.info.update(shape=list(images.shape[1:]), classes=classes)
+    writer.info.update(shape=list(as_pictures(labelled.images[everything[:1]]).shape[1:]), classes=classes)
     if labelled.splits is not None and not writer.whole:
         writer.notes.append("The file's own splits are kept. Any that it lacks are taken from its training images.")
     splits = np.full(len(labels), SPLITS.index("test")) if writer.whole else _splits(labelled, labels, config)
@@ -146,4 +157,5 @@ def write_session(source: Source, config: SnnDataConfig, writer: SessionWriter) 
         if split != "train" and not writer.whole:
             # Error bars resample runs of held-out rows, which mustn't each hold one class of a sorted file.
             rows = keyed_generator("order", split).permutation(rows)
-        writer.add(split, id=rows.astype(str), image=images[rows], label=labels[rows])
+        for some, images in _slabs(labelled, rows):
+            writer.add(split, id=some.astype(str), image=images, label=labels[some])
