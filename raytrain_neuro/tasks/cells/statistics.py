@@ -10,7 +10,8 @@ from raytrain_neuro.data.cells.sessions import column_name
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.tasks.cells.cells import Measured, batch_places
 
-CHUNK_VALUES = 1 << 21
+# The allocator keeps many freed chunks, so larger ones cost hundreds of megabytes and are no faster.
+CHUNK_VALUES = 1 << 17
 # A batch's estimates lean on the session's as if it had this many more cells, so a small batch has sound ones.
 PRIOR_CELLS = 20
 
