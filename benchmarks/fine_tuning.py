@@ -36,8 +36,7 @@ def main() -> None:
         store = local_store(space.task_class, space.config(), data, cache)
         if store.sessions[0].id in {session.id for session in run.record.sessions}:
             raise SystemExit(f"{options.run} was trained on {store.sessions[0].id}.")
-        checkpoint.save(cache / "start", transferable(run))
-        pretrained = partial(start_from_weights, cache / "start")
+        pretrained = partial(start_from_weights, checkpoint.dumps(transferable(run)))
         arms = {
             "from scratch": (None, False),
             "fine-tuned": (pretrained, False),

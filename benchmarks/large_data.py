@@ -24,11 +24,11 @@ SMALL_MEMORY_MB = 320  # A local Ray gives its object store a quarter of the all
 def measure(folder: Path, pattern: str, cache: str, train: bool) -> dict[str, float]:
     import raytrain_neuro
     from raytrain_neuro.cluster.connection import connected
-    from raytrain_neuro.runner.stopping import Stop
     from raytrain_neuro.data.store import Store
     from raytrain_neuro.results.folder import RunFolder
     from raytrain_neuro.runner.progress import Progress
     from raytrain_neuro.runner.request import Compute
+    from raytrain_neuro.runner.stopping import Stop
     from raytrain_neuro.spaces.load import load_space
 
     space, compute = load_space("mtm"), Compute(cache_dir=folder / cache)

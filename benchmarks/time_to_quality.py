@@ -153,7 +153,7 @@ def time_to(points: list[Point], target: float) -> float:
 def main() -> None:
     from statistics import median
 
-    from raytrain_neuro.cluster.environment import allocated_cores
+    from raytrain_neuro.runner.allocation import allocated_cores
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)

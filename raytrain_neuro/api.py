@@ -75,10 +75,12 @@ def train(
 
 
 def _launch(request: Request, progress: bool | Progress) -> "Run":
-    with progress_for(progress) as reporter, naming_urls():
+    from raytrain_neuro.cluster.connection import started_early
+
+    with progress_for(progress) as reporter, started_early(request.compute) as private:
         from raytrain_neuro.cluster.launch import launch
 
-        return launch(request, reporter)
+        return launch(request, reporter, private)
 
 
 def evaluate(

@@ -1,9 +1,13 @@
 import os
+import uuid
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+from raytrain_neuro.storage import Storage
+from tests.cluster.servers import WEED, s3_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -16,6 +20,22 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set RAYTRAIN_NEURO_TEST_DATA to the folder of real recordings")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def s3():
+    if not WEED:
+        pytest.skip("needs SeaweedFS's `weed` as an S3 server")
+    with s3_server() as server:
+        yield server
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, tmp_path):
+    """An empty folder on each kind of storage."""
+    return Storage.of(
+        tmp_path if request.param == "disk" else f"{request.getfixturevalue('s3').url}/{uuid.uuid4().hex}"
+    )
 
 
 @pytest.fixture(scope="session")

@@ -1,29 +1,54 @@
 """Makes real run folders in this process, without Ray."""
 
-from raytrain_neuro.runner.baselines import write_baselines
-from raytrain_neuro.runner.creation import create_run
-from raytrain_neuro.results.folder import RunFolder
-from raytrain_neuro.runner.resolution import resolve
-from raytrain_neuro.runner.trial import RecordedTrial
+from raytrain_neuro.results.folder import RunFolder, write_json
 from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.runner.request import Request
-from raytrain_neuro.results.source_copy import own_files, save_files
+from raytrain_neuro.results.writer import RunWriter
+from raytrain_neuro.runner import evaluation
+from raytrain_neuro.runner.baselines import validation_baselines
+from raytrain_neuro.runner.creation import new_spec, write_run
+from raytrain_neuro.runner.request import Request, local_data
+from raytrain_neuro.runner.resolution import resolve
+from raytrain_neuro.runner.spec import RunSpec
+from raytrain_neuro.runner.trial import Trial, last_checkpoint
+from raytrain_neuro.storage import Storage
+from raytrain_neuro.training import checkpoint
+from raytrain_neuro.training.exam import CPU
 from raytrain_neuro.training.local import local_store
+
+
+def prepare_entries(resolved, cache):
+    store = local_store(resolved.space.task_class, resolved.space.config(), local_data(resolved.data), cache.local)
+    cache.upload()
+    return [cache / folder.name for folder in store.folders]
 
 
 def new_run(out, space, **options):
     request = Request(**{"kind": "tune", "space": space, "out": out, **options})
-    resolved, folder = resolve(request, None), RunFolder(out)
-    save_files(own_files(resolved.space), folder.source)
-    store = local_store(resolved.space.task_class, resolved.space.config(), resolved.data, folder.cache)
-    return create_run(folder, request, resolved, store.folders)
+    resolved, folder = resolve(request, None), RunFolder(Storage.of(out))
+    return write_run(folder, new_spec(folder, request, resolved, prepare_entries(resolved, folder.cache)))
 
 
-def open_trial(run, params=None, number=None):
+def open_trial(run, params=None, number=None, *, keep_all=True):
+    """A trial whose every update is stored at once, by its `writer`."""
+    writer = RunWriter(run, keep_all=keep_all)
     if number is None:
-        number = len(run.files.trial_records())
-        run.files.trial(number).write(TrialRecord(number=number, params=run.stored_space.defaults() | (params or {})))
-    return RecordedTrial(run, number, run.store())
+        record, state = (
+            TrialRecord(number=len(writer.records), params=run.stored_space.defaults() | (params or {})),
+            None,
+        )
+        run.files.trial(record.number).write(record)
+    else:
+        record, state = writer.records[number], last_checkpoint(run.files.trial(number))
+
+    def send(update, last):
+        writer.update(update)
+        if update.record.status == "interrupted":
+            writer.finish(record.number, "interrupted")
+        writer.flush()
+
+    trial = Trial(RunSpec.of(run), record, state, run.store(), send)
+    trial.writer = writer
+    return trial
 
 
 def finish(run, trial, prune_after=None):
@@ -32,14 +57,34 @@ def finish(run, trial, prune_after=None):
         trial.advance()
         validations += 1
     status = "pruned" if trial.record.status == "running" else trial.record.status
-    return run.files.trial(trial.record.number).settle(status, trial.record.cause)
+    record = trial.writer.finish(trial.record.number, status, trial.record.cause)
+    trial.writer.flush()
+    trial.writer.close()
+    assert not trial.writer.error
+    return record
 
 
-def local_run(out, space, trials=({},), *, baselines=False, **options):
+def end_at_once(run, status, cause):
+    record = open_trial(run).record
+    run.files.trial(record.number).write(record.model_copy(update={"status": status, "cause": cause}))
+
+
+def local_evaluation(run, trial, seeds):
+    """What `evaluate` does."""
+    child = evaluation.seed_run(run, trial, seeds, run.cache_entries())
+    records = [finish(child, open_trial(child, seed)) for seed in evaluation.fresh_seeds(run, trial, seeds)]
+    spec, store = RunSpec.of(child), child.store()
+    comparison = evaluation.Comparison(child, evaluation.score_baselines_on_test(spec, store))
+    sums = [evaluation.score_on_test(spec, store, one, checkpoint.dumps(child.weights(one)), CPU) for one in records]
+    comparison.add(trial, records, sums)
+    return child, comparison.write(run)
+
+
+def local_run(out, space, trials=({},), *, baselines=False, keep_all=True, **options):
     """A run with one finished trial for each dict of searched values."""
     run = new_run(out, space, **options)
     for params in trials:
-        finish(run, open_trial(run, params))
+        finish(run, open_trial(run, params, keep_all=keep_all))
     if baselines:
-        write_baselines(run)
+        write_json(run.files.baselines, validation_baselines(RunSpec.of(run), run.store()))
     return run

@@ -21,7 +21,7 @@ from raytrain_neuro.errors import RunError, describe
 
 # Past this share of a node's object store, Ray would spill blocks and copy them back at each use.
 OBJECT_STORE_SHARE = 0.4
-READERS = 2
+MOST_READERS, BLOCKS_FOR_A_READER = 4, 200
 
 
 class NodeError(RunError):
@@ -59,6 +59,11 @@ def _read(path: str) -> list[pa.Table]:
     return [read_block(path)]
 
 
+def _blocks(paths: Sequence[str], placement: dict[str, Any]) -> Any:
+    readers = min(MOST_READERS, 1 + len(paths) // BLOCKS_FOR_A_READER)
+    return dataset([partial(_read, path) for path in paths], readers, **placement)
+
+
 @dataclass(frozen=True)
 class SharedData:
     """A run's prepared sessions, for any node.
@@ -82,7 +87,7 @@ class SharedData:
         paths = [path for data in store for split in ("train", "val") for path in data.block_paths[split]]
         references = {}
         if sum(data.bytes["train"] + data.bytes["val"] for data in store) <= OBJECT_STORE_SHARE * object_store_bytes:
-            blocks = dataset([partial(_read, path) for path in paths], READERS, **placement).materialize()
+            blocks = _blocks(paths, placement).materialize()
             references = dict(zip(paths, blocks.to_arrow_refs(), strict=True))
         small = [folder / file for folder in store.folders for file in (MANIFEST, STATISTICS)]
         return cls(store.folders, {path: path.read_bytes() for path in small}, references, placement, name)
@@ -142,7 +147,7 @@ class FetchedBlocks(CacheFiles):
                     self._arrivals[path].set_exception(problem)
 
     def _stream(self, paths: list[str]) -> None:
-        shard = dataset([partial(_read, path) for path in paths], READERS, **self._shared.placement)
+        shard = _blocks(paths, self._shared.placement)
         for path, table in zip(paths, shard.iter_batches(batch_size=None, batch_format="pyarrow"), strict=True):
             copy = self._copy(path)
             copy.parent.mkdir(parents=True, exist_ok=True)

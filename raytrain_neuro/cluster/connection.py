@@ -18,13 +18,13 @@ from raytrain_neuro.cluster.environment import (
     WORKER,
     driver_environment,
     environment,
-    job_working_folder,
     private_connection,
 )
-from raytrain_neuro.cluster.private_ray import private_ray, scratch_folder
+from raytrain_neuro.cluster.private_ray import PrivateRay, private_ray, scratch_folder
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.runner.progress import Progress
 from raytrain_neuro.runner.request import Compute
+from raytrain_neuro.runner.run_location import job_working_folder
 from raytrain_neuro.runner.stopping import OutOfTime, Stop
 from raytrain_neuro.storage import Storage
 
@@ -40,8 +40,7 @@ class Connection:
     Attributes:
         kind: A `borrowed` connection was made by the caller, and outlives the command.
         scratch: A temporary folder on the driver's machine.
-        runtime_env: For all that imports torch. Ray gives an idle process only to work of the same runtime
-            environment, so the processes that prepared the data go on as training workers.
+        runtime_env: For the training workers and our tasks.
     """
 
     kind: Literal["private", "joined", "borrowed"]
@@ -51,37 +50,56 @@ class Connection:
     progress: Progress
 
 
-@contextmanager
-def connected(log: Storage, compute: Compute, stop: Stop, progress: Progress) -> Iterator[Connection]:
-    """A Ray that this process is already part of is used, and left running."""
+def _kind(compute: Compute) -> tuple[Any, str]:
     address = compute.address or os.environ.get("RAY_ADDRESS") or "local"
-    imported = "ray" in sys.modules
-    borrowed = imported and sys.modules["ray"].is_initialized()
-    kind: Any = "borrowed" if borrowed else "private" if address == "local" else "joined"
+    borrowed = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return "borrowed" if borrowed else "private" if address == "local" else "joined", address
+
+
+def _temp_dir(compute: Compute) -> Path | None:
+    return Storage.of(compute.temp_dir).local if compute.temp_dir else None
+
+
+@contextmanager
+def started_early(compute: Compute) -> Iterator[PrivateRay | None]:
+    """The private Ray that `connected` will need, if its start can overlap the import of torch."""
+    if _kind(compute)[0] == "private" and "torch" not in sys.modules:
+        with private_ray(_temp_dir(compute)) as private:
+            yield private
+    else:
+        yield None
+
+
+@contextmanager
+def connected(
+    log: Storage, compute: Compute, stop: Stop, progress: Progress, private: PrivateRay | None = None
+) -> Iterator[Connection]:
+    """A Ray that this process is already part of is used, and left running."""
+    kind, address = _kind(compute)
     if kind == "joined":
         _check_listening(address)
+    # Under `uv run`, a Ray that was imported before our settings uploads the working folder.
+    excludes = {"excludes": ["*"]} if "ray" in sys.modules and "UV_RUN_RECURSION_DEPTH" in os.environ else {}
     progress.doing("starting Ray" if kind == "private" else "joining Ray")
     with ExitStack() as stack:
-        variables = driver_environment(os.environ)
-        stack.enter_context(environment(variables | (private_connection(os.environ) if kind == "private" else {})))
-        scratch = stack.enter_context(scratch_folder(Storage.of(compute.temp_dir).local if compute.temp_dir else None))
+        stack.enter_context(environment(driver_environment(os.environ)))
+        if kind == "private":
+            private = private or stack.enter_context(private_ray(_temp_dir(compute)))
+            stack.enter_context(environment(private_connection(os.environ)))
+        scratch = private.scratch if private else stack.enter_context(scratch_folder(_temp_dir(compute)))
         log.local.parent.mkdir(parents=True, exist_ok=True)
         file = stack.enter_context(_Log(log.download().open("ab", buffering=0), "utf-8", write_through=True))
-        if kind == "private":
-            started = stack.enter_context(private_ray(scratch, file))
-            variables["HOME"] = str(Path.home())  # Ray's own processes have another.
         stack.enter_context(_output_to(file))
-        if not borrowed:
-            # Under `uv run`, a Ray that was imported before our settings uploads the working folder.
-            under_uv = imported and "UV_RUN_RECURSION_DEPTH" in os.environ
-            address = started() if kind == "private" else address
-            stack.enter_context(_joined(address, {"excludes": ["*"]} if under_uv else None, stop))
-        variables |= {name: os.environ.get(name, value) for name, value in WORKER.items()}
-        # No command takes over another's processes, which may have imported other code of the lab's.
-        runtime_env = {"env_vars": variables | {"RAYTRAIN_NEURO_COMMAND": uuid.uuid4().hex}}
+        if kind != "borrowed":
+            stack.enter_context(_joined(private.address() if private else address, excludes, stop))
+        variables = {name: os.environ.get(name, value) for name, value in WORKER.items()}
+        # No command takes over another's idle processes, which may have imported other code of the lab's.
+        variables["RAYTRAIN_NEURO_COMMAND"] = uuid.uuid4().hex
+        if kind == "private":
+            variables["HOME"] = str(Path.home())  # Ray's own processes have another.
         # Again, because Ray has set a SIGTERM handler of its own.
         with stop.catching_signals(patiently=False):
-            yield Connection(kind, scratch, runtime_env, stop, progress)
+            yield Connection(kind, scratch, {"env_vars": variables}, stop, progress)
 
 
 def _check_listening(address: str) -> None:
@@ -102,7 +120,7 @@ def _check_listening(address: str) -> None:
 
 
 @contextmanager
-def _joined(address: str, runtime_env: dict[str, Any] | None, stop: Stop) -> Iterator[None]:
+def _joined(address: str, runtime_env: dict[str, Any], stop: Stop) -> Iterator[None]:
     import ray
 
     job_folder, limit = job_working_folder() and Path.cwd(), Stop(time.monotonic(), JOIN_SECONDS)

@@ -1,5 +1,6 @@
 """What Ray Train's controller process gets. It is kept apart so that the controller imports no torch."""
 
+import pickle
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,4 +34,4 @@ class RegisterController(UserCallback):
         self.__dict__.update(state)
         context = ray.get_runtime_context()
         if context.get_actor_id():  # Workers get a copy too, but the first handle stands.
-            self._pool.register.remote(self._name, controller=context.current_actor)
+            self._pool.register.remote(self._name, controller=pickle.dumps(context.current_actor))

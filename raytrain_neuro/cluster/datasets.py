@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,19 @@ import ray
 from raytrain_neuro.cluster import nodes
 from raytrain_neuro.cluster.blocks import SharedData, dataset, delete_copies
 from raytrain_neuro.cluster.connection import Connection
-from raytrain_neuro.cluster.environment import allocated_cores
 from raytrain_neuro.data.config import SKIP_HINT, SKIP_KEY
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.errors import InputError, RunError, describe
+from raytrain_neuro.errors import InputError, RunError
 from raytrain_neuro.results.source_copy import importable, relocated, unpacked
+from raytrain_neuro.runner.allocation import allocated_cores
+from raytrain_neuro.runner.plan import Plan
+from raytrain_neuro.runner.sessions import as_in_a_task, download_entry, raw_bytes, try_to_prepare
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.storage import Storage
-from raytrain_neuro.training.preparation import cache_key, local_entry, prepare
+
+# Importing torch takes a process as long as preparing about this much. Less is prepared by the driver itself.
+SESSIONS_FOR_A_PROCESS, BYTES_FOR_A_PROCESS = 16, 30e6
 
 
 def on_the_driver(connection: Connection) -> dict[str, Any]:
@@ -30,19 +34,29 @@ def on_the_driver(connection: Connection) -> dict[str, Any]:
     return {"num_cpus": 0, "label_selector": nodes.on_nodes(nodes.this_node()), "runtime_env": connection.runtime_env}
 
 
-def _prepare(shared: Any, source: Any, cache: Path) -> list[pa.Table]:
+def _prepare_remotely(shared: Any, source: Any, cache: Path) -> list[pa.Table]:
     (stored, code), source = ray.get([shared, source])
-    space = importable(stored, unpacked(code))
-    row = {"entry": "", "error": "", "disk": ""}
-    try:
-        row["entry"] = prepare(space.task_class, space.config(), source, cache).name
-    except InputError as error:
-        row["error"] = str(error)
-    except Exception as error:
-        if isinstance(error, OSError) and any(text in str(error) for text in ("No space left", "quota exceeded")):
-            row["disk"] = f"{cache} can't be written: the disk is full. Make room, or choose another --cache-dir"
-        row["error"] = f"{source}: can't be prepared: {describe(error)}"
-    return [pa.Table.from_pylist([row])]
+    return [pa.Table.from_pylist([try_to_prepare(importable(stored, unpacked(code)), source, cache)])]
+
+
+def _prepared_rows(
+    space: Space, code: Mapping[str, bytes], sources: Sequence[Source], cache: Path, connection: Connection
+) -> Iterator[dict[str, str]]:
+    readers = nodes.check_nodes(cache, [source.files[0] for source in sources if source.files])
+    processes = int(len(sources) / SESSIONS_FOR_A_PROCESS + sum(map(raw_bytes, sources)) / BYTES_FOR_A_PROCESS)
+    if not processes:
+        for source in sources:
+            with as_in_a_task():
+                row = try_to_prepare(space, source, cache)
+            yield row
+        return
+    placement, cores = on_the_driver(connection), allocated_cores(os.environ)
+    if len(readers) > 1:
+        placement |= {"num_cpus": 1, "label_selector": nodes.on_nodes(*readers)}
+        cores = int(sum(nodes.resource_of_each("CPU")))
+    shared = ray.put((relocated(space), code))
+    tasks = [partial(_prepare_remotely, shared, ray.put(source), cache) for source in sources]
+    yield from dataset(tasks, min(cores, processes + 1), **placement).iter_rows()
 
 
 def prepare_sessions(
@@ -55,18 +69,10 @@ def prepare_sessions(
         raise InputError(f"{cache} can't be written ({error.strerror}). Choose another --cache-dir.") from error
     progress = connection.progress
     progress.doing(f"looking for prepared sessions in {cache}")
-    stored = set(cache.map(partial(_download_entry, space, cache), sources)) if cache.scheme else set()
-    progress.doing("checking the nodes")
-    readers = nodes.check_nodes(cache.local, [source.files[0] for source in sources if source.files])
-    placement, concurrency = on_the_driver(connection), allocated_cores(os.environ)
-    if len(readers) > 1:
-        placement |= {"num_cpus": 1, "label_selector": nodes.on_nodes(*readers)}
-        concurrency = int(sum(nodes.resource_of_each("CPU")))
-    shared = ray.put((relocated(space), code))
-    rows = dataset([partial(_prepare, shared, ray.put(one), cache.local) for one in sources], concurrency, **placement)
+    stored = set(cache.map(partial(download_entry, space, cache), sources)) if cache.scheme else set()
     entries = []
     progress.doing(f"preparing sessions, 0 of {len(sources)} done")
-    for done, row in enumerate(rows.iter_rows(), 1):
+    for done, row in enumerate(_prepared_rows(space, code, sources, cache.local, connection), 1):
         progress.doing(f"preparing sessions, {done} of {len(sources)} done")
         if row["disk"]:
             raise RunError(row["disk"])
@@ -81,22 +87,15 @@ def prepare_sessions(
     return entries, [entry for entry in entries if entry.scheme and entry.local not in stored]
 
 
-def _download_entry(space: Space, cache: Storage, source: Source) -> Path | None:
-    """Only the driver talks to an object store, so only it needs the keys."""
-    with suppress(InputError):  # Preparing it will report that.
-        entry = cache / cache_key(space.task_class, space.config(), source, source.digest())
-        entry.download()
-        return local_entry(entry)
-    return None
-
-
 @contextmanager
-def shared_data(store: Store, run: Storage, connection: Connection) -> Iterator[Any]:
+def shared_data(store: Store, run: Storage, plan: Plan, connection: Connection) -> Iterator[Any]:
     """A reference to the run's `SharedData`."""
     connection.progress.doing("loading the blocks")
     # Named by the run, so that resuming uses and deletes what a killed command has left.
     name = f"blocks-{hashlib.sha256(str(run).encode()).hexdigest()[:16]}"
-    smallest = min(nodes.resource_of_each("object_store_memory"))
+    # A lone worker on this machine has nothing to be carried or sharded, and Ray Data's processes take long to start.
+    alone = connection.kind == "private" and plan.workers == 1
+    smallest = 0 if alone else min(nodes.resource_of_each("object_store_memory"))
     shared = SharedData.of(store, smallest, on_the_driver(connection), name)
     try:
         yield ray.put(shared)

@@ -1,11 +1,6 @@
-"""The environments of Ray's processes, and the size of a Ray that we start ourselves.
+"""The environments of Ray's processes. This must be usable before Ray is imported."""
 
-This must be usable before Ray is imported.
-"""
-
-import math
 import os
-import re
 import secrets
 import site
 import sys
@@ -22,7 +17,6 @@ SILENCE_VARIABLE = "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"
 DRIVER = {
     "RAY_ENABLE_AUTO_CONNECT": "0",  # Else a late call from a thread starts a second, default cluster.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the working folder with its data.
-    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
     SILENCE_VARIABLE: "30",
     "RAY_COLOR_PREFIX": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -48,7 +42,6 @@ LOCAL_HEAD = {
     "RAY_task_events_report_interval_ms": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
     "RAY_preload_python_modules": "raytrain_neuro.collector",
-    "RAY_idle_worker_killing_time_threshold_ms": "30000",  # One that has imported torch is worth keeping.
 }
 
 
@@ -95,35 +88,3 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-def allocated_cores(current: Mapping[str, str], cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that the affinity mask, Slurm and a container's quota all allow."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    limits += _number(current.get("SLURM_CPUS_PER_TASK") or current.get("SLURM_CPUS_ON_NODE"))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        words = " ".join((cgroup / file).read_text() for file in files if (cgroup / file).is_file()).split()
-        if len(words) == 2 and words[0].isdigit():
-            limits.append(math.floor(int(words[0]) / int(words[1])))
-    return max(1, min(limits))
-
-
-def allocated_memory(current: Mapping[str, str], cores: int, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The same for memory, in bytes."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    limits += [megabytes << 20 for megabytes in _number(current.get("SLURM_MEM_PER_NODE"))]
-    limits += [cores * megabytes << 20 for megabytes in _number(current.get("SLURM_MEM_PER_CPU"))]
-    for file in (cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes"):
-        limits += _number(file.read_text() if file.is_file() else None)
-    return min(limits)
-
-
-def _number(text: str | None) -> list[int]:
-    match = re.match(r"[1-9]\d*", text or "")
-    return [int(match[0])] if match else []
-
-
-def job_working_folder() -> Path | None:
-    """The copy of the working folder that `ray job submit` runs in, which is deleted after the job."""
-    here = Path.cwd()
-    return next((path for path in (here, *here.parents) if path.parent.name == "working_dir_files"), None)

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from raytrain_neuro.cluster.connection import Connection, connected
@@ -18,8 +17,9 @@ from raytrain_neuro.runner import evaluation, sizing
 from raytrain_neuro.runner.changes import in_run_order
 from raytrain_neuro.runner.failures import explained
 from raytrain_neuro.runner.progress import Progress
-from raytrain_neuro.runner.request import Compute, data_flags, local_data, normalised_data
+from raytrain_neuro.runner.request import Compute, data_flags, normalised_data
 from raytrain_neuro.runner.resolution import earlier_data
+from raytrain_neuro.runner.sessions import find_sources
 from raytrain_neuro.runner.spec import RunSpec
 from raytrain_neuro.runner.stopping import Stop
 from raytrain_neuro.runner.storing import uploaded_afterwards, writing
@@ -41,7 +41,7 @@ def evaluate_run(run: Run, data: Any, seeds: int, runner_up: bool, compute: Comp
         sources = None
         if data is not None or not run.prepared():
             given = (earlier_data(run, space) or []) if data is None else normalised_data(data)
-            sources = space.task_class.sources(local_data(given), space.config())
+            sources = find_sources(space, given, progress)
         try:
             # Its own claim, so that a search which is still running can be evaluated.
             with (
@@ -68,6 +68,7 @@ def _evaluate(
     import ray
 
     from raytrain_neuro.cluster import datasets, nodes, remote_tasks, search
+    from raytrain_neuro.cluster.groups import WorkerGroups
 
     stop, progress = connection.stop, connection.progress
     plan = nodes.plan_for(compute, seeds, connection, independent=True)
@@ -81,11 +82,12 @@ def _evaluate(
     folders = [entry.local for entry in entries]
     seeded = [evaluation.seed_run(run, trial, seeds, entries) for trial in chosen]
     specs = [ray.put(RunSpec.of(child)) for child in seeded]
-    if plan.threads > 1 and not (compute.threads or plan.gpus):
-        measuring = remote_tasks.beside_the_driver(connection, sizing.measure, specs[0], folders, True)
-        plan = replace(plan, threads=remote_tasks.size_of_model(measuring).useful_threads(plan.threads))
+    if not compute.threads:
+        plan = remote_tasks.with_useful_threads(
+            plan, sizing.measure(RunSpec.of(seeded[0])), specs[0], folders, connection
+        )
     progress.notice(nodes.describe_plan(plan))
-    with datasets.shared_data(Store(folders), run.files.evaluation, connection) as data:
+    with datasets.shared_data(Store(folders), run.files.evaluation, plan, connection) as data:
         baselines = remote_tasks.beside_the_driver(connection, evaluation.score_baselines_on_test, specs[0], folders)
         for trial, child, spec in zip(chosen, seeded, specs, strict=True):
             with writing(child, claim, stop, progress, keep_all=True) as writer:
@@ -94,7 +96,8 @@ def _evaluate(
                 if child.remaining_trials(seeds):
                     progress.notice(f"Retraining trial {trial.number} on {count(seeds, 'fresh seed')}.")
                     starts = evaluation.fresh_seeds(run, trial, seeds)
-                    search.run_trials(search.Search(child, spec, data, starts, seeds), plan, writer, connection)
+                    work = search.Search(child, spec, data, plan.threads, starts, seeds)
+                    search.run_trials(work, WorkerGroups(plan, connection), writer, connection)
             if stop():
                 raise RunError(stop.error) if stop.error else KeyboardInterrupt
         progress.doing("scoring the test split")

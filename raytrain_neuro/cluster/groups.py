@@ -1,7 +1,9 @@
 """Keeps one TorchTrainer alive for each concurrent trial, and replaces any that dies or falls silent."""
 
 import logging
+import math
 import os
+import pickle
 import threading
 import time
 import uuid
@@ -19,12 +21,13 @@ from raytrain_neuro.cluster import nodes
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.controller import OwnProcessGroup, RegisterController
 from raytrain_neuro.cluster.environment import SILENCE_VARIABLE
-from raytrain_neuro.cluster.installation import installed
-from raytrain_neuro.cluster.plan import Plan
 from raytrain_neuro.cluster.pool import GroupStatus, WorkerPool
 from raytrain_neuro.cluster.worker import work
 from raytrain_neuro.errors import RunError
 from raytrain_neuro.results.records import TrialUpdate
+from raytrain_neuro.runner.allocation import allocated_cores
+from raytrain_neuro.runner.installation import installed
+from raytrain_neuro.runner.plan import Plan
 from raytrain_neuro.wording import count, duration
 
 MOST_FAILED_STARTS = 3
@@ -46,19 +49,16 @@ class _Group:
 
 
 class WorkerGroups:
-    """The driver keeps them, since a TorchTrainer is slow to start and Tune discards its actors at will.
+    """The driver keeps them, since a TorchTrainer is slow to start and Tune discards its actors at will."""
 
-    Args:
-        spec, data: References to the `RunSpec` and the `SharedData`.
-    """
-
-    def __init__(self, spec: Any, data: Any, plan: Plan, connection: Connection) -> None:
+    def __init__(self, plan: Plan, connection: Connection) -> None:
         self.pool: Any = WorkerPool.options(label_selector=nodes.on_nodes(nodes.this_node())).remote()  # type: ignore[attr-defined]
-        self._plan, self._connection, self._progress = plan, connection, connection.progress
-        self._config = {"pool": self.pool, "shared": [spec, data], "threads": plan.threads, "packages": installed()}
+        self.plan, self._connection, self._progress = plan, connection, connection.progress
+        self._config = {"pool": self.pool, "packages": installed()}
         self._patience = float(os.environ[SILENCE_VARIABLE])
         self._groups: dict[int, _Group] = {}
         self._threads: list[threading.Thread] = []
+        self._closed = False
         self._failed_starts: Counter[int] = Counter()
         self._unclaimed: dict[str, float] = {}
         self._polled, self._without_workers = time.monotonic(), 0.0
@@ -68,6 +68,9 @@ class WorkerGroups:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._closed:
+            return
+        self._closed = True
         self.pool.stop.remote(close=True)
         # A group that is killed while it starts keeps its resources until we leave Ray.
         grace = {"private": 0, "joined": 3, "borrowed": 3 if self._connection.stop() else 40}[self._connection.kind]
@@ -104,15 +107,18 @@ class WorkerGroups:
                 self._replace(slot, cause, status)
         self._unclaimed = {trial: self._unclaimed.get(trial, 0) + elapsed for trial in unclaimed}
         for trial_id in [trial for trial, seconds in self._unclaimed.items() if seconds > self._patience]:
-            self.pool.restart_trainable.remote(trial_id)
+            ray.kill(pickle.loads(unclaimed[trial_id]))  # Tune starts another.
             del self._unclaimed[trial_id]
         self._without_workers = 0 if any(g.heard for g in self._groups.values()) else self._without_workers + elapsed
         if self._without_workers > max(LONGEST_WAIT_FOR_ROOM, START_PATIENCE * self._patience):
-            wanted = count(self._plan.workers, "worker")
+            wanted = count(self.plan.workers, "worker")
             raise RunError(f"The cluster has had no room for {wanted} for {duration(self._without_workers)}")
-        if len(self._groups) < self._plan.concurrent and not self._connection.stop():
+        if len(self._groups) < self.plan.concurrent and not self._connection.stop():
             self._start_groups()
         return updates
+
+    def count(self) -> int:
+        return len(self._groups)
 
     def answered(self, trial_id: str) -> None:
         self._unclaimed.pop(trial_id, None)
@@ -144,7 +150,7 @@ class WorkerGroups:
             self._connection.stop.error = cause if status.fatal else f"The workers can't be started: {cause}"
         elif cause == NO_ROOM:
             self._progress.notice(
-                f"Waiting for the cluster to free or add room for {count(self._plan.workers, 'worker')}."
+                f"Waiting for the cluster to free or add room for {count(self.plan.workers, 'worker')}."
             )
         elif not self._connection.stop():
             self._progress.notice(f"A group of workers is being started again, because {cause}.")
@@ -156,7 +162,7 @@ class WorkerGroups:
         # A controller that is left to end by itself also ends its helpers, and frees a half-made group.
         group.thread.join(0 if self._connection.stop() or self._connection.kind == "private" else 2)
         if handles.get("controller") and group.thread.is_alive():
-            ray.kill(handles["controller"])
+            ray.kill(pickle.loads(handles["controller"]))
 
     @cached_property
     def _autoscales(self) -> bool:
@@ -164,9 +170,11 @@ class WorkerGroups:
 
     def _start_groups(self) -> None:
         """A cluster that has lost a node gets fewer groups, or one smaller group, with the same result."""
-        room, wanted = self._plan.room(nodes.live_nodes()), self._plan.workers
-        for slot in range(self._plan.concurrent):
-            if slot in self._groups:
+        room, wanted = self.plan.room(nodes.live_nodes()), self.plan.workers
+        # A starting group keeps two cores busy. On a small machine, one after the other gives a score sooner.
+        at_once = max(1, allocated_cores(os.environ) // 2) if self._connection.kind == "private" else math.inf
+        for slot in range(self.plan.concurrent):
+            if slot in self._groups or sum(not group.heard for group in self._groups.values()) >= at_once:
                 continue
             if room >= (len(self._groups) + 1) * wanted or self._autoscales:
                 self._start(slot, wanted)
@@ -175,7 +183,7 @@ class WorkerGroups:
                 self._start(slot, room)
 
     def _start(self, slot: int, workers: int) -> None:
-        name, plan = f"group-{slot}-{uuid.uuid4().hex[:8]}", self._plan
+        name, plan = f"group-{slot}-{uuid.uuid4().hex[:8]}", self.plan
         resources = {"CPU": plan.cpus} | ({"GPU": plan.gpus} if plan.gpus else {})
         trainer = TorchTrainer(
             work,

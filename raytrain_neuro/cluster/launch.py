@@ -3,17 +3,15 @@
 import functools
 import shlex
 import sys
-import time
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 from raytrain_neuro.cluster.connection import Connection, connected
-from raytrain_neuro.cluster.environment import job_working_folder
-from raytrain_neuro.data.source import Source, check_unique_ids
+from raytrain_neuro.cluster.private_ray import PrivateRay
+from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.errors import InputError, InterruptedRun, RunError
+from raytrain_neuro.errors import InterruptedRun, RunError
 from raytrain_neuro.results.claim import Claim, claimed
 from raytrain_neuro.results.folder import RunFolder, write_json
 from raytrain_neuro.results.overview import data_lines
@@ -26,15 +24,17 @@ from raytrain_neuro.runner.changes import in_run_order
 from raytrain_neuro.runner.creation import new_spec, resumed_spec, write_run
 from raytrain_neuro.runner.failures import explained
 from raytrain_neuro.runner.progress import Progress
-from raytrain_neuro.runner.request import Request, as_list, local_data
+from raytrain_neuro.runner.request import Request, as_list
 from raytrain_neuro.runner.resolution import ResolvedRequest, resolve
+from raytrain_neuro.runner.run_location import run_location
+from raytrain_neuro.runner.sessions import find_sources
 from raytrain_neuro.runner.stopping import OutOfTime, Stop
 from raytrain_neuro.runner.storing import uploaded_afterwards, writing
 from raytrain_neuro.storage import Storage
 
 
-def launch(request: Request, progress: Progress) -> Run:
-    folder = RunFolder(_out(request, progress))
+def launch(request: Request, progress: Progress, private: PrivateRay | None = None) -> Run:
+    folder = RunFolder(run_location(request, progress))
     resume, log = shlex.join([*request.command(folder.path), "--resume"]), folder.logs / "ray.log"
     with explained(resume, log):
         progress.doing(f"opening {folder.path}")
@@ -45,9 +45,12 @@ def launch(request: Request, progress: Progress) -> Run:
             with stop.catching_signals(patiently=False), claimed(folder, resume=request.resume) as claim:
                 if not resumed and folder.record_file.exists():
                     raise RunError(f"Another command has meanwhile started a run in {folder.path}")
-                sources = _sources(resolved, progress)
-                with uploaded_afterwards(folder.logs, stop), connected(log, request.compute, stop, progress) as ray:
-                    _train(request, resolved, resumed, sources, folder, claim, ray)
+                sources = None if resolved.data is None else find_sources(resolved.space, resolved.data, progress)
+                with (
+                    uploaded_afterwards(folder.logs, stop),
+                    connected(log, request.compute, stop, progress, private) as connection,
+                ):
+                    _train(request, resolved, resumed, sources, folder, claim, connection)
         except OutOfTime:
             if not folder.record_file.exists():
                 raise RunError("The time budget was spent before any training. Prepared sessions are kept") from None
@@ -67,15 +70,6 @@ def launch(request: Request, progress: Progress) -> Run:
     return run
 
 
-def _sources(resolved: ResolvedRequest, progress: Progress) -> list[Source] | None:
-    if resolved.data is None:
-        return None
-    progress.doing("fetching and checking the recordings")
-    sources = resolved.space.task_class.sources(local_data(resolved.data), resolved.space.config())
-    check_unique_ids(sources)
-    return sources
-
-
 def _train(
     request: Request,
     resolved: ResolvedRequest,
@@ -89,6 +83,7 @@ def _train(
     import ray
 
     from raytrain_neuro.cluster import datasets, loggers, nodes, remote_tasks, search
+    from raytrain_neuro.cluster.groups import WorkerGroups
 
     compute, stop, progress, space = request.compute, connection.stop, connection.progress, resolved.space
     callbacks = [*request.callbacks, *(loggers.logger_for(name, folder) for name in as_list(request.log_to))]
@@ -105,13 +100,14 @@ def _train(
     spec = resumed_spec(resumed, resolved, entries) if resumed else new_spec(folder, request, resolved, entries)
     shared_spec, folders = ray.put(spec), [entry.local for entry in entries]
 
-    progress.doing("sizing the model")
-    spare_cores = plan.threads > 1 and not (compute.threads or plan.gpus)
-    measuring = remote_tasks.beside_the_driver(connection, sizing.measure, shared_spec, folders, spare_cores)
-    with datasets.shared_data(Store(folders), folder.path, connection) as data:
-        size = remote_tasks.size_of_model(measuring)
+    with ExitStack() as stack:
+        # The workers take long to start, so they do that meanwhile.
+        groups = stack.enter_context(WorkerGroups(plan, connection)) if trials else None
+        size = sizing.measure(spec)
         size.check_fits(nodes.largest_memory(plan))
-        plan = replace(plan, threads=size.useful_threads(plan.threads))
+        data = stack.enter_context(datasets.shared_data(Store(folders), folder.path, plan, connection))
+        if not compute.threads:
+            plan = remote_tasks.with_useful_threads(plan, size, shared_spec, folders, connection)
         claim.check()
         run = write_run(folder, spec)
         for line in (nodes.describe_plan(plan), *data_lines(run), size.line(run, plan.concurrent)):
@@ -128,9 +124,11 @@ def _train(
                 return None
 
             had_baselines = folder.baselines.exists()
-            if trials:
-                work = search.Search(run, shared_spec, data, first_trials(run), resolved.trials, callbacks, baselines)
-                search.run_trials(work, plan, writer, connection)
+            if groups:
+                work = search.Search(
+                    run, shared_spec, data, plan.threads, first_trials(run), resolved.trials, callbacks, baselines
+                )
+                search.run_trials(work, groups, writer, connection)
             if (
                 not stop.error
                 and (task := baselines())
@@ -142,18 +140,3 @@ def _train(
 def first_trials(run: Run) -> list[dict[str, Any]]:
     """The search starts from the space's defaults."""
     return [run.stored_space.defaults()]
-
-
-def _out(request: Request, progress: Progress) -> Storage:
-    if request.resume and not request.out:
-        raise InputError("--resume needs --out, the folder of the run to continue.")
-    name = Path(request.space or request.from_run or request.init_from or "run").stem
-    out = Storage.of(request.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-    if (temporary := job_working_folder()) and (inside := out.relative_to(Storage.of(temporary))):
-        out = Storage.of("~/raytrain-neuro") / inside
-        progress.notice(f"A job's working folder is deleted after it, so the run goes to {out}.")
-    if not request.out:
-        base, copies = out, 1
-        while out.exists():
-            out = base.parent / f"{base.name}-{(copies := copies + 1)}"
-    return out

@@ -1,6 +1,7 @@
 """The actor that lends the long-lived worker groups to Tune's trials.
 
 Ray Train offers no way to call a running training function, so the workers ask here for their next order.
+Actor handles are kept pickled, because opening one would import its library in this process.
 """
 
 import asyncio
@@ -58,7 +59,7 @@ class _Trial:
     record: TrialRecord
     state: bytes | None
     group: _Group | None = None
-    trainable: Any = None
+    trainable: bytes = b""
     result: Result | None = None
     furthest: int = 0
     losses: int = 0
@@ -74,6 +75,7 @@ class WorkerPool:
         self._groups: dict[str, _Group] = {}
         self._trials: dict[str, _Trial] = {}
         self._updates: list[TrialUpdate] = []
+        self._settings: tuple[list[Any], int] | None = None
         self._changed = asyncio.Condition()
         self._stopping = self._closed = False
 
@@ -119,7 +121,7 @@ class WorkerPool:
 
     # For the Trainable.
 
-    async def train(self, trial_id: str, config: dict[str, Any], trainable: Any) -> Result:
+    async def train(self, trial_id: str, config: dict[str, Any], trainable: bytes) -> Result:
         """Have the trial's group, or else the first free one, train it to its next validation."""
         await self._until(lambda: trial_id in self._trials)
         trial = self._trials[trial_id]
@@ -187,10 +189,19 @@ class WorkerPool:
         await self._until()
         return group.handles
 
+    async def settings(self) -> tuple[list[Any], int] | None:
+        await self._until(lambda: self._settings or self._closed)
+        return self._settings
+
     async def stopped(self) -> None:
         await self._until(lambda: self._stopping)
 
     # For the driver.
+
+    async def configure(self, shared: list[Any], threads: int) -> None:
+        """References to the run's spec and data, which may come after the workers have started."""
+        self._settings = (shared, threads)
+        await self._until()
 
     async def add(self, trial_id: str, record: TrialRecord, state: bytes | None) -> None:
         self._trials.setdefault(trial_id, _Trial(record, state))
@@ -201,15 +212,11 @@ class WorkerPool:
             self._detach(trial.group)
         await self._until()
 
-    async def poll(self, names: list[str]) -> tuple[list[TrialUpdate], dict[str, GroupStatus], list[str]]:
-        """The updates since the last call, these groups' status, and the trials that wait for their Trainable."""
+    async def poll(self, names: list[str]) -> tuple[list[TrialUpdate], dict[str, GroupStatus], dict[str, bytes]]:
+        """The updates since the last call, these groups' status, and the Trainables whose trial waits for them."""
         updates, self._updates = self._updates, []
         statuses = {name: self._groups.get(name, _Group()).status for name in names}
-        return updates, statuses, [trial_id for trial_id, trial in self._trials.items() if trial.result]
-
-    async def restart_trainable(self, trial_id: str) -> None:
-        if trial := self._trials.get(trial_id):
-            ray.kill(trial.trainable)
+        return updates, statuses, {key: trial.trainable for key, trial in self._trials.items() if trial.result}
 
     async def stop(self, *, close: bool = False) -> None:
         """Have running trials save and end. With `close`, the workers quit."""

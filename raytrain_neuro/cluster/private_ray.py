@@ -6,17 +6,19 @@ A process of its own starts it, because Ray reads its settings when it is import
 import os
 import select
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import Any
 
-from raytrain_neuro.cluster.environment import LOCAL_HEAD, allocated_cores, allocated_memory, private_environment
+import psutil
+
+from raytrain_neuro.cluster.environment import LOCAL_HEAD, private_environment
 from raytrain_neuro.errors import InputError, RunError
+from raytrain_neuro.runner.allocation import allocated_cores, allocated_memory
 
 # Ray's sockets go about 80 characters below our choice of folder, and a socket's path may have 103.
 LONGEST_TEMP_PATH = 21
@@ -24,35 +26,48 @@ OBJECT_STORE_SHARE = 0.25
 START_SECONDS = 180
 
 
-@contextmanager
-def private_ray(scratch: Path, log: IO[str]) -> Iterator[Callable[[], str]]:
-    """Starts Ray, and gives a function that waits for its address. Ray ends with this process, however that ends."""
-    variables = os.environ | private_environment(os.environ, scratch) | LOCAL_HEAD | {"RAY_TMPDIR": str(scratch)}
-    variables.pop("RAY_ADDRESS", None)
-    variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)  # noqa: PTH100
-    variables["NETRC"] = os.environ.get("NETRC", str(Path.home() / ".netrc"))  # Where W&B's logger finds its login.
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-    # In a session of its own, because Ctrl-C is for the driver, which still has trials to save.
-    head = subprocess.Popen([sys.executable, "-P", "-m", __name__], env=variables, start_new_session=True, **pipes)  # type: ignore[call-overload]
+class PrivateRay:
+    """It ends with this process, however that ends."""
 
-    def address() -> str:
-        if not select.select([head.stdout], [], [], START_SECONDS)[0]:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        variables = os.environ | private_environment(os.environ, scratch) | LOCAL_HEAD | {"RAY_TMPDIR": str(scratch)}
+        variables.pop("RAY_ADDRESS", None)
+        variables["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
+        variables["NETRC"] = os.environ.get("NETRC", str(Path.home() / ".netrc"))  # W&B's logger has its login there.
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        # In a session of its own, because Ctrl-C is for the driver, which still has trials to save.
+        self.head: Any = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__], env=variables, start_new_session=True, **pipes
+        )
+
+    def address(self) -> str:
+        """Waits for the start."""
+        if not select.select([self.head.stdout], [], [], START_SECONDS)[0]:
             raise RunError(f"Ray didn't start within {START_SECONDS} s. The machine or --temp-dir may be too busy")
-        answer = head.stdout.readline().decode().strip()
+        answer = self.head.stdout.readline().decode().strip()
         if not answer.isdigit():
             raise RunError(f"Ray couldn't start, perhaps as the machine is too busy ({answer or 'its process died'})")
         # Ray swaps 127.0.0.1 for the machine's outward address, where this one doesn't listen.
         return f"[::ffff:127.0.0.1]:{answer}"
 
-    with head:
+
+@contextmanager
+def private_ray(temp_dir: Path | None) -> Iterator[PrivateRay]:
+    with scratch_folder(temp_dir) as scratch, (private := PrivateRay(scratch)).head:
         try:
-            yield address
+            yield private
         finally:
-            head.stdin.close()
-            with suppress(subprocess.TimeoutExpired):
-                head.wait(5)
-            with suppress(OSError):
-                os.killpg(head.pid, signal.SIGKILL)
+            _kill_descendants(private.head.pid)
+            private.head.kill()
+
+
+def _kill_descendants(pid: int) -> None:
+    """Ray has nothing to save, and its agents would linger."""
+    with suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                process.kill()
 
 
 @contextmanager
@@ -82,6 +97,7 @@ def _serve() -> None:
     """Answer with the port or the error, and keep Ray up until the input is closed."""
     answer = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    import raytrain_neuro.collector  # noqa: F401, I001
     import ray
 
     cores = allocated_cores(os.environ)
@@ -93,9 +109,9 @@ def _serve() -> None:
         raise
     print(ray.get_runtime_context().gcs_address.rpartition(":")[2], file=answer)
     sys.stdin.read()
-    ray.shutdown()
+    _kill_descendants(os.getpid())
     shutil.rmtree(Path(os.environ["RAY_TMPDIR"]).resolve(), ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # Ray's agents would linger.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Work on a run that isn't training, as Ray tasks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -14,7 +15,8 @@ from raytrain_neuro.errors import RunError, describe
 from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.runner import evaluation
 from raytrain_neuro.runner.baselines import Sums
-from raytrain_neuro.runner.sizing import ModelSize
+from raytrain_neuro.runner.plan import Plan
+from raytrain_neuro.runner.sizing import LARGE_PARAMETERS, ModelSize, useful_threads
 from raytrain_neuro.runner.spec import RunSpec
 from raytrain_neuro.training.exam import CPU
 
@@ -38,11 +40,16 @@ def score_on_test(spec: RunSpec, data: SharedData, trial: TrialRecord, weights: 
     return evaluation.score_on_test(spec, data.store(), trial, weights, device)
 
 
-def size_of_model(task: Any) -> ModelSize:
+def with_useful_threads(plan: Plan, size: ModelSize, spec: Any, folders: Any, connection: Connection) -> Plan:
+    """The plan without the spare cores that wouldn't help."""
+    if plan.threads == 1 or plan.gpus or size.parameters >= LARGE_PARAMETERS:
+        return plan
+    connection.progress.doing("counting a step's operations")
     try:
-        return result(task, lambda: False)
-    except RunError as error:  # The trials will record this.
-        return ModelSize(flops=0, problem=str(error))
+        useful = result(beside_the_driver(connection, useful_threads, spec, folders), lambda: False)
+    except RunError:  # The trials will record this.
+        useful = 1
+    return replace(plan, threads=min(plan.threads, useful))
 
 
 def baselines(task: Any, connection: Connection) -> Any:

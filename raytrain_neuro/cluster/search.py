@@ -12,7 +12,6 @@ from ray import tune
 
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.groups import WorkerGroups
-from raytrain_neuro.cluster.plan import Plan
 from raytrain_neuro.cluster.pruning import RunASHA
 from raytrain_neuro.cluster.searcher import NotPickled, RunSearcher, final_status
 from raytrain_neuro.cluster.trainable import TrialTrainable
@@ -20,6 +19,7 @@ from raytrain_neuro.errors import RunError
 from raytrain_neuro.results.records import TrialUpdate
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.writer import RunWriter
+from raytrain_neuro.runner.plan import Plan
 from raytrain_neuro.runner.progress import SearchStatus
 from raytrain_neuro.runner.trial import last_checkpoint
 from raytrain_neuro.search.study import Study
@@ -41,6 +41,7 @@ class Search:
     run: Run
     spec: Any
     data: Any
+    threads: int
     starts: Sequence[Mapping[str, Any]]
     total: int | None
     callbacks: Sequence[Any] = ()
@@ -96,21 +97,23 @@ class _Recorder(NotPickled, tune.Callback):
         self._stop.error = self._stop.error or f"Tune's own process keeps dying. See {self._search.run.files.logs}"
 
 
-def run_trials(search: Search, plan: Plan, writer: RunWriter, connection: Connection) -> None:
-    """Go on until the run has its trials, or the connection's `stop` says so."""
+def run_trials(search: Search, groups: WorkerGroups, writer: RunWriter, connection: Connection) -> None:
+    """Go on until the run has its trials, or the connection's `stop` says so. This ends the groups."""
     run, stop, progress = search.run, connection.stop, connection.progress
     space, records = run.stored_space, list(writer.records.values())
     progress.doing("reading the earlier trials")
     curves = {number: [r for r in rows if "best" in r] for number, rows in run.files.histories(records).items()}
     study = Study(space, run.objective.direction, records, curves)
     total = search.total or space.search.trials
-    searcher = RunSearcher(study, records, search.starts, total, stop, open_ended=search.total is None)
-    with stop.catching_signals(patiently=True), WorkerGroups(search.spec, search.data, plan, connection) as groups:
+    open_ended = search.total is None
+    searcher = RunSearcher(study, records, search.starts, total, stop, open_ended=open_ended, capacity=groups.count)
+    with stop.catching_signals(patiently=True), groups:
+        groups.pool.configure.remote([search.spec, search.data], search.threads)
         recorder = _Recorder(search, searcher, groups, writer, connection)
         progress.begin(SearchStatus(run.objective, search.total, records, space.values["train.epochs"], stop.deadline))
         try:
             with suppress(_OverdueError):
-                _fit(search, searcher, curves, [recorder, *search.callbacks], groups.pool, plan, connection)
+                _fit(search, searcher, curves, [recorder, *search.callbacks], groups.pool, groups.plan, connection)
         finally:
             for record in list(writer.records.values()):
                 if record.status == "running":

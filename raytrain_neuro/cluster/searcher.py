@@ -25,6 +25,7 @@ class RunSearcher(NotPickled, Searcher):
 
     Args:
         total: The run's number of trials, which `open_ended` lifts once a trial has worked.
+        capacity: How many trials have workers. One that would only wait is better chosen later.
 
     Attributes:
         running: The records of the trials that Tune has, by its ids.
@@ -39,9 +40,11 @@ class RunSearcher(NotPickled, Searcher):
         stopping: Callable[[], bool],
         *,
         open_ended: bool = False,
+        capacity: Callable[[], float] = lambda: math.inf,
     ) -> None:
         super().__init__()
         self._study, self._starts, self._stopping, self._open_ended = study, starts, stopping, open_ended
+        self._capacity = capacity
         self._waiting = [record for record in records if not record.finished]
         used = {record.number for record in records}
         self._numbers = (number for number in itertools.count() if number not in used)
@@ -57,6 +60,8 @@ class RunSearcher(NotPickled, Searcher):
     def suggest(self, trial_id: str) -> Any:
         if self._stopping():
             return Searcher.FINISHED
+        if len(self.running) >= max(1, self._capacity()):
+            return None
         if self._waiting:
             record = self._waiting.pop(0)
         elif self._left > 0:

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 from raytrain_neuro.cluster.blocks import FetchedBlocks, NodeError
-from raytrain_neuro.cluster.installation import installed, mismatch
 from raytrain_neuro.cluster.pool import Order, Result
 from raytrain_neuro.cluster.process_group import join_ranks
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import RunError, describe
 from raytrain_neuro.results.records import TrialRecord, TrialUpdate
+from raytrain_neuro.runner.installation import installed, mismatch
 from raytrain_neuro.runner.trial import Trial
 from raytrain_neuro.training.memory import keep_freed_memory
 
@@ -41,7 +41,6 @@ def work(config: dict[str, Any]) -> None:
 class _Worker:
     def __init__(self, config: dict[str, Any]) -> None:
         self._pool, self._name = config["pool"], config["name"]
-        torch.set_num_threads(config["threads"])
         keep_freed_memory()
         use_gpu = config["use_gpu"] and torch.cuda.is_available()
         self._device = ray.train.torch.get_device() if use_gpu else torch.device("cpu")
@@ -49,9 +48,6 @@ class _Worker:
             torch.cuda.set_device(self._device)
         elif config["use_gpu"]:
             print("Ray gave this worker a GPU that torch can't use, so it trains on the CPU.")
-        self._spec, data = ray.get(config["shared"])
-        self._blocks = FetchedBlocks(data)
-        self._store = Store(data.folders, self._blocks)
         self._trial: Trial | None = None
         self._update: TrialUpdate | None = None
         # The first optimiser imports much of torch. Done now, that is start-up and not the first trial's time,
@@ -62,6 +58,12 @@ class _Worker:
         self._stop = self._pool.stopped.remote().future()
 
     def serve(self) -> None:
+        if not (settings := ray.get(self._pool.settings.remote())):
+            return
+        torch.set_num_threads(settings[1])
+        self._spec, data = ray.get(settings[0])
+        self._blocks = FetchedBlocks(data)
+        self._store = Store(data.folders, self._blocks)
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
         if self._collective.rank == 0:
             self._pool.register.remote(self._name, ready=True)

@@ -25,15 +25,10 @@ LARGE_PARAMETERS = 5_000_000
 
 @dataclass(frozen=True)
 class ModelSize:
-    """`flops` is for a batch, where they were counted. `problem` says why the model can't be built."""
+    """`problem` says why the model can't be built."""
 
     parameters: int = 0
-    flops: int | None = None
     problem: str | None = None
-
-    def useful_threads(self, offered: int) -> int:
-        """Counted and not timed, because the number of threads changes the rounding, and a run must repeat."""
-        return offered if self.flops is None else max(1, min(offered, int(self.flops / FLOPS_FOR_A_THREAD)))
 
     def check_fits(self, memory: float) -> None:
         needed = 4 * self.parameters * COPIES_IN_A_STATE
@@ -60,12 +55,12 @@ class ModelSize:
         )
 
 
-def measure(spec: RunSpec, store: Store, count_flops: bool) -> ModelSize:
+def measure(spec: RunSpec) -> ModelSize:
     try:
-        parameters = _parameter_count(spec.task())
+        with torch.random.fork_rng(devices=[]):
+            return ModelSize(_parameter_count(spec.task()))
     except Exception as error:
         return ModelSize(problem=describe(error))
-    return ModelSize(parameters, _batch_flops(spec, store) if count_flops and parameters < LARGE_PARAMETERS else None)
 
 
 def _parameter_count(task: Task) -> int:
@@ -79,7 +74,8 @@ def _parameter_count(task: Task) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def _batch_flops(spec: RunSpec, store: Store) -> int:
+def useful_threads(spec: RunSpec, store: Store) -> int:
+    """From a batch's operations. They are counted and not timed, as the number of threads changes the rounding."""
     task = spec.task()
     quiet = {"callbacks": [], "validate_untrained": False, "batches_per_step": 1}
     task.config = task.config.model_copy(update={"train": task.config.train.model_copy(update=quiet)})
@@ -88,5 +84,5 @@ def _batch_flops(spec: RunSpec, store: Store) -> int:
         with FlopCounterMode(display=False) as counter:
             loop.train_step()
     except Exception:  # The trials will record it.
-        return 0
-    return counter.get_total_flops()
+        return 1
+    return max(1, int(counter.get_total_flops() / FLOPS_FOR_A_THREAD))

@@ -1,11 +1,15 @@
 """A user's mistake exits 2 with one message, before Ray starts, and leaves nothing behind."""
 
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
 
 from raytrain_neuro.cli.main import main
+from raytrain_neuro.cluster.connection import connected
+from tests.cluster.live import free_port
 from tests.local_run import local_run
 from tests.loops import TOY
 
@@ -35,7 +39,13 @@ def everything(folder):
         ("tune --space mtm --workers 0", "--workers"),
         ("tune --space mtm --resume", "--out"),
         ("tune --space mtm --out bad.yaml", "can't be written"),
-        ("tune --space mtm --temp-dir bad.yaml", "Choose another --temp-dir"),
+        ("tune --space mtm --threads 0", "--threads"),
+        ("tune --space mtm --log-to comet", "wandb"),
+        ("tune --space mtm --out ftp://host/run", "ftp:// isn't a known kind of storage"),
+        ("tune --space mtm --cache-dir hdfs://cache", "hdfs://"),
+        ("tune --space mtm --data https://host/a.nwb", "https://"),
+        ("tune --space mtm --out s3://key:secret@bucket/run", "come from the environment"),
+        ("report azure://run", "azure://"),
         ("tune --space mtm --trails 3", "--trails"),
         ("tune", "--space"),
         ("train --space mtm --set train.freeze_shared=true", "--init-from"),
@@ -51,6 +61,30 @@ def test_mistakes(arguments, message, tmp_path, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert everything(tmp_path) == before
+
+
+def test_a_wrong_address_or_temporary_folder_is_refused_at_once(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("raytrain_neuro.cluster.launch.connected", connected)
+    before = everything(tmp_path)
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as dashboard:
+        threading.Thread(target=dashboard.handle_request, daemon=True).start()
+        for option, message in {
+            f"--address=127.0.0.1:{free_port()}": "No Ray cluster answers at 127.0.0.1:",
+            f"--address=127.0.0.1:{dashboard.server_port}": "isn't a Ray head",
+            "--address=head": "HOST:PORT",
+            "--temp-dir=bad.yaml": "Choose another --temp-dir",
+        }.items():
+            assert main(["tune", "--space", "mtm", option]) == 2
+            assert message in capsys.readouterr().err
+    assert everything(tmp_path) == before
+
+
+def test_an_unforeseen_failure_ends_with_the_command_that_resumes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("raytrain_neuro.cluster.launch.connected", lambda *_: {}["raylet"])
+    assert main(["tune", "--space", "mtm", "--out", "my run"]) == 1
+    assert capsys.readouterr().err == (
+        f"error: KeyError: 'raylet'. To go on: raytrain-neuro tune --space mtm --out '{tmp_path}/my run' --resume\n"
+    )
 
 
 @pytest.mark.parametrize("name", ["report.html", "trials.csv"])

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from raytrain_neuro.results.folder import RunFolder
+from raytrain_neuro.storage import Storage
 from tests.loops import TESTS
 
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -62,7 +63,7 @@ def running(command, **options):
 
 
 def records(folder):
-    return RunFolder(Path(folder)).trial_records()
+    return RunFolder(Storage.of(folder)).trial_records()
 
 
 def is_mid_trial(folder, finished=0):
@@ -70,7 +71,7 @@ def is_mid_trial(folder, finished=0):
     trials = records(folder)
     under_way = [r for r in trials if r.status == "running" and r.progress < 0.5]
     return sum(r.finished for r in trials) >= finished and any(
-        RunFolder(folder).trial(r.number).states() for r in under_way
+        RunFolder(Storage.of(folder)).trial(r.number).states() for r in under_way
     )
 
 

@@ -16,8 +16,8 @@ import raytrain_neuro
 from raytrain_neuro import InputError, RunError, load_run
 from raytrain_neuro.cli.main import main
 from raytrain_neuro.cluster.environment import environment, private_environment
-from raytrain_neuro.runner.stopping import Stop
 from raytrain_neuro.runner.evaluation import Evaluation
+from raytrain_neuro.runner.stopping import Stop
 from tests.cluster.live import RAY, alive, family, free_port, is_mid_trial, kill, records, running, wait_for
 from tests.local_run import local_run
 from tests.loops import TESTS, TOY, same_weights, tiny

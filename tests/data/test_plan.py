@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain_neuro.data.plan import Extent, Planner, share, tile
+from raytrain_neuro.data.plan import Extent, Planner, assign_sessions, shard, tile
 
 SCHEDULES = ["shuffled", "round_robin", "longest", "shortest", "sequential"]
 sizes = st.lists(st.integers(0, 30), min_size=1, max_size=5)
@@ -99,10 +99,24 @@ def test_exam_windows_are_in_sequence_and_can_cover_the_end():
     assert [part.tolist() for part in tile(extent, cover=True)] == [[0, 0, 0, 2], [0, 10, 15, 0]]
 
 
+@given(sizes, st.integers(2, 5))
+def test_an_owner_gets_all_of_its_sessions_batches_and_no_others(rows, ranks):
+    owners = assign_sessions(rows, ranks) or [session % ranks for session in range(len(rows))]
+    for step in planner(rows, 5, batches_per_step="round").epoch(0):
+        shards = [shard(step, rank, ranks, owners) for rank in range(ranks)]
+        assert sorted(samples(shards)) == sorted(samples([step]))
+        assert all(owners[piece.session] == rank for rank, mine in enumerate(shards) for piece in mine)
+
+
+def test_sessions_are_owned_only_where_that_keeps_every_rank_busy():
+    assert assign_sessions([5, 1, 4, 2], 2) == [0, 0, 1, 1]
+    assert assign_sessions([5, 5], 3) is assign_sessions([100, 1, 1], 2) is None
+
+
 @given(sizes, st.integers(1, 7))
 def test_ranks_share_out_a_whole_step_evenly(rows, ranks):
     for step in planner(rows, 5, batches_per_step=2).epoch(0):
-        shares = [share(step, rank, ranks) for rank in range(ranks)]
+        shares = [shard(step, rank, ranks) for rank in range(ranks)]
         assert samples(shares) == samples([step])
         loads = [sum(map(len, mine)) for mine in shares]
         assert max(loads) - min(loads) <= 1

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from raytrain_neuro.results.export import export_tables
-from tests.local_run import local_run, new_run, open_trial
+from raytrain_neuro.results.folder import history_lines
+from tests.local_run import end_at_once, local_run, new_run
 
 TOY = Path(__file__).parents[1] / "toy.yaml"
 
@@ -23,8 +24,9 @@ def test_both_formats_hold_the_runs_tables(tmp_path):
 @pytest.mark.parametrize("cause", ["=SUM(A1)", "+1", "-2+3", "@x", "\t=1", ' =a,"b"\nc'])
 def test_a_formula_stays_text_in_the_csv_and_unchanged_in_parquet(tmp_path, cause):
     run = new_run(tmp_path / "run", TOY)
-    run.files.trial(open_trial(run).record.number).settle("failed", cause)
-    run.files.trial(0).append_history({"epoch": 1, cause: -1.5})
+    end_at_once(run, "failed", cause)
+    history = run.files.trial(0).history_file
+    history.write_bytes(history_lines([{"epoch": 1, cause: -1.5}]))
     export_tables(run)
     trials, history = (
         list(csv.DictReader((run.folder / name).read_text().splitlines(True))) for name in ("trials.csv", "history.csv")

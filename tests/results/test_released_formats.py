@@ -5,14 +5,15 @@ import shutil
 import pytest
 
 from raytrain_neuro import load_run, predict, report
-from raytrain_neuro.runner.creation import continue_run
-from raytrain_neuro.runner.resolution import resolve
 from raytrain_neuro.results.records import FORMAT_VERSION
+from raytrain_neuro.runner.changes import in_run_order
+from raytrain_neuro.runner.creation import resumed_spec, write_run
 from raytrain_neuro.runner.request import Request
+from raytrain_neuro.runner.resolution import resolve
+from raytrain_neuro.storage import Storage
 from raytrain_neuro.training.exam import Exam
-from raytrain_neuro.training.local import local_store
 from tests.fixtures.make import TASKS
-from tests.local_run import finish, open_trial
+from tests.local_run import finish, open_trial, prepare_entries
 from tests.loops import TESTS
 
 
@@ -31,8 +32,9 @@ def test_it_opens_reports_and_predicts(run):
 
 def test_its_weights_still_get_their_score_and_its_checkpoint_resumes(run, cache):
     resolved = resolve(Request(kind="tune"), run)
-    store = local_store(resolved.space.task_class, resolved.space.config(), resolved.data, cache)
-    run = continue_run(run, resolved, store.folders)
+    entries = in_run_order(run, prepare_entries(resolved, Storage.of(cache)))
+    run = write_run(run.files, resumed_spec(run, resolved, entries))
+    store = run.store()
     whole, interrupted = run.files.trial_records()
     task, model = run.trained(whole)
     score = Exam(task, store, "val").score(model).overall[run.objective.score_name]

@@ -12,17 +12,15 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-import torch
 
 import raytrain_neuro
 from raytrain_neuro.cli.main import main
-from raytrain_neuro.runner import evaluation
 from raytrain_neuro.results.report import page, write_report
 from raytrain_neuro.results.report.cautions import edge
 from raytrain_neuro.results.snapshot import Snapshot
 from raytrain_neuro.spaces.dimension import Dimension
 from tests.browser import visit
-from tests.local_run import finish, local_run, new_run, open_trial
+from tests.local_run import end_at_once, local_evaluation, local_run, new_run, open_trial
 
 TESTS = Path(__file__).parents[1]
 TOY = TESTS / "toy.yaml"
@@ -74,12 +72,14 @@ def test_names_stay_text_in_the_page_and_its_figures(hostile):
 def test_a_browser_shows_it_with_no_error_or_outside_request(hostile, tmp_path):
     run, _ = hostile
     probe = "[[...document.images].map(image => image.naturalWidth), document.body.textContent]"
-    seen = visit(run.files.report, probe, tmp_path / "profile")
+    seen = visit(run.files.report.local, probe, tmp_path / "profile")
     widths, text = seen.value
     assert len(widths) == len(page.PLOTS) and all(widths)
     assert all(name in text for name in (*SESSIONS[:2], *REGIONS, run.folder.name))
     assert seen.messages == []
-    assert [address for address in seen.requests if not address.startswith("data:")] == [run.files.report.as_uri()]
+    assert [address for address in seen.requests if not address.startswith("data:")] == [
+        run.files.report.local.as_uri()
+    ]
 
     (tmp_path / "faulty.html").write_text('<!doctype html><img src="absent.png">')
     control = visit(tmp_path / "faulty.html", "1", tmp_path / "other-profile")
@@ -95,7 +95,7 @@ def test_every_task_shows_its_predictions(task, tmp_path):
 def test_it_warns_of_an_edge_and_a_better_baseline_but_not_of_the_ceiling(tmp_path):
     run = local_run(tmp_path / "run", TOY, [{"train.base_lr": 1e-4}, {"train.base_lr": 0.1}])
     errors = {"ceiling": 0.0, "oracle": 0.001, "poor": 99.0}
-    run.files.baselines.write_text(
+    run.files.baselines.local.write_text(
         json.dumps({n: {"scores": {"error": e}, "by_session": {}} for n, e in errors.items()})
     )
     cautions = re.search(r'<ul id="cautions">(.*?)</ul>', html.unescape(report(run)))[1]
@@ -124,12 +124,12 @@ def test_a_run_from_its_start_through_failures_to_a_trial_in_progress(tmp_path):
     run = new_run(tmp_path / "run", TOY)
     assert "No trial has started" in report(run)
     for status, cause in (("failed", "<i>it broke"), ("failed", "<i>it broke"), ("diverged", "the loss is NaN")):
-        run.files.trial(open_trial(run).record.number).settle(status, cause)
+        end_at_once(run, status, cause)
     text = report(run)
     assert "No trial has given a model" in text and not figures(text)
     assert "<td>0, 1</td><td>failed</td><td>&lt;i&gt;it broke</td>" in text and "the loss is NaN" in text
     open_trial(run).advance()
-    with (run.files.trial(3).path / "history.jsonl").open("a") as history:
+    with run.files.trial(3).history_file.local.open("a") as history:
         history.write('{"epoch": 2, "val/err')
     text = report(run)
     assert "1 trial running" in text and "running" not in figures(text)["learning_curves"]
@@ -155,11 +155,7 @@ def test_a_moved_run_needs_trust_and_its_prepared_data_only_for_predictions(tmp_
 
 def test_test_results_appear_once_they_exist(tmp_path):
     run = local_run(tmp_path / "run", TOY, kind="train")
-    child = evaluation.seed_run(run, run.winner(), 2, run.prepared())
-    records = [finish(child, open_trial(child, seed)) for seed in evaluation.fresh_seeds(run, run.winner(), 2)]
-    comparison = evaluation.Comparison(child, evaluation.score_baselines_on_test(child))
-    comparison.add(run.winner(), records, [evaluation.score_on_test(child, n, torch.device("cpu")) for n in range(2)])
-    result = comparison.write(run)
+    _, result = local_evaluation(run, run.winner(), 2)
     error, gain, text = result.scores.iloc[0], result.gains.iloc[0], report(run)
     assert f"{error['mean']:.4f} ± {error['sd']:.4f}" in text
     assert f"{gain['low']:.4f} to {gain['high']:.4f}" in text
@@ -181,7 +177,7 @@ def test_many_sessions_are_drawn_by_rank_and_all_listed(tmp_path):
 
 def test_a_failure_never_ends_a_search_but_the_command_raises_it(tmp_path, caplog):
     run = new_run(tmp_path / "run", TOY)
-    run.files.report.mkdir()
+    run.files.report.local.mkdir()
     write_report(run)
     assert "The report is incomplete" in caplog.text
     with pytest.raises(OSError):

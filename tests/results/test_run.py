@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from raytrain_neuro import InputError, RunError, load_run
-from raytrain_neuro.runner.trial import StorageError
 from raytrain_neuro.training import checkpoint
 from tests.local_run import finish, local_run, new_run, open_trial
 from tests.loops import TESTS, TOY, same_weights, tiny
@@ -41,7 +40,7 @@ def test_modules_beside_a_labs_file_are_kept_too(tmp_path):
     (tmp_path / "lab_layers.py").write_text("from raytrain_neuro import Callback\n")
     (tmp_path / "hooks.py").write_text("from lab_layers import Callback\nclass Hook(Callback): pass\n")
     run = new_run(tmp_path / "run", TOY, overrides={"train.callbacks": f"{tmp_path}/hooks.py:Hook"})
-    assert {"hooks.py", "lab_layers.py"} <= {path.name for path in run.files.source.iterdir()}
+    assert {"hooks.py", "lab_layers.py"} <= {path.name for path in run.files.source.local.iterdir()}
 
 
 def test_reading_a_run_loads_no_ray(tmp_path):
@@ -78,19 +77,19 @@ def test_the_best_few_are_kept_and_the_best_whole_one_is_restored(tmp_path):
         TOY,
         overrides={"train.keep_best": 3, "train.epochs": 20, "train.base_lr": 0.1, "train.seed": {"choices": [0]}},
     )
-    winner, folder = run.winner(), run.files.trial(0).path
+    winner, folder = run.winner(), run.files.trial(0).path.local
     assert [kept.objective for kept in winner.checkpoints] == sorted(run.history["val/error"])[:3]
     assert len(list(folder.glob("*.safetensors"))) == 3
     first, second, third = (folder / kept.file for kept in winner.checkpoints)
-    checkpoint.save(first, {name: value * torch.nan for name, value in checkpoint.load(first).items()})
+    first.write_bytes(checkpoint.dumps({name: value * torch.nan for name, value in checkpoint.load(first).items()}))
     second.write_bytes(b"cut")
     assert same_weights(run.weights(winner), checkpoint.load(third))
 
 
-def test_thinning_spares_the_winner(tmp_path):
-    run = local_run(tmp_path / "run", TOY, [{"train.base_lr": 0.05}] + [RATES[0]] * 6)
-    run.files.thin(run.files.trial_records(), run.objective)
-    assert len(list(run.files.trials.glob("*/weights-*"))) == 5
+def test_only_the_best_few_trials_keep_their_weights(tmp_path):
+    run = local_run(tmp_path / "run", TOY, [{"train.base_lr": 0.05}] + [RATES[0]] * 6, keep_all=False)
+    assert len(list(run.files.trials.local.glob("*/weights-*"))) == 5
+    assert sum(bool(record.checkpoints) for record in run.files.trial_records()) == 5
     assert run.weights(run.winner())
 
 
@@ -102,7 +101,7 @@ def test_a_killed_trial_goes_on_from_its_last_good_checkpoint(tmp_path, monkeypa
         trial.advance()
     if damage == "half-written":
         folder.states()[0].write_bytes(folder.states()[0].read_bytes()[:500])
-        with (folder.path / "history.jsonl").open("a") as file:
+        with folder.history_file.local.open("a") as file:
             file.write('{"epoch": 4, "st')
     elif damage == "full disk":
 
@@ -110,9 +109,12 @@ def test_a_killed_trial_goes_on_from_its_last_good_checkpoint(tmp_path, monkeypa
             path.write_text("half")
             raise OSError(errno.ENOSPC, "No space left on device")
 
-        with monkeypatch.context() as patch, pytest.raises(StorageError, match="No space left"):
+        with monkeypatch.context() as patch:
             patch.setattr(Path, "write_bytes", fill_up)
             trial.advance()
+        assert "can't be written: No space left" in trial.writer.error
+        trial.writer.close()
+        assert folder.read().status == "interrupted"
     resumed = open_trial(run, number=1)
     assert resumed.loop.step == (12 if damage == "half-written" else 16)
     finish(run, resumed)
@@ -132,10 +134,14 @@ def test_an_interrupted_trial_saves_its_place_and_can_win(tmp_path):
     assert (run.winner().status, open_trial(run, number=0).loop.step) == ("interrupted", 7)
 
 
-def test_tensorboard_reads_the_history(tmp_path):
+def test_tensorboard_reads_the_history_and_the_settings(tmp_path):
+    metadata = pytest.importorskip("tensorboard.plugins.hparams.metadata")
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     run = local_run(tmp_path / "run", TOY)
-    scalars = events.EventAccumulator(str(run.files.trial(0).path)).Reload().Scalars("val/error")
+    read = events.EventAccumulator(str(run.files.trial(0).path)).Reload()
+    scalars = read.Scalars("val/error")
+    start = read.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    assert metadata.parse_session_start_info_plugin_data(start).hparams["train.base_lr"].number_value == 0.02
     assert [scalar.value for scalar in scalars] == pytest.approx(run.history["val/error"].tolist())
 
 

@@ -1,20 +1,14 @@
 import numpy as np
 import pytest
-import torch
 
-from raytrain_neuro.runner import evaluation
-from tests.local_run import finish, local_run, open_trial
+from tests.local_run import local_evaluation, local_run
 from tests.loops import TOY
 
 
 def evaluate(folder, train_rows, held_rows):
     settings = {"data.train_rows": train_rows, "data.val_rows": held_rows, "train.epochs": 15}
     run = local_run(folder, TOY, overrides=settings)
-    child = evaluation.seed_run(run, run.winner(), 3, run.prepared())
-    records = [finish(child, open_trial(child, seed)) for seed in evaluation.fresh_seeds(run, run.winner(), 3)]
-    comparison = evaluation.Comparison(child, evaluation.score_baselines_on_test(child))
-    comparison.add(run.winner(), records, [evaluation.score_on_test(child, n, torch.device("cpu")) for n in range(3)])
-    return run, child, comparison.write(run)
+    return run, *local_evaluation(run, run.winner(), 3)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,12 @@
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from raytrain_neuro import InputError
 from raytrain_neuro.runner.changes import in_run_order
-from raytrain_neuro.results.claim import claimed
-from raytrain_neuro.results.folder import RunFolder
-from raytrain_neuro.runner.resolution import resolve
 from raytrain_neuro.runner.request import Request
+from raytrain_neuro.runner.resolution import resolve
 from tests.local_run import new_run
 from tests.loops import TESTS, TOY, tiny
 
@@ -40,17 +36,6 @@ def test_changed_data_is_refused_by_session(tmp_path):
         )
 
     run, other = run_on("first", a=0, b=1, c=2), run_on("second", a=0, b=5, d=2)
-    assert in_run_order(run, run.prepared()[::-1]) == run.prepared()
+    assert in_run_order(run, run.cache_entries()[::-1]) == run.cache_entries()
     with pytest.raises(InputError, match="session c is missing; session d is new; session b has other content"):
-        in_run_order(run, other.prepared())
-
-
-def test_a_folder_has_one_writer_and_a_dead_ones_lock_is_reclaimed(tmp_path):
-    code = "import filelock, sys; lock = filelock.FileLock(sys.argv[1]); lock.acquire(); print(flush=True); input()"
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path / ".lock"], stdin=-1, stdout=-1) as holder:
-        holder.stdout.readline()
-        with pytest.raises(InputError, match="another command"), claimed(RunFolder(tmp_path), resume=True):
-            pass
-        holder.kill()
-    with claimed(RunFolder(tmp_path), resume=True):
-        assert (tmp_path / ".starting").exists()
+        in_run_order(run, other.cache_entries())

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from raytrain_neuro import InputError
-from raytrain_neuro.runner.resolution import resolve
 from raytrain_neuro.runner.request import Request
+from raytrain_neuro.runner.resolution import resolve
 from raytrain_neuro.runner.transfer import shared_weights
 from tests.local_run import finish, local_run, new_run, open_trial
 from tests.loops import same_weights, tiny

@@ -22,6 +22,11 @@ CASES = {
     "toy": (TOY, EXACT),
     "toy_rounds": (TOY, EXACT | {"train.batches_per_step": "round", "train.session_schedule": "round_robin"}),
     "mtm": (tiny("mtm"), EXACT | {"model.dropout": 0}),
+    "toy_owned": (
+        TOY,
+        EXACT | {"train.batches_per_step": 3, "data.train_rows": [21, 19, 23, 20], "data.val_rows": [5, 3, 0, 9]},
+    ),
+    "mtm_owned": (tiny("mtm"), EXACT | {"model.dropout": 0, "train.batches_per_step": "round"}),
     "vision": (tiny("vision"), EXACT | {"model.dropout": 0, "model.batch_norm": False}),
     "cells": (tiny("cells"), EXACT | {"model.dropout": 0, "model.batch_norm": False}),
     "snn": (tiny("snn"), EXACT),
@@ -44,7 +49,7 @@ def main(folder, cache, rank):
             loop = until(make_loop(cache, *case, collective=ProcessGroup()), 23)
             state = loop.state_dict()
             if rank == 0:
-                checkpoint.save(folder / f"{name}-{ranks}.safetensors", state)
+                (folder / f"{name}-{ranks}.safetensors").write_bytes(checkpoint.dumps(state))
             results[f"{name}-{ranks}"] = until(loop, 50).history[-1]
         settings = {"model.batch_norm": True, "data.train_rows": [24, 24, 24], "train.batch_size": 12}
         loop = make_loop(cache, TOY, settings, collective=ProcessGroup()).run()

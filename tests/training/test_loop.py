@@ -65,7 +65,7 @@ def test_resuming_mid_epoch_is_exact_with_dropout(cache, tmp_path, schedule):
     broken = make_loop(cache, TOY, settings)
     while broken.step < 7:
         broken.advance(pause=lambda: True)
-    checkpoint.save(tmp_path / "state", broken.state_dict())
+    (tmp_path / "state").write_bytes(checkpoint.dumps(broken.state_dict()))
     torch.rand(5)
     resumed = make_loop(cache, TOY, settings)
     resumed.load_state_dict(checkpoint.load(tmp_path / "state"))

@@ -49,7 +49,9 @@ def test_stopping(scores, settings, expected):
 
 def test_a_checkpoint_keeps_nested_state_and_tied_weights(tmp_path):
     tied = torch.arange(6.0).view(2, 3)
-    checkpoint.save(tmp_path / "c", {0: {"a": tied, "b": tied.T}, "betas": (0.9, None), "tensor": [np.arange(2), "x"]})
+    (tmp_path / "c").write_bytes(
+        checkpoint.dumps({0: {"a": tied, "b": tied.T}, "betas": (0.9, None), "tensor": [np.arange(2), "x"]})
+    )
     state = checkpoint.load(tmp_path / "c")
     assert torch.equal(state[0]["b"], tied.T) and state["betas"] == (0.9, None)
     assert state["tensor"][0].tolist() == [0, 1] and state["tensor"][1] == "x"

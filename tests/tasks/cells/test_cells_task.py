@@ -175,7 +175,7 @@ def test_a_nan_ends_training_as_divergence(loop):
 
 def test_the_model_saves_and_loads_apart_from_its_trainer_and_data(loop, tmp_path):
     trained = loop().run()
-    checkpoint.save(tmp_path / "weights", trained.best_weights)
+    (tmp_path / "weights").write_bytes(checkpoint.dumps(trained.best_weights))
     task = CellsTask(trained.config, trained.task.sessions)
     model = task.build_model()
     model.load_state_dict(checkpoint.load(tmp_path / "weights"))

@@ -94,7 +94,7 @@ def test_half_precision_trains(loop):
 
 def test_a_rebuilt_model_predicts_the_validation_accuracy(loop, tmp_path):
     trained = loop().run()
-    checkpoint.save(tmp_path / "weights", trained.best_weights)
+    (tmp_path / "weights").write_bytes(checkpoint.dumps(trained.best_weights))
     assert (tmp_path / "weights").stat().st_size < 50_000
     task = SnnTask(trained.config, trained.task.sessions)
     model = task.build_model()

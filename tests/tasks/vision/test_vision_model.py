@@ -117,7 +117,7 @@ def test_missing_behaviour_is_the_training_mean_and_is_not_filled_in_place(tmp_p
 def test_saved_weights_predict_without_the_data(tmp_path, behaviour):
     sessions = {"grey": make.stills(), "colour": make.stills(units=2, channels=3)}
     loop = make.loop(tmp_path, sessions, model=make.GABOR, data={"behaviour": behaviour}).run()
-    checkpoint.save(tmp_path / "weights", loop.model.state_dict())
+    (tmp_path / "weights").write_bytes(checkpoint.dumps(loop.model.state_dict()))
     rebuilt = loop.task.build_model()
     rebuilt.load_state_dict(checkpoint.load(tmp_path / "weights"))
     for name, arrays in sessions.items():

@@ -1,25 +1,28 @@
 import pytest
 
 from raytrain_neuro import InputError
-from raytrain_neuro.cluster.environment import allocated_cores, allocated_memory, private_environment
-from raytrain_neuro.cluster.plan import Node, Plan, make_plan
+from raytrain_neuro.cluster.environment import private_environment
+from raytrain_neuro.runner.allocation import allocated_cores, allocated_memory
+from raytrain_neuro.runner.plan import Node, Plan, make_plan
 
 
-def plan(nodes, workers=1, concurrent=None, trials=30, device="auto"):
-    return make_plan(nodes, workers=workers, concurrent=concurrent, trials=trials, device=device)
+def plan(nodes, workers=1, concurrent=None, trials=30, device="auto", threads=None):
+    return make_plan(nodes, workers=workers, concurrent=concurrent, trials=trials, device=device, threads=threads)
 
 
 @pytest.mark.parametrize(
     ("nodes", "options", "expected"),
     [
         ([Node(2)], {}, Plan(1, 2, 1, 0)),
-        ([Node(2)], {"trials": 1}, Plan(1, 1, 2, 0)),
+        ([Node(2)], {"trials": 1}, Plan(1, 1, 2, 0, 2)),
         ([Node(2)], {"workers": 3}, Plan(3, 1, 0.5, 0)),
-        ([Node(64)], {}, Plan(1, 10, 6, 0)),
+        ([Node(64)], {}, Plan(1, 10, 6, 0, 6)),
+        ([Node(64)], {"threads": 1}, Plan(1, 10, 1, 0, 1)),
+        ([Node(64)], {"threads": 32}, Plan(1, 2, 32, 0, 32)),
         ([Node(3), Node(3)], {"workers": 3, "concurrent": 1}, Plan(3, 1, 1, 0)),
-        ([Node(32, 4)], {}, Plan(1, 4, 4, 1)),
-        ([Node(8, 4), Node(8, 4)], {"workers": 4}, Plan(4, 2, 2, 1)),
-        ([Node(8, 1)], {"concurrent": 3}, Plan(1, 3, 2, 0.3333)),
+        ([Node(32, 4)], {}, Plan(1, 4, 4, 1, 4)),
+        ([Node(8, 4), Node(8, 4)], {"workers": 4}, Plan(4, 2, 2, 1, 2)),
+        ([Node(8, 1)], {"concurrent": 3}, Plan(1, 3, 2, 0.3333, 2)),
         ([Node(8, 1)], {"device": "cpu"}, Plan(1, 8, 1, 0)),
         ([Node(0), Node(16), Node(2, 2)], {}, Plan(1, 2, 1, 1)),
     ],
@@ -34,6 +37,7 @@ def test_plans(nodes, options, expected):
         ([Node(2)], {"workers": 9}, "need at least 5 CPU cores, and there are 2"),
         ([Node(8, 1)], {"workers": 2}, "need 2 GPUs, and there is 1"),
         ([Node(8)], {"device": "gpu"}, "no GPU"),
+        ([Node(2)], {"threads": 4}, "Lower --threads"),
     ],
 )
 def test_a_plan_that_can_never_fit_says_what_is_missing(nodes, options, message):

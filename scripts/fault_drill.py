@@ -1,0 +1,179 @@
+"""Kills and freezes a search's workers, second node, driver and S3 server at random, and checks what it stored.
+
+    python -m scripts.fault_drill [--faults 100] [--seed 0]
+
+It fails if a finished trial is lost, changed or run again, if a trial's scores differ from an undisturbed one's, or
+if no trial finishes within five minutes of a fault. It needs SeaweedFS's `weed`.
+"""
+
+import argparse
+import os
+import random
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from raytrain_neuro import load_run
+from raytrain_neuro.results.records import TrialRecord
+from tests.cluster.live import alive, family, kill, records, wait_for
+from tests.cluster.servers import Cluster, S3Server, s3_server
+from tests.local_run import local_run
+from tests.loops import TESTS, TOY
+
+FAULTS = [f"{action} {target}" for target in ("worker", "driver", "S3", "node") for action in ("kill", "freeze")]
+SETTINGS = {
+    "train.epochs": 4,
+    "train.checkpoint_every_steps": 4,
+    "train.precision": "float64",
+    "search.baselines": False,
+}
+SILENCE_SECONDS, HANG_SECONDS = 10, 300
+
+
+class Drill:
+    def __init__(self, cluster: Cluster, s3: S3Server, folder: Path, seed: int) -> None:
+        self.cluster, self.s3, self.folder, self.random = cluster, s3, folder, random.Random(seed)
+        self.out, self.output = f"{s3.url}/drill", folder / "output"
+        self.seen: dict[int, TrialRecord] = {}
+        self.gave_up: list[str] = []
+        self.start_driver(1_000_000)
+
+    def start_driver(self, trials: int) -> None:
+        self.trials = trials
+        command = [sys.executable, "tune.py", "--space", TOY, "--out", self.out, "--address", self.cluster.address]
+        command += ["--resume", "--trust", "--trials", trials, "--workers", self.random.choice([1, 1, 2])]
+        command += ["--set", "model.step_seconds=0.05", *(f"{key}={value}" for key, value in SETTINGS.items())]
+        env = os.environ | {"RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": str(SILENCE_SECONDS)}
+        with self.output.open("a") as file:
+            self.driver = subprocess.Popen(list(map(str, command)), cwd=TESTS.parent, env=env, stdout=file, stderr=file)
+
+    def announced(self) -> list[int]:
+        return [
+            int(n)
+            for n in re.findall(r"^trial (\d+) (?:completed|pruned|failed|diverged)", self.output.read_text(), re.M)
+        ]
+
+    def keep_driver_going(self) -> None:
+        """A command may give up, but only with a message and the command that resumes."""
+        if self.driver.poll():
+            time.sleep(1)
+            last = self.output.read_text().strip().splitlines()[-1]
+            assert "To go on: raytrain-neuro tune" in last, last
+            self.gave_up.append(last.partition(" To go on")[0])
+            self.start_driver(self.trials)
+
+    def wait_for_a_trial(self) -> float:
+        before, started = len(self.announced()), time.monotonic()
+        wait_for(lambda: self.keep_driver_going() or len(self.announced()) > before, "a trial to finish", HANG_SECONDS)
+        return time.monotonic() - started
+
+    def workers(self) -> list[psutil.Process]:
+        found = alive(family(self.cluster.head) + family(self.cluster.second), "ray::RayTrainWorker")
+        return [worker for worker in found if worker.status() != psutil.STATUS_STOPPED]
+
+    def strike(self, fault: str) -> None:
+        action, target = fault.split()
+        if target == "worker":
+            victims = [self.random.choice(wait_for(lambda: self.keep_driver_going() or self.workers(), "a worker"))]
+        else:
+            process = {"driver": self.driver, "S3": self.s3.process, "node": self.cluster.second}[target]
+            victims = family(process)[:1] if target == "driver" else family(process)
+        send(victims, signal.SIGKILL if action == "kill" else signal.SIGSTOP)
+        if target == "worker":  # A frozen one is never woken.
+            return
+        if action == "freeze":
+            time.sleep(self.random.uniform(1, 2 * SILENCE_SECONDS))
+            send(victims, signal.SIGCONT)
+        else:
+            process.wait()
+            {"driver": lambda: self.start_driver(self.trials), "S3": self.s3.start, "node": self.cluster.add_second}[
+                target
+            ]()
+
+    def check(self) -> None:
+        announced = self.announced()
+        assert not (again := Counter(announced) - Counter(set(announced))), f"finished trials ran again: {again}"
+        stored = wait_for(self._finished, "the S3 server", 60)
+        assert stored.keys() >= {*announced, *self.seen}, "a finished trial was lost"
+        assert all(stored[number] == record for number, record in self.seen.items()), "a finished trial changed"
+        self.seen = stored
+
+    def _finished(self) -> dict[int, TrialRecord] | None:
+        with suppress(OSError):
+            return {r.number: r.model_copy(update={"checkpoints": []}) for r in records(self.out) if r.finished}
+        return None
+
+    def finish(self) -> None:
+        self.driver.terminate()
+        self.driver.wait(90)
+        self.start_driver(len(records(self.out)) + 1)
+        wait_for(lambda: self.keep_driver_going() or self.driver.poll() == 0, "the search to end", HANG_SECONDS)
+        self.check()
+        run = load_run(self.out)
+        assert run.trials.trial.nunique() == self.trials and set(run.trials.status) <= {"completed", "pruned"}, (
+            run.trials
+        )
+        alone = local_run(
+            self.folder / "alone", TOY, [r.params for r in self.seen.values()], overrides=SETTINGS
+        ).history
+        for place, (_, rows) in enumerate(run.history.groupby("trial")):
+            expected = alone["val/error"][alone.trial == place].to_numpy()[: len(rows)]
+            assert abs(rows["val/error"].to_numpy() - expected).max() < 1e-9, rows
+
+
+def send(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def run_drill(cluster: Cluster, s3: S3Server, folder: Path, faults: list[str], seed: int = 0) -> None:
+    drill, waits, started = Drill(cluster, s3, folder, seed), defaultdict(list), time.monotonic()
+    try:
+        drill.wait_for_a_trial()
+        for number, fault in enumerate(faults, 1):
+            time.sleep(drill.random.uniform(0, 2))
+            drill.keep_driver_going()
+            drill.strike(fault)
+            # Half the faults come while the search is still recovering from the one before.
+            if number % 2 == 0 or number == len(faults):
+                waits[fault].append(drill.wait_for_a_trial())
+            print(f"{number}: {fault}; {len(drill.announced())} trials, {time.monotonic() - started:.0f} s", flush=True)
+            if number % 10 == 0:
+                drill.check()
+        drill.finish()
+    except BaseException:
+        print(drill.output.read_text())
+        raise
+    finally:
+        kill(family(drill.driver))
+    print(f"{len(faults)} faults, {len(drill.seen)} trials: none lost, changed or repeated, and all as if undisturbed.")
+    for fault, times in sorted(Counter(faults).items()):
+        seconds = waits[fault] or [float("nan")]
+        usual, most = statistics.median(seconds), max(seconds)
+        print(f"{fault}: {times} times; the next trial ended after {usual:.0f} s, at most {most:.0f} s")
+    print(f"The command gave up {len(drill.gave_up)} times, and was resumed.", *drill.gave_up, sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    faults = (FAULTS * options.faults)[: options.faults]
+    random.Random(options.seed).shuffle(faults)
+    with tempfile.TemporaryDirectory() as folder, s3_server() as s3, Cluster(gpus=0) as cluster:
+        run_drill(cluster, s3, Path(folder), faults, options.seed)
+
+
+if __name__ == "__main__":
+    main()

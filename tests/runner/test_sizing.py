@@ -1,0 +1,19 @@
+import pytest
+
+from raytrain_neuro import InputError
+from raytrain_neuro.runner import sizing
+from raytrain_neuro.runner.spec import RunSpec
+from tests.local_run import new_run
+
+
+def test_a_model_that_cannot_fit_is_refused_without_being_built(tmp_path):
+    size = sizing.measure(RunSpec.of(new_run(tmp_path, "mtm", overrides={"model.width": 1_000_000})))
+    assert size.parameters > 1e12
+    with pytest.raises(InputError, match=r"parameters.*largest node has 64 GB"):
+        size.check_fits(64e9)
+
+
+@pytest.mark.parametrize(("settings", "helps"), [({}, False), ({"model.width": 256, "model.layers": 2}, True)])
+def test_only_a_large_step_gets_more_threads(tmp_path, settings, helps):
+    run = new_run(tmp_path, "mtm", overrides=settings)
+    assert (sizing.useful_threads(RunSpec.of(run), run.store()) > 1) == helps

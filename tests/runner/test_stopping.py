@@ -1,0 +1,45 @@
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from raytrain_neuro.results.records import TrialRecord
+from raytrain_neuro.runner import progress
+from raytrain_neuro.runner.stopping import OutOfTime, Stop
+from raytrain_neuro.training.objective import TRAINING_LOSS
+
+
+def test_the_deadline_interrupts_any_wait():
+    with pytest.raises(OutOfTime), Stop(time.monotonic(), 0.1).catching_signals(patiently=False):
+        time.sleep(500)
+
+
+def test_a_program_that_ignores_a_signal_is_ended_with_the_message(tmp_path):
+    code = """if True:
+        import signal, sys, time
+        from raytrain_neuro.runner import stopping
+        stopping.EXIT_SECONDS = 0.1
+        stopping.exit_when_stuck(None)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        with stopping.on_abrupt_end("To go on: $(it) %s", [sys.argv[1]]):
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(500)"""
+    (tmp_path / "copies").mkdir()
+    done = subprocess.run([sys.executable, "-c", code, tmp_path / "copies"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGTERM, "To go on: $(it) %s\n")
+    assert not (tmp_path / "copies").exists()
+
+
+def test_no_wait_is_silent(capsys):
+    shown = progress.PlainProgress()
+    shown.doing("starting Ray")
+    shown.remind(75)
+    shown.begin(progress.SearchStatus(TRAINING_LOSS, 1, [], 40))
+    shown.trial(TrialRecord(number=0, params={}, epochs=10, progress=0.25, seconds=30))
+    shown.remind(3700)
+    assert capsys.readouterr().out.splitlines() == [
+        "[1:15] Still starting Ray.",
+        "[1:01:40] 0/1 trials done; trial 0 at epoch 10/40; about 1:30 left.",
+    ]
