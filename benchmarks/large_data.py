@@ -1,79 +1,111 @@
-"""How preparation grows with ten times the data, and how data larger than the object store trains.
+"""How 10 GB of prepared data trains, and how preparation grows with ten times the data.
 
-    python benchmarks/large_data.py
+    python benchmarks/large_data.py [--gigabytes 10]
 
-Targets: preparation takes at most 12 times as long and under 1.5 times the driver's peak memory; data three times
-the object store's size trains at 80% of the speed or more. Each measurement has a process and a Ray of its own.
+Targets: a worker stays within 3 GB, at 85% or more of the speed with every block in memory. Preparation takes at most
+12 times as long as for a tenth of the data, and under 1.5 times the driver's peak memory. This needs twice the data's
+size on disk, and the comparison needs its size in memory.
 """
 
-import json
-import os
+import argparse
+import multiprocessing
 import resource
-import subprocess
-import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import torch
 
-SESSIONS, SHAPE = 40, (160, 50, 1000)
-SMALL_MEMORY_MB = 320  # A local Ray gives its object store a quarter of the allocation.
+import raytrain_neuro
+from raytrain_neuro.data.store import CacheFiles, Store
+from raytrain_neuro.runner.progress import Progress
+from raytrain_neuro.training.loop import Loop
+from raytrain_neuro.training.memory import keep_freed_memory
 
-
-def measure(folder: Path, pattern: str, cache: str, train: bool) -> dict[str, float]:
-    import raytrain_neuro
-    from raytrain_neuro.cluster.connection import connected
-    from raytrain_neuro.data.store import Store
-    from raytrain_neuro.results.folder import RunFolder
-    from raytrain_neuro.runner.progress import Progress
-    from raytrain_neuro.runner.request import Compute
-    from raytrain_neuro.runner.stopping import Stop
-    from raytrain_neuro.spaces.load import load_space
-
-    space, compute = load_space("mtm"), Compute(cache_dir=folder / cache)
-    with connected(folder / "ray.log", compute, Stop()):
-        from raytrain_neuro.cluster import datasets, nodes
-
-        def prepare(files: list[Path]) -> datasets.SharedBlocks:
-            sources = space.task_class.sources(files, space.config())
-            return datasets.SharedBlocks(
-                Store(datasets.prepare_sessions(space, sources, RunFolder(folder), compute, Stop(), Progress()))
-            )
-
-        prepare([])  # Ray's processes start here, outside the timing.
-        start = time.perf_counter()
-        size = prepare(sorted(folder.glob(pattern))).bytes
-        result = {"seconds": time.perf_counter() - start, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
-        result["times_the_store"] = size / nodes.smallest_object_store()
-        if train:
-            settings = {"train.epochs": 3, "train.validate_every": 9, "search.baselines": False}
-            out = tempfile.mkdtemp(dir=folder)
-            run = raytrain_neuro.train(
-                "mtm", data=folder / pattern, out=out, cache_dir=folder / cache, overrides=settings, progress=False
-            )
-            result["epoch_seconds"] = float(run.history.seconds[1] - run.history.seconds[0])
-    return result
+SESSIONS, BINS, UNITS = 40, 50, 1000
+WARM_UP, STEPS = 300, 1000
 
 
-def in_a_process(*arguments: object, **variables: str) -> dict[str, float]:
-    command = [sys.executable, __file__, *map(str, arguments)]
-    return json.loads(subprocess.check_output(command, env=os.environ | variables))
+def peak_gigabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+class Timing(raytrain_neuro.Callback):
+    def __init__(self, steps: int) -> None:
+        self._steps, self._times = steps, {}
+
+    def on_step(self, loop: Loop) -> None:
+        self._times[loop.step] = time.perf_counter()
+        if loop.step == self._steps:
+            loop.request_stop()
+
+    def on_report(self, loop: Loop, row: dict[str, float]) -> None:
+        first = min(WARM_UP, loop.step - 1)
+        row["steps_a_second"] = (loop.step - first) / (self._times[loop.step] - self._times[first])
+        row["peak"] = peak_gigabytes()
+
+
+class PreparationTime(Progress):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def doing(self, activity: str) -> None:
+        if activity.startswith("preparing"):
+            self.times.append(time.perf_counter())
+
+
+class InMemory(CacheFiles):
+    def block(self, path: str) -> pa.Table:
+        return pa.ipc.open_file(Path(path).read_bytes()).read_all()
+
+
+def through_ray(data: Path, out: Path, steps: int) -> dict[str, Any]:
+    timing = {"use": f"{Path(__file__).absolute()}:Timing", "options": {"steps": steps}}
+    settings = {"data.test_fraction": 0, "data.val_fraction": 0.01, "search.baselines": False}
+    progress = PreparationTime()
+    options = {"threads": 1, "overrides": settings | {"train.callbacks": [timing]}, "progress": progress}
+    row = raytrain_neuro.train("mtm", data=data, out=out, **options).history.iloc[-1].to_dict()
+    return row | {"preparation": progress.times[-1] - progress.times[0], "driver": peak_gigabytes()}
+
+
+def in_memory(out: Path) -> dict[str, float]:
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    run = raytrain_neuro.load_run(out, trusted=True)
+    store = Store(run.store().folders, InMemory(), capacity=1 << 62)
+    size = sum(store.cache[path].bytes for data in store for paths in data.block_paths.values() for path in paths)
+    return Loop(run.task(), store).run().history[-1] | {"gigabytes": size / 1e9}
+
+
+def in_a_process(function: Any, *arguments: Any) -> dict[str, Any]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gigabytes", type=float, default=10)
+    trials = int(parser.parse_args().gigabytes * 1e9 / (SESSIONS * BINS * UNITS))
     with tempfile.TemporaryDirectory() as name:
-        folder, counts = Path(name), np.random.default_rng(0).poisson(0.1, SHAPE).astype(np.uint8)
+        folder, counts = Path(name), np.random.default_rng(0).poisson(0.1, (500, BINS, UNITS)).astype(np.uint8)
         for number in range(SESSIONS):
-            np.savez(folder / f"s{number % 10}-{number}.npz", counts=np.roll(counts, number, axis=2), bin_size=0.02)
-        small = in_a_process(folder, "s0-*.npz", "small", "")
-        large = in_a_process(folder, "s*.npz", "large", "train")
-        tight = in_a_process(folder, "s*.npz", "large", "train", SLURM_MEM_PER_NODE=str(SMALL_MEMORY_MB))
-    few, many, speed = small["seconds"], large["seconds"], large["epoch_seconds"] / tight["epoch_seconds"]
-    print(f"preparation: {few:.1f} s, and {many:.1f} s for ten times the data: {many / few:.1f} times")
-    print(f"the driver's peak memory: {large['peak'] / small['peak']:.2f} times")
-    print(f"data {tight['times_the_store']:.1f} times the object store: {speed:.0%} of the speed")
+            rolled = np.resize(np.roll(counts, number, axis=2), (trials, BINS, UNITS))
+            np.savez(folder / f"s{number % 10}-{number}.npz", counts=rolled, bin_size=0.02)
+        small = in_a_process(through_ray, folder / "s0-*.npz", folder / "small", 2)
+        large = in_a_process(through_ray, folder / "s*.npz", folder / "large", WARM_UP + STEPS)
+        held = in_a_process(in_memory, folder / "large")
+    ours, theirs, few, many = (
+        one[key] for key, *pair in (("steps_a_second", large, held), ("preparation", small, large)) for one in pair
+    )
+    print(f"{held['gigabytes']:.1f} GB: {ours:.1f} steps a second, against {theirs:.1f} in memory: {ours / theirs:.0%}")
+    print(f"the worker's peak resident memory: {large['peak']:.2f} GB")
+    print(f"preparation: {few:.0f} s, and {many:.0f} s for ten times the data: {many / few:.1f} times")
+    print(f"the driver's peak memory: {large['driver'] / small['driver']:.2f} times")
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(Path(sys.argv[1]), *sys.argv[2:4], bool(sys.argv[4])))) if sys.argv[1:] else main()
+    main()

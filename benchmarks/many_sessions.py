@@ -1,4 +1,4 @@
-"""The time of an MtM step with 400 sessions, against 10. Target: at most 1.2 times.
+"""The time of an MtM step with 1,000 sessions, against 20. Target: at most 1.2 times.
 
 python benchmarks/many_sessions.py
 """
@@ -44,11 +44,11 @@ def main() -> None:
     torch.set_num_threads(1)
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as cache:
-        loops = [build(sessions, Path(cache)) for sessions in (10, 400)]
+        loops = [build(sessions, Path(cache)) for sessions in (20, 1000)]
         for loop in loops:
             loop.advance()  # The first epoch makes each session's optimiser state.
         few, many = np.median([[step_seconds(loop, STEPS) for loop in loops] for _ in range(8)], axis=0)
-    print(f"10 sessions: {1000 * few:.2f} ms a step; 400 sessions: {1000 * many:.2f} ms; ratio {many / few:.2f}")
+    print(f"20 sessions: {1000 * few:.2f} ms a step; 1,000 sessions: {1000 * many:.2f} ms; ratio {many / few:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Windows a second through Ray, against Optuna with Hyperband driving our loop without Ray. Target: 90%.
+"""Windows a second through Ray, against Optuna with Hyperband driving our loop without Ray. Target: 92%.
 
     python benchmarks/throughput.py DATA ... [--seconds 120]
 
@@ -70,7 +70,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
         run = raytrain_neuro.tune(
-            "mtm", data=options.data, out=out, time_budget=options.seconds + 25, overrides=SETTINGS, progress=False
+            "mtm", data=options.data, out=out, time_budget=options.seconds + 40, overrides=SETTINGS, progress=False
         )
         cores, store = len(os.sched_getaffinity(0)), run.store()
         with multiprocessing.get_context("spawn").Pool(cores) as pool:

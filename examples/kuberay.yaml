@@ -34,7 +34,7 @@ spec:
               # Only the head reads and writes the bucket.
               envFrom: [{secretRef: {name: s3-keys}}]
               resources:
-                # The disk holds a copy of the recordings, the prepared sessions and the run folder.
+                # The disk holds a copy of the recordings and the prepared sessions.
                 limits: {cpu: 4, memory: 16Gi, ephemeral-storage: 200Gi}
               volumeMounts: [{name: scratch, mountPath: /tmp}]
           volumes: [{name: scratch, emptyDir: {}}]
@@ -50,7 +50,7 @@ spec:
               - name: worker
                 image: YOUR_IMAGE
                 resources:
-                  # The disk holds checkpoints, and the data that Ray spills from memory.
+                  # The disk holds this node's shard of the data, if it is too large for the object store.
                   limits: {cpu: 4, memory: 32Gi, ephemeral-storage: 50Gi, nvidia.com/gpu: 1}
                 volumeMounts: [{name: scratch, mountPath: /tmp}]
             volumes: [{name: scratch, emptyDir: {}}]

@@ -136,7 +136,8 @@ def send(processes: list[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def run_drill(cluster: Cluster, s3: S3Server, folder: Path, faults: list[str], seed: int = 0) -> None:
+def run_drill(cluster: Cluster, s3: S3Server, folder: Path, faults: list[str], seed: int = 0) -> int:
+    """Returns the number of trials."""
     drill, waits, started = Drill(cluster, s3, folder, seed), defaultdict(list), time.monotonic()
     try:
         drill.wait_for_a_trial()
@@ -162,6 +163,7 @@ def run_drill(cluster: Cluster, s3: S3Server, folder: Path, faults: list[str], s
         usual, most = statistics.median(seconds), max(seconds)
         print(f"{fault}: {times} times; the next trial ended after {usual:.0f} s, at most {most:.0f} s")
     print(f"The command gave up {len(drill.gave_up)} times, and was resumed.", *drill.gave_up, sep="\n")
+    return len(drill.seen)
 
 
 def main() -> None:

@@ -52,7 +52,8 @@ class WorkerGroups:
     """The driver keeps them, since a TorchTrainer is slow to start and Tune discards its actors at will."""
 
     def __init__(self, plan: Plan, connection: Connection) -> None:
-        self.pool: Any = WorkerPool.options(label_selector=nodes.on_nodes(nodes.this_node())).remote()  # type: ignore[attr-defined]
+        actor = ray.remote(num_cpus=0, max_concurrency=10_000, label_selector=nodes.on_nodes(nodes.this_node()))
+        self.pool = actor(WorkerPool).remote()
         self.plan, self._connection, self._progress = plan, connection, connection.progress
         self._config = {"pool": self.pool, "packages": installed()}
         self._patience = float(os.environ[SILENCE_VARIABLE])

@@ -119,7 +119,7 @@ def _train(
 
             @functools.cache
             def baselines() -> Any:
-                if space.search.baselines and not had_baselines:
+                if space.search.baselines and not had_baselines and not stop():
                     return remote_tasks.beside_the_driver(connection, validation_baselines, shared_spec, folders)
                 return None
 

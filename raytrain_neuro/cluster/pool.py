@@ -10,8 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import ray
-
 from raytrain_neuro.results.records import TrialRecord, TrialUpdate
 
 # A validation row, with the trial's `status` and perhaps its `cause`.
@@ -67,7 +65,6 @@ class _Trial:
     alone: bool = False
 
 
-@ray.remote(num_cpus=0, max_concurrency=10_000)
 class WorkerPool:
     """It keeps each running trial's newest checkpoint, so that any group can take the trial over."""
 

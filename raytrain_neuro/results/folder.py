@@ -22,11 +22,20 @@ class TrialFolder:
         self.history_file = path / "history.jsonl"
         self.events_file = path / "events.out.tfevents.history"
 
+    @property
+    def final(self) -> "TrialFolder":
+        """Where an object store has a finished trial's record and history once more.
+
+        There, a write that timed out can still land after a later one, and would make the trial unfinished again.
+        """
+        return TrialFolder(self.path / "final")
+
     def read(self) -> TrialRecord:
         try:
-            return TrialRecord.model_validate_json(self.record_file.read_bytes())
+            record = TrialRecord.model_validate_json(self.record_file.read_bytes())
         except ValueError as error:
             raise InputError(f"{self.record_file} is damaged: {str(error).splitlines()[0]}.") from error
+        return self.final.read() if not record.finished and self.final.record_file.exists() else record
 
     def write(self, record: TrialRecord) -> None:
         self.record_file.write_bytes(f"{record.model_dump_json(indent=1)}\n".encode())
@@ -36,10 +45,10 @@ class TrialFolder:
         return [self.path / name for name in sorted(self.path.entries(), reverse=True) if name.startswith("state-")]
 
     def history(self) -> list[dict[str, float]]:
-        try:
-            text = self.history_file.read_bytes().decode()
-        except FileNotFoundError:
-            return []
+        text = ""
+        for file in (self.final.history_file, self.history_file):
+            with suppress(FileNotFoundError):
+                text = text or file.read_bytes().decode()
         # What follows the last newline was cut off.
         rows = [json.loads(line) for line in text.split("\n")[:-1]]
         return [{name: math.nan if value is None else value for name, value in row.items()} for row in rows]

@@ -1,5 +1,6 @@
 """The one writer of a run's trials. It works in the background, so a slow store never holds up training."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -62,8 +63,9 @@ class RunWriter:
         self._lock = threading.RLock()
         self._trial_threads, self._other_threads = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
         self._closed = threading.Event()
+        self._remote, self._warned = bool(run.files.path.scheme), -RETRY_SECONDS
         self._reserve = run.files.path / ".reserve"
-        if not self._reserve.scheme:
+        if not self._remote:
             self._reserve.write_bytes(bytes(RESERVE_BYTES))
 
     def update(self, update: TrialUpdate) -> None:
@@ -82,8 +84,12 @@ class RunWriter:
         self._queue(record, update.files, log)
 
     def finish(self, number: int, status: Status, cause: str | None = None) -> TrialRecord:
-        self._logs.pop(number, None)
-        self._queue(self.records[number].model_copy(update={"status": status, "cause": cause}), {}, None)
+        log = self._logs.pop(number, None)
+        self._queue(
+            self.records[number].model_copy(update={"status": status, "cause": cause}),
+            {},
+            log if self._remote else None,
+        )
         return self.records[number]
 
     def submit(self, write: Callable[[], None]) -> None:
@@ -111,7 +117,7 @@ class RunWriter:
 
     def _with_retries(self, write: Callable[[], None]) -> None:
         """An object store may come back. A full disk won't."""
-        give_up = time.monotonic() + (RETRY_SECONDS if self._run.files.path.scheme else 0)
+        give_up = time.monotonic() + (RETRY_SECONDS if self._remote else 0)
         while not self.error and not self._closed.is_set():
             try:
                 self._check()
@@ -119,6 +125,9 @@ class RunWriter:
             except Exception as error:
                 if not isinstance(error, StorageError) or time.monotonic() >= give_up:
                     self.error = self.error or f"{describe(error).rstrip('.')}."
+                elif time.monotonic() > self._warned + RETRY_SECONDS:
+                    self._warned = time.monotonic()
+                    logging.getLogger("raytrain_neuro").warning(f"{error}. Training goes on while this is retried.")
             self._closed.wait(0 if self.error else 1)
 
     def _write(self, unwritten: _Unwritten) -> None:
@@ -133,6 +142,10 @@ class RunWriter:
         record = record.model_copy(update={"checkpoints": [k for k in record.checkpoints if k.file in present]})
         self._check()
         folder.write(record)
+        if self._remote and record.finished:
+            if unwritten.log:
+                folder.final.history_file.write_bytes(unwritten.log[0])
+            folder.final.write(record)
         with self._lock:
             before, self._stored[record.number] = self._stored.get(record.number), record
         if record.status != "running" and not (before and before.finished):
@@ -165,8 +178,8 @@ class RunWriter:
         """Drop what is still unwritten."""
         self._closed.set()
         for threads in (self._trial_threads, self._other_threads):
-            threads.shutdown(wait=not self._reserve.scheme, cancel_futures=True)
-        if not self._reserve.scheme:
+            threads.shutdown(wait=not self._remote, cancel_futures=True)
+        if not self._remote:
             with suppress(Exception):
                 self._check()
                 self._reserve.delete()

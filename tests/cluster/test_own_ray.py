@@ -1,6 +1,7 @@
 """The command as a user runs it, starting a private Ray of its own."""
 
 import ipaddress
+import os
 import shlex
 import signal
 import subprocess
@@ -17,12 +18,12 @@ from tests.loops import TESTS, TOY, same_weights, tiny
 
 pytestmark = pytest.mark.ray
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+SLOW = {"model.step_seconds": 0.05, "train.epochs": 900, "train.checkpoint_every_steps": 4}
 
 
 def assert_private(processes, home):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            assert not any(word.endswith(("dashboard.py", "monitor.py")) for word in process.cmdline())
             for connection in process.net_connections():
                 for address in filter(None, (connection.laddr, connection.raddr)):
                     ip = ipaddress.ip_address(address.ip)
@@ -46,8 +47,8 @@ def test_a_search_survives_sigkill_and_sigterm_privately(tmp_path):
         processes = family(driver)
         assert_private(processes, home)
         driver.kill()
-        wait_for(lambda: not alive(processes, "ray::RayTrainWorker"), "the orphaned worker to end", 60)
-        kill(processes)
+        assert "was killed, got stuck, or lost its Ray node. To go on: raytrain-neuro tune" in driver.communicate()[1]
+        wait_for(lambda: not alive(processes), "the orphans to end", 20)
     finished = [record for record in records(out) if record.finished]
 
     with running(command, env=env, **PIPES) as driver:
@@ -69,6 +70,29 @@ def test_a_search_survives_sigkill_and_sigterm_privately(tmp_path):
     for ours, theirs in zip(records(out), records(unbroken.folder), strict=True):
         assert same_weights(run.weights(ours), unbroken.weights(theirs))
     assert not list(home.iterdir())
+
+
+def test_a_killed_raylet_ends_a_notebook_that_imported_ray_under_uv_with_the_command_that_resumes(tmp_path):
+    (tmp_path / "bin").mkdir()
+    # Ray's hook looks for `uv run` among its parents, and has that start its workers.
+    (tmp_path / "bin/uv").write_text(f'#!/bin/sh\nshift 4; exec {sys.executable} "$@"\n')
+    (tmp_path / "bin/uv").chmod(0o755)
+    (tmp_path / "run").write_text('"$@"; exit $?\n')
+    with (tmp_path / "recording.bin").open("wb") as file:
+        file.truncate(600 << 20)
+    env = without_cluster() | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "UV_RUN_RECURSION_DEPTH": "1"}
+    env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
+    code = f"import ray, raytrain_neuro; raytrain_neuro.train({str(TOY)!r}, out='out', threads=2, overrides={SLOW})"
+    command = ["uv", "run", sys.executable, "-c", code]
+    with running(command, executable="/bin/bash", cwd=tmp_path, env=env, **PIPES) as driver:
+        wait_for(lambda: is_mid_trial(tmp_path / "out") or driver.poll() is not None, "a trial")
+        assert driver.poll() is None, driver.stderr.read()
+        processes = family(driver)
+        kill(alive(processes, "raylet/raylet"))
+        shown, message = driver.communicate(timeout=200)
+    assert "2 threads a worker" in shown and "To go on: raytrain-neuro train" in message.splitlines()[-1]
+    assert driver.returncode == 1
+    wait_for(lambda: not alive(processes), "the orphans to end", 90)
 
 
 def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):

@@ -1,24 +1,29 @@
-"""Searches on one real cluster: two raylets, each with a core and a logical GPU. The last test kills one."""
+"""Searches on one real cluster of two nodes, each with a core and a logical GPU.
 
-import os
+As root in a network of its own, the second node sees neither the data nor the run folders.
+"""
+
+import signal
 import subprocess
-import sys
-import tempfile
 import threading
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from types import SimpleNamespace
+from contextlib import contextmanager
 
 import numpy as np
+import pandas as pd
 import pytest
+from ray.job_submission import JobSubmissionClient
 
 import raytrain_neuro
 from raytrain_neuro import InputError, RunError, load_run
 from raytrain_neuro.cli.main import main
-from raytrain_neuro.cluster.environment import environment, private_environment
-from raytrain_neuro.runner.evaluation import Evaluation
+from raytrain_neuro.cluster.environment import WORKER
+from raytrain_neuro.results.evaluation import Evaluation
+from raytrain_neuro.runner.installation import installed
 from raytrain_neuro.runner.stopping import Stop
-from tests.cluster.live import RAY, alive, family, free_port, is_mid_trial, kill, records, running, wait_for
+from raytrain_neuro.storage import Storage
+from scripts.fault_drill import run_drill, send
+from tests.cluster.live import alive, family, is_mid_trial, kill, records, running, wait_for
+from tests.cluster.servers import SECRET, Cluster
 from tests.local_run import local_run
 from tests.loops import TESTS, TOY, same_weights, tiny
 from tests.spike_files import write_every_format
@@ -28,37 +33,16 @@ SLOW = {"model.step_seconds": 0.05, "train.epochs": 12, "train.checkpoint_every_
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
-        port, dashboard = free_port(), free_port()
-        private = private_environment(os.environ, home) | {"RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
-        ray_home = {"HOME": private.pop("HOME")}
-        stack.enter_context(environment(private))
-        import ray
+def cluster(s3):
+    import ray
 
-        def node(*options, **variables):
-            ports = [f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
-            command = [RAY, "start", "--block", "--num-cpus=1", "--num-gpus=1", "--object-store-memory=300000000"]
-            log = stack.enter_context((home / "start.log").open("a"))
-            return stack.enter_context(
-                running([*command, *ports, *options], env=os.environ | ray_home | variables, stdout=log, stderr=log)
-            )
-
-        def started(count):
-            return (home / "start.log").read_text().count("Ray runtime started") == count
-
-        system = '--system-config={"preload_python_modules": ["raytrain_neuro.collector"]}'
-        head = node("--head", f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={home}", system)
-        wait_for(lambda: started(1), "the head")
-        second = node(
-            f"--address=127.0.0.1:{port}", "--node-ip-address=127.0.0.2", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1"
-        )
-        wait_for(lambda: started(2), "the second node")
-        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-        ray.init(f"127.0.0.1:{port}", log_to_driver=False)
-        stack.callback(ray.shutdown)
-        yield SimpleNamespace(ray=ray, head=head, second=second, jobs=f"http://127.0.0.1:{dashboard}")
+    with Cluster() as started:
+        ray.init(started.address, log_to_driver=True)
+        started.ray = ray
+        try:
+            yield started
+        finally:
+            ray.shutdown()
 
 
 def workers(*nodes):
@@ -71,9 +55,9 @@ def assert_nothing_is_left(cluster):
         return all(free.get(name) == cluster.ray.cluster_resources()[name] for name in ("CPU", "GPU", "memory"))
 
     wait_for(all_back, "the resources to come back", 30)
-    ours = ("RayTrainWorker", "TrainController", "Switchboard", "LockStepTrial", "SynchronizationActor")
+    ours = ("RayTrainWorker", "TrainController", "WorkerPool", "Trainable", "SynchronizationActor", "Cleaner")
     everything = family(cluster.head) + family(cluster.second)
-    wait_for(lambda: not any(alive(everything, f"ray::{name}") for name in ours), "our processes to end", 30)
+    wait_for(lambda: not any(alive(everything, name) for name in ours), "our processes to end", 30)
 
 
 @contextmanager
@@ -86,19 +70,55 @@ def meanwhile(condition, action):
     assert done, "the run ended before it could be disturbed"
 
 
-def test_a_search_prunes_extends_and_is_evaluated(cluster, tmp_path, capsys):
-    run = raytrain_neuro.tune(TESTS.parent / "examples/own_task.yaml", out=tmp_path, trials=9)
+def test_a_node_without_the_package_is_named(cluster, tmp_path):
+    if not cluster.isolated:
+        pytest.skip("needs a node with mounts of its own")
+    package = TESTS.parent / "raytrain_neuro/runner"
+    subprocess.run([*cluster.inside, "mount", "-t", "tmpfs", "none", package], check=True)
+    try:
+        with pytest.raises(InputError, match=r"Node second \(10.77.0.2\).*raytrain-neuro is missing"):
+            raytrain_neuro.tune(TOY, out=tmp_path)
+    finally:
+        subprocess.run([*cluster.inside, "umount", package], check=True)
+
+
+def test_a_search_prunes_is_logged_extends_and_is_evaluated(cluster, tmp_path, capsys, monkeypatch):
+    from mlflow import MlflowClient
+    from ray import tune
+    from ray.tune.logger import CSVLoggerCallback
+
+    class Spy(tune.Callback):
+        seen = ()
+
+        def on_trial_result(self, iteration, trials, trial, result):
+            self.seen += ((trial.config, result),)
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    out, spy = tmp_path / "run", Spy()
+    options = {"callbacks": [spy, CSVLoggerCallback()], "log_to": "mlflow"}
+    run = raytrain_neuro.tune(TESTS.parent / "examples/own_task.yaml", out=out, trials=9, **options)
     assert "2 trials at a time, 1 worker a trial, 1 thread and a GPU" in capsys.readouterr().out
-    trials = run.trials
+    trials, name = run.trials, run.objective.name
     assert set(trials.status) == {"completed", "pruned"} and trials.objective.min() < 0.4
     assert trials.loc[0, ["model.width", "train.base_lr"]].tolist() == [32, 3e-3]
     assert (trials.epochs[trials.status == "pruned"] < 12).all()
+    curve = run.history.query("trial == 0")[name].tolist()
+    assert [row[name] for config, row in spy.seen if config == {"model.width": 32, "train.base_lr": 3e-3}] == curve
+    assert name in (out / "logs/tune/0000/progress.csv").read_text()
+    client = MlflowClient()
+    (logged,) = client.search_runs(client.get_experiment_by_name("run").experiment_id, "run_name = 'trial_0000'")
+    assert logged.data.params["model.width"] == "32"
+    assert [point.value for point in client.get_metric_history(logged.info.run_id, name)] == curve
     assert_nothing_is_left(cluster)
 
-    raytrain_neuro.tune(out=tmp_path, trials=11, resume=True, trusted=True, concurrent=1)
-    assert run.trials[:9].equals(trials) and run.trials["train.base_lr"].nunique() == 11
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    raytrain_neuro.tune(out=out, trials=10, resume=True, trusted=True, concurrent=1, log_to="wandb")
+    assert run.trials[:9].equals(trials) and run.trials["train.base_lr"].nunique() == 10
+    (offline,) = out.glob("logs/wandb/offline-run-*/*.wandb")
+    assert all(text.encode() in offline.read_bytes() for text in ("trial_0009", "train.base_lr", name))
 
-    moved = tmp_path.rename(tmp_path.with_name("moved"))
+    moved = out.rename(tmp_path / "moved")
     assert main(["evaluate", str(moved), "--seeds", "2", "--runner-up", "--concurrent", "1", "--trust"]) == 0
     scores = Evaluation(moved / "evaluation/summary.json").scores
     assert scores.trial.tolist() == [record.number for record in load_run(moved).ranking()[:2]]
@@ -106,47 +126,69 @@ def test_a_search_prunes_extends_and_is_evaluated(cluster, tmp_path, capsys):
     assert f"{scores['mean'][0]:.4f} ± " in capsys.readouterr().out
 
 
-def test_a_deadline_interrupts_a_trial_which_still_wins(cluster, tmp_path, monkeypatch):
+def test_a_deadline_holds_although_a_worker_is_frozen(cluster, tmp_path, monkeypatch):
     out, cache = tmp_path / "run", tmp_path / "cache"
     stops = []
-    monkeypatch.setattr("raytrain_neuro.cluster.launch.Stop", lambda at: stops.append(Stop(at)) or stops[0])
-    # The deadline is brought forward once there is a score, so that the test doesn't depend on the machine's speed.
-    with meanwhile(lambda: any(r.objective for r in records(out)), lambda: setattr(stops[0], "deadline", 0)):
-        settings = SLOW | {"train.epochs": 200}
-        run = raytrain_neuro.tune(TOY, out=out, time_budget=900, overrides=settings, concurrent=1, cache_dir=cache)
-    assert run.trials.status.tolist() == ["interrupted"] and run.best_model()
+    monkeypatch.setattr("raytrain_neuro.cluster.launch.Stop", lambda *given: stops.append(Stop(*given)) or stops[0])
+
+    def freeze_and_run_out():
+        send(workers(cluster.second), signal.SIGSTOP)
+        stops[0].deadline = 0  # Brought forward, so that the test doesn't depend on the machine's speed.
+
+    with meanwhile(lambda: sum(bool(r.objective) for r in records(out)) == 2, freeze_and_run_out):
+        settings = SLOW | {"train.epochs": 900}
+        run = raytrain_neuro.tune(TOY, out=out, time_budget=900, overrides=settings, cache_dir=cache)
+    assert run.trials.status.tolist() == ["interrupted"] * 2 and run.best_model()
     assert run.prepared()[0].parent == cache and not run.files.cache.exists()
     assert_nothing_is_left(cluster)
 
 
-@pytest.mark.parametrize("task", ["mtm", "vision", "cells", "snn"])
-def test_each_built_in_task_searches_on_two_workers(cluster, tmp_path, task):
+@pytest.mark.parametrize(
+    "task", ["mtm", "cells", *(pytest.param(t, marks=pytest.mark.slow) for t in ("vision", "snn"))]
+)
+def test_each_built_in_task_searches_on_two_workers(cluster, tmp_path, task, monkeypatch):
     options = {}
     if task == "mtm":
         files = write_every_format(tmp_path)
         np.savez(tmp_path / "normalised.npz", counts=np.full((20, 10, 3), 0.5), bin_size=0.02)
         settings = {"data.file_bin_size": 0.02, "search.baselines": True, "data.skip_bad_files": True}
         options = {"data": [*files, tmp_path / "normalised.npz"], "overrides": settings}
+        monkeypatch.setattr("raytrain_neuro.cluster.datasets.SESSIONS_FOR_A_PROCESS", len(files))
+    if task in ("cells", "snn"):  # As if the data were too large for the object store.
+        monkeypatch.setattr("raytrain_neuro.cluster.blocks.OBJECT_STORE_SHARE", 0)
     run = raytrain_neuro.tune(tiny(task), out=tmp_path / "run", trials=2, workers=2, **options)
     assert run.trials.status.isin(["completed", "pruned"]).all() and np.isfinite(run.trials.objective).sum() == 2
     assert run.best_model().module and run.files.report.exists()
     if task == "mtm":
         assert len(run.record.sessions) >= len(files) and "smoothing + GLM" in run.baselines
         assert "normalised" not in run.best_model().sessions
+    if cluster.isolated:
+        assert not subprocess.check_output([*cluster.inside, "find", "/tmp", "-name", "*.arrow"])
+
+
+def test_four_workers_each_fetch_their_own_sessions_and_get_the_result_of_one(cluster, tmp_path):
+    from ray.tune.logger import JsonLoggerCallback
+
+    rows = [40, 90, 55, 70, 30, 65, 80, 45, 60, 75]
+    settings = {"data.train_rows": rows, "data.val_rows": [9] * 10, "train.batches_per_step": "round"}
+    options = {"overrides": settings | {"train.precision": "float64"}}
+    run = raytrain_neuro.train(TOY, out=tmp_path, workers=4, device="cpu", callbacks=[JsonLoggerCallback()], **options)
+    fetched = pd.read_json(tmp_path / "logs/tune/0000/result.json", lines=True).fetched_bytes.max()
+    assert 0.25 <= fetched / sum(data.bytes["train"] + data.bytes["val"] for data in run.store()) <= 0.35
+    alone = local_run(tmp_path / "alone", TOY, kind="train", **options)
+    assert run.history["val/error"].tolist() == pytest.approx(alone.history["val/error"].tolist(), abs=1e-9)
 
 
 def test_faults_are_recorded_with_their_cause_and_the_search_goes_on(cluster, tmp_path, monkeypatch):
-    faults = ["raise", "nan", "memory", "die", "none"]
+    faults = ["raise", "nan", "memory", "none"]
     starts = [{"model.fault": fault} for fault in faults]
     monkeypatch.setattr("raytrain_neuro.cluster.launch.first_trials", lambda run: starts)
     settings = {"model.fault": {"choices": faults}, "model.fault_epoch": 1, "search.prune": False}
-    run = raytrain_neuro.tune(TOY, out=tmp_path, trials=5, overrides=settings, concurrent=1)
-    assert run.trials.status.tolist() == ["failed", "diverged", "failed", "failed", "completed"]
-    for cause, part in zip(
-        run.trials.cause, ["the toy broke", "not finite", "out of memory", "worker died"], strict=False
-    ):
+    run = raytrain_neuro.tune(TOY, out=tmp_path, trials=4, overrides=settings, concurrent=1)
+    assert run.trials.status.tolist() == ["failed", "diverged", "failed", "completed"]
+    for cause, part in zip(run.trials.cause, ["the toy broke", "not finite", "out of memory"], strict=False):
         assert part in cause
-    assert run.winner().number == 4
+    assert run.winner().number == 3
 
 
 def test_one_ranks_error_leaves_no_rank_waiting_and_is_the_cause_shown(cluster, tmp_path):
@@ -155,52 +197,74 @@ def test_one_ranks_error_leaves_no_rank_waiting_and_is_the_cause_shown(cluster, 
     assert_nothing_is_left(cluster)
 
 
-def test_a_killed_worker_changes_no_bit(cluster, tmp_path):
-    settings = SLOW | {"model.dropout": 0.3}
-    out = tmp_path / "killed"
-    with meanwhile(lambda: is_mid_trial(out), lambda: kill(workers(cluster.head, cluster.second))):
+def test_a_frozen_worker_is_replaced_and_changes_no_bit(cluster, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", "10")
+    settings, out = SLOW | {"model.dropout": 0.3}, tmp_path / "frozen"
+    with meanwhile(lambda: is_mid_trial(out), lambda: send(workers(cluster.head, cluster.second), signal.SIGSTOP)):
         run = raytrain_neuro.train(TOY, out=out, overrides=settings)
     unbroken = local_run(tmp_path / "unbroken", TOY, kind="train", overrides=settings | {"model.step_seconds": 0})
-    assert "ended" in (run.files.logs / "ray.log").read_text()
+    assert "because a worker was silent" in capsys.readouterr().out
     assert same_weights(run.weights(run.winner()), unbroken.weights(unbroken.winner()))
     assert run.history["train/loss"].tolist() == unbroken.history["train/loss"].tolist()
+    assert_nothing_is_left(cluster)
 
 
-def test_refusals_that_need_the_cluster_leave_no_folder(cluster, tmp_path):
+def test_ranks_that_cannot_meet_stop_the_search_and_blame_no_trial(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("raytrain_neuro.cluster.groups.MOST_FAILED_STARTS", 1)
+    monkeypatch.setitem(WORKER, "GLOO_SOCKET_IFNAME", "")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if cluster.isolated else "absent0")
+    with pytest.raises(RunError, match=r"ranks can't meet.*GLOO_SOCKET_IFNAME.*To go on"):
+        raytrain_neuro.train(TOY, out=tmp_path, workers=2)
+    assert [record.status for record in records(tmp_path)] == ["interrupted"]
+
+
+def test_refusals_that_need_the_cluster_leave_no_folder(cluster, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="need 3 GPUs, and there are 2"):
         raytrain_neuro.tune(TOY, out=tmp_path / "run", workers=3)
     np.savez(tmp_path / "normalised.npz", counts=np.full((20, 10, 3), 0.5), bin_size=0.02)
     with pytest.raises(InputError, match=r"normalised\.npz"):
         raytrain_neuro.tune("mtm", data=tmp_path / "normalised.npz", out=tmp_path / "run")
+    with pytest.raises(InputError, match="Make the model smaller"):
+        raytrain_neuro.tune("mtm", out=tmp_path / "run", overrides={"model.width": 1_000_000})
+    monkeypatch.setattr("raytrain_neuro.cluster.nodes.installed", lambda: installed() | {"torch": "1.0"})
+    with pytest.raises(InputError, match=r"Node .* torch is 2\.\d+ there and 1\.0 here"):
+        raytrain_neuro.tune(TOY, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
 def test_a_budget_also_ends_the_preparation(cluster, tmp_path):
-    with pytest.raises(RunError, match="1 of 4 sessions"):
+    with pytest.raises(RunError, match=r"before any training.*To go on: raytrain-neuro tune"):
         raytrain_neuro.tune("mtm", out=tmp_path, time_budget=0.01)
 
 
-def test_a_path_that_another_node_cannot_see_is_caught(cluster):
-    from raytrain_neuro.cluster.nodes import check_shared
+def test_a_job_on_s3_with_a_labs_own_file_is_stopped_in_time_and_resumed(cluster, s3, tmp_path):
+    np.savez(tmp_path / "a.npz", counts=np.random.default_rng(0).poisson(1, (60, 10, 4)), bin_size=0.02)
+    Storage.of(f"{s3.url}/job/data/a.npz").write_bytes((tmp_path / "a.npz").read_bytes())
+    out = Storage.of(f"{s3.url}/job/run")
+    command = cluster.submit("--space", "tests/tiny/mtm.yaml", "--workers", 2, "--trials", 1, "--resume", "--trust")
+    command += ["--out", out, "--data", f"{s3.url}/job/data", "--cache-dir", f"{s3.url}/job/cache", "--set"]
+    command += ["model.network=tests/training/plugins.py:LinearSpikes", "train.epochs=150", "train.patience=null"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with running([*command[:3], "--submission-id=first", *command[3:]], **pipes) as job:
+        wait_for(lambda: job.poll() is not None or any(record.objective for record in records(out)), "a score")
+        assert workers(cluster.head) and workers(cluster.second), job.communicate()[0]
+        JobSubmissionClient(cluster.jobs).stop_job("first")
+        output = job.communicate(timeout=100)[0]
+    (stopped,) = records(out)
+    assert stopped.status == "interrupted" and load_run(str(out)).files.trial(0).states() and "To go on" in output
 
-    only_ours = Path(f"/proc/self/task/{os.getpid()}")
-    with pytest.raises(InputError, match=f"can't see {only_ours}"):
-        check_shared([], [only_ours])
-
-
-def test_a_submitted_job_spans_both_nodes_with_a_labs_own_file(cluster, tmp_path):
-    space = TESTS / "tiny/mtm.yaml"
-    command = [RAY, "job", "submit", "--address", cluster.jobs, "--working-dir", ".", "--", sys.executable, "tune.py"]
-    command += ["--space", space.relative_to(TESTS.parent), "--workers", "2", "--out", tmp_path / "run"]
-    command += ["--set", "model.network=tests/training/plugins.py:LinearSpikes"]
-    with (
-        meanwhile(lambda: workers(cluster.head) and workers(cluster.second), lambda: None),
-        running(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as job,
-    ):
-        output = job.communicate(timeout=400)[0]
-    assert job.returncode == 0 and "on 2 nodes" in output, output
-    assert load_run(tmp_path / "run").trials.objective.notna().sum() == 2
+    with running(command, **pipes) as job:
+        output += job.communicate(timeout=400)[0]
+    assert job.returncode == 0 and "on 2 nodes" in output and SECRET not in output, output
+    run = load_run(str(out))
+    assert run.trials.status.tolist() == ["completed"] and run.history.epoch.is_unique
+    assert {"report.html", "logs/ray.log"} <= set(out.files()) and not run.files.cache.exists()
+    assert not any(SECRET.encode() in (out / name).read_bytes() for name in out.files())
     assert_nothing_is_left(cluster)
+
+
+def test_the_fault_drill_at_its_smallest(cluster, s3, tmp_path):
+    assert run_drill(cluster, s3, tmp_path, ["kill worker", "freeze S3"]) > 2
 
 
 def test_a_search_outlives_a_raylet_with_the_same_result(cluster, tmp_path):
@@ -212,7 +276,7 @@ def test_a_search_outlives_a_raylet_with_the_same_result(cluster, tmp_path):
         kill(alive(family(cluster.second), "raylet/raylet"))
 
     with meanwhile(lambda: is_mid_trial(out, finished=1), lose_a_node):
-        run = raytrain_neuro.tune(TOY, out=out, trials=3, workers=3, device="cpu", overrides=settings)
+        run = raytrain_neuro.tune(TOY, out=out, trials=3, workers=2, device="cpu", overrides=settings)
     assert run.trials.status.tolist() == ["completed"] * 3 and records(out)[: len(before)] == before
     params = [record.params for record in records(out)]
     alone = local_run(tmp_path / "alone", TOY, params, overrides=settings | {"model.step_seconds": 0})

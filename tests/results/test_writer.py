@@ -21,6 +21,7 @@ def train(run, writer):
 def test_a_store_that_hangs_holds_up_no_training_and_is_spared_the_old_checkpoints(place, monkeypatch):
     run = new_run(str(place), TOY, overrides={"train.checkpoint_every_steps": 1})
     stored, written, answering, write = [], [], threading.Event(), Storage.write_bytes
+    RunSpec.of(run).task()  # This writes the task's source, to import it.
     writer = RunWriter(run, on_stored=stored.append)
     monkeypatch.setattr(
         Storage,
@@ -33,6 +34,15 @@ def test_a_store_that_hangs_holds_up_no_training_and_is_spared_the_old_checkpoin
     assert writer.flush() and not writer.error
     assert stored == run.files.trial_records() and len(run.history) == 6 and run.weights(run.winner())
     assert sum(name.startswith("state-") for name in written) <= 1 and not run.files.trial(0).states()
+
+
+def test_a_write_that_lands_late_does_not_undo_a_finished_trial(s3):
+    run = new_run(f"{s3.url}/late", TOY)
+    train(run, writer := RunWriter(run))
+    writer.flush()
+    run.files.trial(0).write(TrialRecord(number=0, params={}))
+    run.files.trial(0).history_file.write_bytes(b"{}\n")
+    assert run.trials.status.tolist() == ["completed"] and len(run.history) == 6
 
 
 def test_an_object_store_is_tried_again(s3, monkeypatch):
