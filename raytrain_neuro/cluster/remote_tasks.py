@@ -71,8 +71,10 @@ def result(task: Any, stop: Callable[[], bool]) -> Any:
         while not ray.wait([task], timeout=0.1)[0]:
             if stop():
                 raise TimeoutError
+    except BaseException:
+        ray.cancel(task, force=True)  # Never for a finished task: Ray may then abort the driver.
+        raise
+    try:
         return ray.get(task)
     except ray.exceptions.RayError as error:
         raise RunError(describe(getattr(error, "cause", error))) from error
-    finally:
-        ray.cancel(task, force=True)
