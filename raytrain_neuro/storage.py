@@ -108,9 +108,16 @@ class Storage:
 
     def entries(self, *, recursive: bool = False) -> dict[str, fs.FileInfo]:
         """What a folder holds, by relative path. A missing folder holds nothing."""
+        # In Google Cloud Storage, only a recursive listing shows a folder that has no marker object.
+        deep = recursive or self.scheme == "gs"
         with self._using("read") as filesystem:
-            found = filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True, recursive=recursive))
-        return {entry.path[len(self.path) :].lstrip("/"): entry for entry in found}
+            found = filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True, recursive=deep))
+        entries = {}
+        for entry in found:
+            name = entry.path[len(self.path) :].strip("/")
+            top = name if recursive else name.partition("/")[0]
+            entries[top] = entry if top == name else fs.FileInfo(f"{self.path}/{top}", fs.FileType.Directory)
+        return entries
 
     def files(self) -> list[str]:
         """The relative paths of the files at any depth."""

@@ -1,18 +1,16 @@
-"""Joins a Ray cluster, or starts a private one, and sends Ray's own output to a file."""
+"""Joins a Ray cluster, or starts a private one."""
 
 import importlib
-import io
-import logging
 import os
 import socket
 import sys
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import Any, Literal
 
 from raytrain_neuro.cluster.environment import (
     WORKER,
@@ -21,6 +19,7 @@ from raytrain_neuro.cluster.environment import (
     private_connection,
 )
 from raytrain_neuro.cluster.private_ray import PrivateRay, private_ray, scratch_folder
+from raytrain_neuro.cluster.ray_log import output_to
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.runner.progress import Progress
 from raytrain_neuro.runner.request import Compute
@@ -87,9 +86,7 @@ def connected(
             private = private or stack.enter_context(private_ray(_temp_dir(compute)))
             stack.enter_context(environment(private_connection(os.environ)))
         scratch = private.scratch if private else stack.enter_context(scratch_folder(_temp_dir(compute)))
-        log.local.parent.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context(_Log(log.download().open("ab", buffering=0), "utf-8", write_through=True))
-        stack.enter_context(_output_to(file))
+        stack.enter_context(output_to(log.download()))
         if kind != "borrowed":
             stack.enter_context(_joined(private.address() if private else address, excludes, stop))
         variables = {name: os.environ.get(name, value) for name, value in WORKER.items()}
@@ -153,34 +150,3 @@ def _reenter(job_folder: Path) -> None:
         ray.wait([unpacked.options(label_selector={"ray.io/node-id": node}).remote()], timeout=JOIN_SECONDS / 3)
     os.chdir(job_folder)
     importlib.invalidate_caches()
-
-
-class _Log(io.TextIOWrapper):
-    def write(self, text: str) -> int:
-        with suppress(OSError, ValueError):  # A full disk is reported where it matters.
-            super().write(text)
-        return len(text)
-
-
-@contextmanager
-def _output_to(file: TextIO) -> Iterator[None]:
-    # Importing these sets up their loggers, which would undo ours if it came later.
-    import optuna  # noqa: F401
-    import ray.data
-    import ray.train
-    import ray.tune  # noqa: F401
-
-    handler = logging.StreamHandler(file)
-    handler.setLevel(logging.INFO)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    names = [name for name in logging.root.manager.loggerDict if name.partition(".")[0] in ("ray", "optuna")]
-    loggers = [logger for logger in map(logging.getLogger, names) if logger.handlers]
-    before = [(logger.handlers, logger.propagate) for logger in loggers]
-    for logger in loggers:
-        logger.handlers, logger.propagate = [handler], False
-    try:
-        with redirect_stdout(file), redirect_stderr(file):
-            yield
-    finally:
-        for logger, (handlers, propagate) in zip(loggers, before, strict=True):
-            logger.handlers, logger.propagate = handlers, propagate

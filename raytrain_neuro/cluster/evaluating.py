@@ -29,13 +29,14 @@ from raytrain_neuro.wording import count
 
 
 def evaluate_run(run: Run, data: Any, seeds: int, runner_up: bool, compute: Compute, progress: Progress) -> Evaluation:
-    space, stop, log = run.space, Stop(), run.files.logs / "evaluate.log"
+    space, log = run.space, run.files.logs / "evaluate.log"
     run.winner()
     chosen = run.ranking()[: 1 + runner_up]
     if not any(session.rows["test"] for session in run.record.sessions):
         raise InputError(f"{run.folder} has no test split: it was run with data.test_fraction=0.")
     words = ["raytrain-neuro", "evaluate", str(run.folder), "--seeds", str(seeds), *compute.flags(), *data_flags(data)]
     again = shlex.join([*words, *["--runner-up"] * runner_up, *["--trust"] * run.trusted])
+    stop = Stop(resume=again)
     with explained(again, log):
         progress.doing("fetching and checking the data")
         sources = None

@@ -21,13 +21,13 @@ from raytrain_neuro.cluster import nodes
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.controller import OwnProcessGroup, RegisterController
 from raytrain_neuro.cluster.environment import SILENCE_VARIABLE
-from raytrain_neuro.cluster.pool import GroupStatus, WorkerPool
 from raytrain_neuro.cluster.worker import work
 from raytrain_neuro.errors import RunError
 from raytrain_neuro.results.records import TrialUpdate
 from raytrain_neuro.runner.allocation import allocated_cores
 from raytrain_neuro.runner.installation import installed
 from raytrain_neuro.runner.plan import Plan
+from raytrain_neuro.runner.pool import GroupStatus, WorkerPool
 from raytrain_neuro.wording import count, duration
 
 MOST_FAILED_STARTS = 3

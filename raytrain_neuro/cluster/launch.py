@@ -1,7 +1,7 @@
 """Carries out a `tune` or `train` request, from its checks to its report."""
 
-import functools
 import shlex
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,13 +13,12 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import InterruptedRun, RunError
 from raytrain_neuro.results.claim import Claim, claimed
-from raytrain_neuro.results.folder import RunFolder, write_json
+from raytrain_neuro.results.folder import RunFolder
 from raytrain_neuro.results.overview import data_lines
 from raytrain_neuro.results.report import write_report
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.source_copy import own_files
 from raytrain_neuro.runner import sizing
-from raytrain_neuro.runner.baselines import validation_baselines
 from raytrain_neuro.runner.changes import in_run_order
 from raytrain_neuro.runner.creation import new_spec, resumed_spec, write_run
 from raytrain_neuro.runner.failures import explained
@@ -40,7 +39,7 @@ def launch(request: Request, progress: Progress, private: PrivateRay | None = No
         progress.doing(f"opening {folder.path}")
         resumed = Run(folder.path, trusted=request.trusted) if request.resume and folder.record_file.exists() else None
         resolved = resolve(request, resumed)
-        stop = Stop(request.started, resolved.space.search.time_budget)
+        stop = Stop(request.started, resolved.space.search.time_budget, resume)
         try:
             with stop.catching_signals(patiently=False), claimed(folder, resume=request.resume) as claim:
                 if not resumed and folder.record_file.exists():
@@ -54,8 +53,8 @@ def launch(request: Request, progress: Progress, private: PrivateRay | None = No
         except OutOfTime:
             if not folder.record_file.exists():
                 raise RunError("The time budget was spent before any training. Prepared sessions are kept") from None
-        except (KeyboardInterrupt, SystemExit):  # Ray's own handler of SIGTERM raises the second.
-            stop.signal = stop.signal or 2
+        except (KeyboardInterrupt, SystemExit) as ending:  # Ray's own handler of SIGTERM raises the second.
+            stop.signal = stop.signal or (signal.SIGTERM if isinstance(ending, SystemExit) else signal.SIGINT)
         if stop.error:
             raise RunError(stop.error)
         run = Run(folder.path, trusted=True) if folder.record_file.exists() else None
@@ -63,7 +62,7 @@ def launch(request: Request, progress: Progress, private: PrivateRay | None = No
             progress.doing("writing the report")
             write_report(run)
         if stop.signal or not run:
-            raise InterruptedRun(run, resume, stop.signal or 2)
+            raise InterruptedRun(run, resume, stop.signal or signal.SIGINT)
     run.winner()
     if run.remaining_trials(run.stored_space.search.trials):
         progress.notice(f"The time budget is spent. To go on: {resume}")
@@ -116,25 +115,13 @@ def _train(
         with writing(run, claim, stop, progress) as writer:
             for entry in unstored:
                 writer.submit(entry.upload)
-
-            @functools.cache
-            def baselines() -> Any:
-                if space.search.baselines and not had_baselines and not stop():
-                    return remote_tasks.beside_the_driver(connection, validation_baselines, shared_spec, folders)
-                return None
-
-            had_baselines = folder.baselines.exists()
+            baselines = remote_tasks.Baselines(run, shared_spec, folders, writer, connection)
             if groups:
-                work = search.Search(
-                    run, shared_spec, data, plan.threads, first_trials(run), resolved.trials, callbacks, baselines
-                )
+                starts, total = first_trials(run), resolved.trials
+                work = search.Search(run, shared_spec, data, plan.threads, starts, total, callbacks, baselines.poll)
                 search.run_trials(work, groups, writer, connection)
-            if (
-                not stop.error
-                and (task := baselines())
-                and (scores := remote_tasks.baselines(task, connection)) is not None
-            ):
-                writer.submit(lambda: write_json(folder.baselines, scores))
+            if not stop.error:
+                baselines.finish()
 
 
 def first_trials(run: Run) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -12,9 +13,12 @@ from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.datasets import on_the_driver
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import RunError, describe
+from raytrain_neuro.results.folder import write_json
 from raytrain_neuro.results.records import TrialRecord
+from raytrain_neuro.results.run import Run
+from raytrain_neuro.results.writer import RunWriter
 from raytrain_neuro.runner import evaluation
-from raytrain_neuro.runner.baselines import Sums
+from raytrain_neuro.runner.baselines import Sums, validation_baselines
 from raytrain_neuro.runner.plan import Plan
 from raytrain_neuro.runner.sizing import LARGE_PARAMETERS, ModelSize, useful_threads
 from raytrain_neuro.runner.spec import RunSpec
@@ -52,17 +56,37 @@ def with_useful_threads(plan: Plan, size: ModelSize, spec: Any, folders: Any, co
     return replace(plan, threads=min(plan.threads, useful))
 
 
-def baselines(task: Any, connection: Connection) -> Any:
-    """The trials' results stand without the baselines, so a fault here is only reported."""
-    connection.progress.doing("fitting the baselines")
-    try:
-        with connection.stop.catching_signals(patiently=True):
-            return result(task, connection.stop)
-    except TimeoutError:
-        connection.progress.notice("The baselines weren't ready in time. Resuming the run computes them.")
-    except RunError as error:
-        connection.progress.notice(f"The baselines failed: {error}")
-    return None
+class Baselines:
+    """Fits a run's baselines beside its trials, whose results stand without them."""
+
+    def __init__(self, run: Run, spec: Any, folders: Any, writer: RunWriter, connection: Connection) -> None:
+        self._file, self._writer, self._connection = run.files.baselines, writer, connection
+        self._wanted = run.stored_space.search.baselines and not self._file.exists()
+        self._arguments, self._task = (validation_baselines, spec, folders), None
+
+    def poll(self) -> None:
+        """Start them, or store them if they are ready."""
+        if self._wanted and self._task and ray.wait([self._task], timeout=0)[0]:
+            self.finish()
+        elif self._wanted and not self._task and not self._connection.stop():
+            self._task = beside_the_driver(self._connection, *self._arguments)
+
+    def finish(self) -> None:
+        if not self._task:
+            self.poll()
+        if not self._wanted:
+            return
+        self._wanted, stop, progress = False, self._connection.stop, self._connection.progress
+        progress.doing("fitting the baselines")
+        try:
+            if not self._task:
+                raise TimeoutError
+            with stop.catching_signals(patiently=True):
+                self._writer.submit(partial(write_json, self._file, result(self._task, stop)))
+        except TimeoutError:
+            progress.notice("The baselines weren't ready in time. Resuming the run computes them.")
+        except RunError as error:
+            progress.notice(f"The baselines failed: {error}")
 
 
 def result(task: Any, stop: Callable[[], bool]) -> Any:

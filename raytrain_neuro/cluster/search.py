@@ -35,7 +35,7 @@ class Search:
         spec, data: References to the `RunSpec` and the `SharedData`.
         starts: The first trials' values.
         total: The run's number of trials, or None to go on until the budget is spent.
-        after_first_score: Starts work that would only have delayed that score.
+        on_score: Called at each one, for work that would only have delayed the first.
     """
 
     run: Run
@@ -45,7 +45,7 @@ class Search:
     starts: Sequence[Mapping[str, Any]]
     total: int | None
     callbacks: Sequence[Any] = ()
-    after_first_score: Callable[[], object] = lambda: None
+    on_score: Callable[[], object] = lambda: None
 
 
 class _OverdueError(Exception):
@@ -60,6 +60,7 @@ class _Recorder(NotPickled, tune.Callback):
     ) -> None:
         self._search, self._searcher, self._groups, self._writer = search, searcher, groups, writer
         self._stop, self._told_to_stop, self._polled = connection.stop, False, 0.0
+        self._progress = connection.progress
         unfinished = [number for number, record in writer.records.items() if not record.finished]
         self._states = {number: last_checkpoint(search.run.files.trial(number)) for number in unfinished}
 
@@ -73,6 +74,8 @@ class _Recorder(NotPickled, tune.Callback):
         if self._stop() and not self._told_to_stop:
             self._told_to_stop = True
             self._groups.pool.stop.remote()
+            if self._stop.signal:  # Said now, because `ray job stop` may not leave time for the end.
+                self._progress.notice(f"Saving the running trials. To go on later: {self._stop.resume}")
         if self._stop() or time.monotonic() > self._polled + POLL_SECONDS:
             self.poll()
         if self._stop.overdue():
@@ -91,7 +94,7 @@ class _Recorder(NotPickled, tune.Callback):
             number = self._searcher.running[trial.trial_id].number
             self._writer.finish(number, final_status(result), result.get("cause"))
         if "best" in result:
-            self._search.after_first_score()
+            self._search.on_score()
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         self._stop.error = self._stop.error or f"Tune's own process keeps dying. See {self._search.run.files.logs}"

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 from raytrain_neuro.cluster.blocks import FetchedBlocks, NodeError
-from raytrain_neuro.cluster.pool import Order, Result
 from raytrain_neuro.cluster.process_group import join_ranks
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import RunError, describe
 from raytrain_neuro.results.records import TrialRecord, TrialUpdate
 from raytrain_neuro.runner.installation import installed, mismatch
+from raytrain_neuro.runner.pool import Order, Result
 from raytrain_neuro.runner.trial import Trial
 from raytrain_neuro.training.memory import keep_freed_memory
 

@@ -117,13 +117,14 @@ class RunWriter:
 
     def _with_retries(self, write: Callable[[], None]) -> None:
         """An object store may come back. A full disk won't."""
-        give_up = time.monotonic() + (RETRY_SECONDS if self._remote else 0)
+        give_up = time.monotonic() + RETRY_SECONDS
         while not self.error and not self._closed.is_set():
             try:
                 self._check()
                 return write()
             except Exception as error:
-                if not isinstance(error, StorageError) or time.monotonic() >= give_up:
+                passing = isinstance(error, StorageError) and "://" in str(error)
+                if not passing or time.monotonic() >= give_up:
                     self.error = self.error or f"{describe(error).rstrip('.')}."
                 elif time.monotonic() > self._warned + RETRY_SECONDS:
                     self._warned = time.monotonic()
@@ -181,7 +182,6 @@ class RunWriter:
             threads.shutdown(wait=not self._remote, cancel_futures=True)
         if not self._remote:
             with suppress(Exception):
-                self._check()
                 self._reserve.delete()
                 for record in self._stored.values():
                     if record.status == "running":

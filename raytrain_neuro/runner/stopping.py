@@ -19,6 +19,8 @@ SAVING_SECONDS = 20.0
 # This long after a signal or the end of its budget, the program exits whatever it is waiting for.
 EXIT_SECONDS = 45.0
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Wakes the main thread at the deadline. Nothing else sends it, and by default it does no harm.
+EXPIRY = signal.SIGURG
 
 
 class OutOfTime(KeyboardInterrupt):
@@ -32,15 +34,17 @@ class Stop:
         deadline: When to stop, by `time.monotonic`.
         signal: The one that was received.
         error: A fault that ends the run.
+        resume: The command that goes on afterwards.
     """
 
-    def __init__(self, started: float = 0.0, budget: float | None = None) -> None:
+    def __init__(self, started: float = 0.0, budget: float | None = None, resume: str = "") -> None:
+        self.resume = resume
         self._closing = min(CLOSING_SECONDS, budget / 4) if budget else CLOSING_SECONDS
         self.deadline = started + budget - self._closing if budget else None
         self.signal: int | None = None
         self.error: str | None = None
         self._asked: float | None = None
-        self._expired = False
+        self._timer: threading.Timer | None = None
 
     def __call__(self) -> bool:
         if self._asked is None and (self._late() or self.signal or self.error):
@@ -63,25 +67,25 @@ class Stop:
             return
 
         def handle(number: int, _frame: FrameType | None) -> None:
-            if self._expired:
-                self._expired = False
-                raise OutOfTime
+            if number == EXPIRY:
+                if not patiently:
+                    raise OutOfTime
+                return
             repeated, self.signal = self.signal is not None, number
             if not patiently or (repeated and number == signal.SIGINT):
                 raise KeyboardInterrupt
 
-        def expire() -> None:
-            self._expired = True
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-
-        before = {number: signal.signal(number, handle) for number in SIGNALS}
-        timer = threading.Timer((self.deadline or 0) - time.monotonic(), expire)
+        before = {number: signal.signal(number, handle) for number in (*SIGNALS, EXPIRY)}
+        outermost = self.deadline is not None and not self._timer
         try:
-            if self.deadline and not patiently:
-                timer.start()
+            if outermost:
+                seconds = (self.deadline or 0) - time.monotonic()
+                self._timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), EXPIRY))
+                self._timer.start()
             yield
         finally:
-            timer.cancel()
+            if outermost and self._timer:
+                self._timer.cancel()
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

@@ -34,7 +34,10 @@ def cloud(port):
             "cores": {"resources": {"CPU": 1, "object_store_memory": 200_000_000}, "node_config": {}, "max_workers": 1},
         },
         **{name: [] for name in (*commands, "head_start_ray_commands", "worker_start_ray_commands")},
-        "auth": {}, "file_mounts": {}, "cluster_synced_files": [], "file_mounts_sync_continuously": False,
+        "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        "file_mounts_sync_continuously": False,
     }
 
 

@@ -47,7 +47,7 @@ def test_a_write_that_lands_late_does_not_undo_a_finished_trial(s3):
 
 def test_an_object_store_is_tried_again(s3, monkeypatch):
     run, write = new_run(f"{s3.url}/flaky", TOY), Storage.write_bytes
-    failures = [StorageError("503")] * 2
+    failures = [StorageError(f"{run.folder} can't be written: 503")] * 2
 
     def flaky(file, content):
         if failures:

@@ -16,6 +16,13 @@ def test_the_deadline_interrupts_any_wait():
         time.sleep(500)
 
 
+def test_but_running_trials_are_only_asked_to_stop():
+    stop = Stop(time.monotonic(), 0.4)
+    with stop.catching_signals(patiently=False), stop.catching_signals(patiently=True):
+        time.sleep(0.6)
+    assert stop() and not stop.signal
+
+
 def test_a_program_that_ignores_a_signal_is_ended_with_the_message(tmp_path):
     code = """if True:
         import signal, sys, time

@@ -1,4 +1,4 @@
-"""The actor that lends the long-lived worker groups to Tune's trials.
+"""Lends the long-lived worker groups to Tune's trials. It runs as an actor on the driver's node.
 
 Ray Train offers no way to call a running training function, so the workers ask here for their next order.
 Actor handles are kept pickled, because opening one would import its library in this process.

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from raytrain_neuro.cluster.pool import WorkerPool
 from raytrain_neuro.results.records import TrialRecord, TrialUpdate
+from raytrain_neuro.runner.pool import WorkerPool
 
 DIED = "its worker died, perhaps for lack of memory"
 
