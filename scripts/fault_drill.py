@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,13 +29,16 @@ from tests.cluster.servers import Cluster, S3Server, s3_server
 from tests.local_run import local_run
 from tests.loops import TESTS, TOY
 
-FAULTS = [f"{action} {target}" for target in ("worker", "driver", "S3", "node") for action in ("kill", "freeze")]
+# Of a hundred. Restarting a server takes longest, so those faults are the fewest.
+FAULTS = {"kill worker": 20, "kill node": 6, "kill driver": 6, "kill S3": 6}
+FAULTS |= {"freeze worker": 11, "freeze node": 17, "freeze driver": 17, "freeze S3": 17}
 SETTINGS = {
     "train.epochs": 4,
     "train.checkpoint_every_steps": 4,
     "train.precision": "float64",
     "search.baselines": False,
 }
+FREEZE_SECONDS = (1, 1, 2, 2, 3, 5, 15)
 SILENCE_SECONDS, HANG_SECONDS = 10, 300
 
 
@@ -91,7 +94,7 @@ class Drill:
         if target == "worker":  # A frozen one is never woken.
             return
         if action == "freeze":
-            time.sleep(self.random.uniform(1, 2 * SILENCE_SECONDS))
+            time.sleep(self.random.choice(FREEZE_SECONDS))
             send(victims, signal.SIGCONT)
         else:
             process.wait()
@@ -138,16 +141,16 @@ def send(processes: list[psutil.Process], number: int) -> None:
 
 def run_drill(cluster: Cluster, s3: S3Server, folder: Path, faults: list[str], seed: int = 0) -> int:
     """Returns the number of trials."""
-    drill, waits, started = Drill(cluster, s3, folder, seed), defaultdict(list), time.monotonic()
+    drill, waits, started = Drill(cluster, s3, folder, seed), [], time.monotonic()
     try:
         drill.wait_for_a_trial()
         for number, fault in enumerate(faults, 1):
-            time.sleep(drill.random.uniform(0, 2))
+            time.sleep(drill.random.uniform(0, 1))
             drill.keep_driver_going()
             drill.strike(fault)
-            # Half the faults come while the search is still recovering from the one before.
-            if number % 2 == 0 or number == len(faults):
-                waits[fault].append(drill.wait_for_a_trial())
+            # Most faults come while the search is still recovering from the one before.
+            if number % 4 == 0 or number == len(faults):
+                waits.append(drill.wait_for_a_trial())
             print(f"{number}: {fault}; {len(drill.announced())} trials, {time.monotonic() - started:.0f} s", flush=True)
             if number % 10 == 0:
                 drill.check()
@@ -159,9 +162,8 @@ def run_drill(cluster: Cluster, s3: S3Server, folder: Path, faults: list[str], s
         kill(family(drill.driver))
     print(f"{len(faults)} faults, {len(drill.seen)} trials: none lost, changed or repeated, and all as if undisturbed.")
     for fault, times in sorted(Counter(faults).items()):
-        seconds = waits[fault] or [float("nan")]
-        usual, most = statistics.median(seconds), max(seconds)
-        print(f"{fault}: {times} times; the next trial ended after {usual:.0f} s, at most {most:.0f} s")
+        print(f"{fault}: {times} times")
+    print(f"After a burst, a trial ended in a median {statistics.median(waits):.0f} s, and at most {max(waits):.0f} s.")
     print(f"The command gave up {len(drill.gave_up)} times, and was resumed.", *drill.gave_up, sep="\n")
     return len(drill.seen)
 
@@ -171,10 +173,10 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    faults = (FAULTS * options.faults)[: options.faults]
+    faults = list(Counter(FAULTS).elements()) * (1 + (options.faults - 1) // 100)
     random.Random(options.seed).shuffle(faults)
     with tempfile.TemporaryDirectory() as folder, s3_server() as s3, Cluster(gpus=0) as cluster:
-        run_drill(cluster, s3, Path(folder), faults, options.seed)
+        run_drill(cluster, s3, Path(folder), faults[: options.faults], options.seed)
 
 
 if __name__ == "__main__":

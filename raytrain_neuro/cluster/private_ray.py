@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from raytrain_neuro.cluster.environment import LOCAL_HEAD, private_environment
+from raytrain_neuro.cluster.environment import LOCAL_HEAD, driver_environment, private_environment
 from raytrain_neuro.errors import InputError, RunError
 from raytrain_neuro.runner.allocation import allocated_cores, allocated_memory
 
@@ -31,7 +31,8 @@ class PrivateRay:
 
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
-        variables = os.environ | private_environment(os.environ, scratch) | LOCAL_HEAD | {"RAY_TMPDIR": str(scratch)}
+        variables = os.environ | driver_environment(os.environ) | private_environment(os.environ, scratch)
+        variables |= LOCAL_HEAD | {"RAY_TMPDIR": str(scratch)}
         variables.pop("RAY_ADDRESS", None)
         variables["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
         variables["NETRC"] = os.environ.get("NETRC", str(Path.home() / ".netrc"))  # W&B's logger has its login there.

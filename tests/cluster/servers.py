@@ -97,6 +97,9 @@ class Cluster:
         env = {name: value for name, value in self._env.items() if not name.startswith("AWS_") or "METADATA" in name}
         options = [f"--address={self.address}", f"--node-ip-address={'10.77.0.2' if self.isolated else '127.0.0.2'}"]
         env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", **variables}
+        with suppress(AssertionError):  # On a busy machine, Ray may give up on the first start.
+            self.second = self._start(self.inside if self.isolated else [], options, env)
+            return
         self.second = self._start(self.inside if self.isolated else [], options, env)
 
     def submit(self, *arguments):

@@ -16,7 +16,6 @@ from tests.loops import TOY
 
 pytestmark = pytest.mark.ray
 HEAD = "f" * 51 + "00000"  # The fake cloud knows the head by this id.
-VERSIONS = os.environ.get("RAYTRAIN_NEURO_TEST_AUTOSCALERS", "2").split()
 
 
 def cloud(port):
@@ -41,14 +40,13 @@ def cloud(port):
     }
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-def test_a_plan_waits_for_the_autoscaler(tmp_path, version):
+def test_a_plan_waits_for_the_autoscaler(tmp_path):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
         home, port = Path(name), free_port()
         (home / "cloud.json").write_text(json.dumps(cloud(port)))
         env = os.environ | private_environment(os.environ, home) | {"RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
         env |= {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_TMPDIR": name}
-        env |= {"RAY_enable_autoscaler_v2": str(int(version == "2"))}
+        env |= {"RAY_enable_autoscaler_v2": "0"}  # With the fake cloud, version 2 needs a file that Ray's wheel lacks.
         head = [RAY, "start", "--head", "--block", "--num-cpus=0", f"--port={port}", "--include-dashboard=false"]
         head += [f"--autoscaling-config={home}/cloud.json", "--object-store-memory=200000000"]
         ids = dict.fromkeys(["RAY_OVERRIDE_NODE_ID_FOR_TESTING", "RAY_CLOUD_INSTANCE_ID"], HEAD)
@@ -56,6 +54,7 @@ def test_a_plan_waits_for_the_autoscaler(tmp_path, version):
             wait_for(lambda: "Ray runtime started" in (home / "log").read_text() or node.poll(), "the head")
             command = [sys.executable, "-m", "raytrain_neuro", "train", "--space", TOY, "--out", tmp_path]
             done = subprocess.run([*command, f"--address=127.0.0.1:{port}"], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+        monitor = "".join(file.read_text()[-1500:] for file in home.glob("ray/session_latest/logs/monitor.*"))
+    assert done.returncode == 0, done.stdout + done.stderr + monitor
     assert "autoscaler will be asked for more" in done.stdout or "on 2 nodes" in done.stdout
     assert load_run(tmp_path).trials.status.tolist() == ["completed"]
