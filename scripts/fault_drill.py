@@ -30,8 +30,8 @@ from tests.local_run import local_run
 from tests.loops import TESTS, TOY
 
 # Of a hundred. Restarting a server takes longest, so those faults are the fewest.
-FAULTS = {"kill worker": 20, "kill node": 6, "kill driver": 6, "kill S3": 6}
-FAULTS |= {"freeze worker": 11, "freeze node": 17, "freeze driver": 17, "freeze S3": 17}
+FAULTS = {"kill worker": 16, "kill node": 5, "kill driver": 5, "kill S3": 6}
+FAULTS |= {"freeze worker": 8, "freeze node": 20, "freeze driver": 20, "freeze S3": 20}
 SETTINGS = {
     "train.epochs": 4,
     "train.checkpoint_every_steps": 4,
@@ -85,7 +85,10 @@ class Drill:
 
     def strike(self, fault: str) -> None:
         action, target = fault.split()
-        if target == "worker":
+        if fault == "freeze worker":  # One that trains. One that is still starting would be given three minutes.
+            self.wait_for_a_trial()
+            victims = sorted(self.workers(), key=lambda worker: worker.create_time())[:1]
+        elif target == "worker":
             victims = [self.random.choice(wait_for(lambda: self.keep_driver_going() or self.workers(), "a worker"))]
         else:
             process = {"driver": self.driver, "S3": self.s3.process, "node": self.cluster.second}[target]

@@ -10,6 +10,7 @@ from raytrain_neuro.storage import Storage
 from tests.cluster.servers import WEED, s3_server
 
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # The tests' Ray listens on loopback alone.
+os.environ.setdefault("RAY_AUTH_MODE", "token")  # Ray 2.60 reads this on import, and has no token by default.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)

@@ -59,6 +59,7 @@ def test_compare_runs_warns_of_another_exam(project, tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_arrays_to_model(tmp_path):
     outputs = execute("arrays_to_model", tmp_path, OUT=tmp_path / "run", TRIALS=1, EPOCHS=1, UNITS=8)
     assert pictures(outputs) == 2

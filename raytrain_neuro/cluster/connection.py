@@ -130,6 +130,8 @@ def _joined(address: str, runtime_env: dict[str, Any], stop: Stop) -> Iterator[N
         except (Exception, OutOfTime) as error:
             if stop():
                 raise
+            if isinstance(error.__cause__, Exception) and "RAY_AUTH_MODE is currently" in str(error.__cause__):
+                raise InputError("Ray needs a token here. Set RAY_AUTH_MODE=token before `ray` is imported.") from error
             raise InputError(f"Can't join the Ray cluster at {address}: {str(error) or 'no answer'}") from error
         finally:
             stop.signal = stop.signal or limit.signal

@@ -31,8 +31,7 @@ from raytrain_neuro.runner.pool import GroupStatus, WorkerPool
 from raytrain_neuro.wording import count, duration
 
 MOST_FAILED_STARTS = 3
-# A group has this many times as long to start as a running one may be silent.
-START_PATIENCE = 6
+SHORTEST_TIME_TO_START = 180.0
 SILENCE_WHEN_STOPPING = 3.0
 LONGEST_WAIT_FOR_ROOM = 900.0
 NO_ROOM = "there was no room"
@@ -57,6 +56,7 @@ class WorkerGroups:
         self.plan, self._connection, self._progress = plan, connection, connection.progress
         self._config = {"pool": self.pool, "packages": installed()}
         self._patience = float(os.environ[SILENCE_VARIABLE])
+        self._time_to_start = max(SHORTEST_TIME_TO_START, self._patience)
         self._groups: dict[int, _Group] = {}
         self._threads: list[threading.Thread] = []
         self._closed = False
@@ -111,7 +111,7 @@ class WorkerGroups:
             ray.kill(pickle.loads(unclaimed[trial_id]))  # Tune starts another.
             del self._unclaimed[trial_id]
         self._without_workers = 0 if any(g.heard for g in self._groups.values()) else self._without_workers + elapsed
-        if self._without_workers > max(LONGEST_WAIT_FOR_ROOM, START_PATIENCE * self._patience):
+        if self._without_workers > max(LONGEST_WAIT_FOR_ROOM, self._time_to_start):
             wanted = count(self.plan.workers, "worker")
             raise RunError(f"The cluster has had no room for {wanted} for {duration(self._without_workers)}")
         if len(self._groups) < self.plan.concurrent and not self._connection.stop():
@@ -128,7 +128,7 @@ class WorkerGroups:
         waited = 0
         while not ray.wait([reference], timeout=1)[0]:
             waited += 1
-            if waited > START_PATIENCE * self._patience or self._connection.stop.overdue():
+            if waited > self._time_to_start or self._connection.stop.overdue():
                 raise ray.exceptions.GetTimeoutError
         return ray.get(reference)
 
@@ -138,7 +138,7 @@ class WorkerGroups:
         if status.cause or not group.thread.is_alive():
             return status.cause or _describe(group.error)
         if not group.heard:
-            return "its workers didn't start in time" if group.silence > START_PATIENCE * self._patience else None
+            return "its workers didn't start in time" if group.silence > self._time_to_start else None
         limit = SILENCE_WHEN_STOPPING if self._connection.stop() else self._patience
         return f"a worker was silent for {limit:.0f} s" if group.silence > limit else None
 

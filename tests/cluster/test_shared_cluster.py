@@ -82,7 +82,7 @@ def test_a_node_without_the_package_is_named(cluster, tmp_path):
         subprocess.run([*cluster.inside, "umount", package], check=True)
 
 
-def test_a_search_prunes_is_logged_extends_and_is_evaluated(cluster, tmp_path, capsys, monkeypatch):
+def test_a_search_prunes_is_logged_and_is_evaluated(cluster, tmp_path, capsys, monkeypatch):
     from mlflow import MlflowClient
     from ray import tune
     from ray.tune.logger import CSVLoggerCallback
@@ -112,18 +112,23 @@ def test_a_search_prunes_is_logged_extends_and_is_evaluated(cluster, tmp_path, c
     assert [point.value for point in client.get_metric_history(logged.info.run_id, name)] == curve
     assert_nothing_is_left(cluster)
 
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    raytrain_neuro.tune(out=out, trials=10, resume=True, trusted=True, concurrent=1, log_to="wandb")
-    assert run.trials[:9].equals(trials) and run.trials["train.base_lr"].nunique() == 10
-    (offline,) = out.glob("logs/wandb/offline-run-*/*.wandb")
-    assert all(text.encode() in offline.read_bytes() for text in ("trial_0009", "train.base_lr", name))
-
     moved = out.rename(tmp_path / "moved")
-    assert main(["evaluate", str(moved), "--seeds", "2", "--runner-up", "--concurrent", "1", "--trust"]) == 0
+    assert main(["evaluate", str(moved), "--seeds", "2", "--concurrent", "1", "--trust"]) == 0
     scores = Evaluation(moved / "evaluation/summary.json").scores
-    assert scores.trial.tolist() == [record.number for record in load_run(moved).ranking()[:2]]
     assert (scores["mean"] < 0.4).all() and (scores.sd > 0).all()
     assert f"{scores['mean'][0]:.4f} ± " in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_search_is_extended_with_wandb_and_its_runner_up_evaluated(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    before = local_run(tmp_path, TOY).trials
+    run = raytrain_neuro.tune(out=tmp_path, trials=2, resume=True, trusted=True, log_to="wandb")
+    assert run.trials[:1].equals(before) and run.trials["train.base_lr"].nunique() == 2
+    (offline,) = tmp_path.glob("logs/wandb/offline-run-*/*.wandb")
+    assert all(text.encode() in offline.read_bytes() for text in ("trial_0001", "train.base_lr", "val/error"))
+    scores = raytrain_neuro.evaluate(run, seeds=1, runner_up=True).scores
+    assert scores.trial.unique().tolist() == [record.number for record in run.ranking()]
 
 
 def test_a_deadline_holds_although_a_worker_is_frozen(cluster, tmp_path, monkeypatch):
@@ -144,7 +149,7 @@ def test_a_deadline_holds_although_a_worker_is_frozen(cluster, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    "task", ["mtm", "cells", *(pytest.param(t, marks=pytest.mark.slow) for t in ("vision", "snn"))]
+    "task", ["mtm", *(pytest.param(t, marks=pytest.mark.slow) for t in ("vision", "cells", "snn"))]
 )
 def test_each_built_in_task_searches_on_two_workers(cluster, tmp_path, task, monkeypatch):
     options = {}
@@ -154,7 +159,7 @@ def test_each_built_in_task_searches_on_two_workers(cluster, tmp_path, task, mon
         settings = {"data.file_bin_size": 0.02, "search.baselines": True, "data.skip_bad_files": True}
         options = {"data": [*files, tmp_path / "normalised.npz"], "overrides": settings}
         monkeypatch.setattr("raytrain_neuro.cluster.datasets.SESSIONS_FOR_A_PROCESS", len(files))
-    if task in ("cells", "snn"):  # As if the data were too large for the object store.
+    if task != "vision":  # As if the data were too large for the object store.
         monkeypatch.setattr("raytrain_neuro.cluster.blocks.OBJECT_STORE_SHARE", 0)
     run = raytrain_neuro.tune(tiny(task), out=tmp_path / "run", trials=2, workers=2, **options)
     assert run.trials.status.isin(["completed", "pruned"]).all() and np.isfinite(run.trials.objective).sum() == 2
@@ -191,12 +196,14 @@ def test_faults_are_recorded_with_their_cause_and_the_search_goes_on(cluster, tm
     assert run.winner().number == 3
 
 
+@pytest.mark.slow
 def test_one_ranks_error_leaves_no_rank_waiting_and_is_the_cause_shown(cluster, tmp_path):
     with pytest.raises(RunError, match="Trial 0 failed: RuntimeError: the toy broke"):
         raytrain_neuro.train(TOY, out=tmp_path, workers=2, overrides={"model.fault": "raise_on_one_rank"})
     assert_nothing_is_left(cluster)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_replaced_and_changes_no_bit(cluster, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", "10")
     settings, out = SLOW | {"model.dropout": 0.3}, tmp_path / "frozen"
@@ -209,6 +216,7 @@ def test_a_frozen_worker_is_replaced_and_changes_no_bit(cluster, tmp_path, monke
     assert_nothing_is_left(cluster)
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_meet_stop_the_search_and_blame_no_trial(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr("raytrain_neuro.cluster.groups.MOST_FAILED_STARTS", 1)
     monkeypatch.setitem(WORKER, "GLOO_SOCKET_IFNAME", "")
@@ -237,6 +245,7 @@ def test_a_budget_also_ends_the_preparation(cluster, tmp_path):
         raytrain_neuro.tune("mtm", out=tmp_path, time_budget=0.01)
 
 
+@pytest.mark.slow
 def test_a_job_on_s3_with_a_labs_own_file_is_stopped_in_time_and_resumed(cluster, s3, tmp_path):
     np.savez(tmp_path / "a.npz", counts=np.random.default_rng(0).poisson(1, (60, 10, 4)), bin_size=0.02)
     Storage.of(f"{s3.url}/job/data/a.npz").write_bytes((tmp_path / "a.npz").read_bytes())
@@ -264,9 +273,10 @@ def test_a_job_on_s3_with_a_labs_own_file_is_stopped_in_time_and_resumed(cluster
 
 
 def test_the_fault_drill_at_its_smallest(cluster, s3, tmp_path):
-    assert run_drill(cluster, s3, tmp_path, ["kill worker", "freeze S3"]) > 2
+    assert run_drill(cluster, s3, tmp_path, ["freeze S3", "kill worker"]) > 2
 
 
+@pytest.mark.slow
 def test_a_search_outlives_a_raylet_with_the_same_result(cluster, tmp_path):
     settings, out = SLOW | {"train.precision": "float64"}, tmp_path / "run"
     before = []
