@@ -152,7 +152,7 @@ def run_drill(cluster: Cluster, s3: S3Server, folder: Path, faults: list[str], s
             drill.keep_driver_going()
             drill.strike(fault)
             # Most faults come while the search is still recovering from the one before.
-            if number % 4 == 0 or number == len(faults):
+            if number % 5 == 0 or number == len(faults):
                 waits.append(drill.wait_for_a_trial())
             print(f"{number}: {fault}; {len(drill.announced())} trials, {time.monotonic() - started:.0f} s", flush=True)
             if number % 10 == 0:

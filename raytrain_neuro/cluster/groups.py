@@ -16,6 +16,7 @@ from typing import Any
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
+from ray.util.placement_group import PlacementGroup
 
 from raytrain_neuro.cluster import nodes
 from raytrain_neuro.cluster.connection import Connection
@@ -59,7 +60,7 @@ class WorkerGroups:
         self._time_to_start = max(SHORTEST_TIME_TO_START, self._patience)
         self._groups: dict[int, _Group] = {}
         self._threads: list[threading.Thread] = []
-        self._closed = False
+        self._closed, self._earlier_placements = False, set(ray.util.placement_group_table())
         self._failed_starts: Counter[int] = Counter()
         self._unclaimed: dict[str, float] = {}
         self._polled, self._without_workers = time.monotonic(), 0.0
@@ -73,9 +74,8 @@ class WorkerGroups:
             return
         self._closed = True
         self.pool.stop.remote(close=True)
-        # A group that is killed while it starts keeps its resources until we leave Ray.
-        grace = {"private": 0, "joined": 3, "borrowed": 3 if self._connection.stop() else 40}[self._connection.kind]
-        self._join(grace)
+        # A controller that is left to end by itself also ends its helpers.
+        self._join(0 if self._connection.kind == "private" else 4)
         deadline = time.monotonic() + 10
         # No thread may still be calling Ray when it shuts down.
         while any(thread.is_alive() for thread in self._threads) and time.monotonic() < deadline:
@@ -158,12 +158,22 @@ class WorkerGroups:
 
     def _end(self, group: _Group, cause: str, timeout: float) -> None:
         handles = ray.get(self.pool.retire.remote(group.name, cause), timeout=timeout)
-        if handles.get("placement"):  # This kills even a frozen worker.
-            ray.util.remove_placement_group(handles["placement"])
-        # A controller that is left to end by itself also ends its helpers, and frees a half-made group.
-        group.thread.join(0 if self._connection.stop() or self._connection.kind == "private" else 2)
+        if placement := handles.get("placement"):  # This kills even a frozen worker.
+            ray.util.remove_placement_group(placement)
+            group.thread.join(0 if self._connection.stop() or self._connection.kind == "private" else 2)
         if handles.get("controller") and group.thread.is_alive():
             ray.kill(pickle.loads(handles["controller"]))
+            if not placement:
+                self._remove_unregistered_placement_groups(timeout)
+
+    def _remove_unregistered_placement_groups(self, timeout: float) -> None:
+        """A controller that is killed before its workers have started leaves theirs behind, and can't say which."""
+        known = self._earlier_placements | ray.get(self.pool.placement_ids.remote(), timeout=timeout)
+        job = ray.get_runtime_context().get_job_id()
+        for key, entry in ray.util.placement_group_table().items():
+            ours = key.endswith(job) and key not in known and entry["bundles"][0].get("CPU") == self.plan.cpus
+            if ours and entry["state"] != "REMOVED":
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
 
     @cached_property
     def _autoscales(self) -> bool:

@@ -215,6 +215,9 @@ class WorkerPool:
         statuses = {name: self._groups.get(name, _Group()).status for name in names}
         return updates, statuses, {key: trial.trainable for key, trial in self._trials.items() if trial.result}
 
+    async def placement_ids(self) -> set[str]:
+        return {group.handles["placement"].id.hex() for group in self._groups.values() if "placement" in group.handles}
+
     async def stop(self, *, close: bool = False) -> None:
         """Have running trials save and end. With `close`, the workers quit."""
         self._stopping, self._closed = True, self._closed or close

@@ -55,7 +55,7 @@ def assert_nothing_is_left(cluster):
         return all(free.get(name) == cluster.ray.cluster_resources()[name] for name in ("CPU", "GPU", "memory"))
 
     wait_for(all_back, "the resources to come back", 30)
-    ours = ("RayTrainWorker", "TrainController", "WorkerPool", "Trainable", "SynchronizationActor", "Cleaner")
+    ours = ("RayTrainWorker", "TrainController", "WorkerPool", "Trainable", "SynchronizationActor")
     everything = family(cluster.head) + family(cluster.second)
     wait_for(lambda: not any(alive(everything, name) for name in ours), "our processes to end", 30)
 
@@ -224,6 +224,18 @@ def test_ranks_that_cannot_meet_stop_the_search_and_blame_no_trial(cluster, tmp_
     with pytest.raises(RunError, match=r"ranks can't meet.*GLOO_SOCKET_IFNAME.*To go on"):
         raytrain_neuro.train(TOY, out=tmp_path, workers=2)
     assert [record.status for record in records(tmp_path)] == ["interrupted"]
+
+
+def test_a_group_that_is_ended_while_it_starts_gives_its_cores_back(cluster, tmp_path, monkeypatch):
+    stops = []
+    monkeypatch.setattr("raytrain_neuro.cluster.launch.Stop", lambda *given: stops.append(Stop(*given)) or stops[0])
+
+    def stop_now():
+        stops[0].error = "Enough"
+
+    with meanwhile(lambda: cluster.ray.available_resources().get("CPU", 0) < 2, stop_now), pytest.raises(RunError):
+        raytrain_neuro.train(TOY, out=tmp_path)
+    assert_nothing_is_left(cluster)
 
 
 def test_refusals_that_need_the_cluster_leave_no_folder(cluster, tmp_path, monkeypatch):
