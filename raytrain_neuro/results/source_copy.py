@@ -1,6 +1,7 @@
 """Keeps a lab's own source files in the run folder, for the record and for the workers to import."""
 
 import hashlib
+import os
 import sys
 import sysconfig
 from collections.abc import Mapping
@@ -55,6 +56,8 @@ def _imported_from(root: Path) -> list[Path]:
 
 def unpacked(files: Mapping[str, bytes]) -> Path:
     """A folder of this process with these source files, for a worker that can't see the run's."""
+    if not files:
+        return Path(os.devnull)
     folder = downloads() / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
     if not folder.exists():
         for name, content in files.items():
