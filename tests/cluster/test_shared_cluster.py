@@ -131,6 +131,7 @@ def test_a_search_is_extended_with_wandb_and_its_runner_up_evaluated(cluster, tm
     assert scores.trial.unique().tolist() == [record.number for record in run.ranking()]
 
 
+@pytest.mark.slow
 def test_a_deadline_holds_although_a_worker_is_frozen(cluster, tmp_path, monkeypatch):
     out, cache = tmp_path / "run", tmp_path / "cache"
     stops = []
@@ -184,6 +185,7 @@ def test_four_workers_each_fetch_their_own_sessions_and_get_the_result_of_one(cl
     assert run.history["val/error"].tolist() == pytest.approx(alone.history["val/error"].tolist(), abs=1e-9)
 
 
+@pytest.mark.slow
 def test_faults_are_recorded_with_their_cause_and_the_search_goes_on(cluster, tmp_path, monkeypatch):
     faults = ["raise", "nan", "memory", "none"]
     starts = [{"model.fault": fault} for fault in faults]
