@@ -2,7 +2,8 @@
 
     python benchmarks/throughput.py DATA ... [--seconds 120]
 
-Both sides search the `mtm` space on every core. Each is counted from its first validation, so without its start-up.
+Both sides search the `mtm` space on every core. Each is counted from its first validation. On two cores our second
+worker starts only then, so the rate is also given from the second trial's first validation.
 """
 
 import argparse
@@ -58,8 +59,8 @@ def search_without_ray(prepared: list[Path], journal: Path, seconds: float) -> l
     return rows
 
 
-def epochs_a_second(rows: pd.DataFrame) -> float:
-    start = rows.time[rows["val/bps"].notna()].min()
+def epochs_a_second(rows: pd.DataFrame, start: float | None = None) -> float:
+    start = start or rows.time[rows["val/bps"].notna()].min()
     return (rows.time > start).sum() / (rows.time.max() - start)
 
 
@@ -80,6 +81,9 @@ def main() -> None:
             windows * epochs_a_second(rows)
             for rows in (run.history, pd.concat(map(pd.DataFrame, shares), ignore_index=True))
         )
+        validated = run.history.dropna(subset="val/bps")
+        warm = windows * epochs_a_second(run.history, validated.time[validated.trial == cores - 1].min())
+    print(f"once every worker has started: {warm:.0f} windows/s; {warm / theirs:.0%}")
     print(f"through Ray: {ours:.0f} windows/s; without: {theirs:.0f} windows/s; {ours / theirs:.0%}")
 
 

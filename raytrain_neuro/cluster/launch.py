@@ -100,10 +100,10 @@ def _train(
     shared_spec, folders = ray.put(spec), [entry.local for entry in entries]
 
     with ExitStack() as stack:
-        size = sizing.measure(spec)
-        size.check_fits(nodes.largest_memory(plan))
         # The workers take long to start, so they do that meanwhile.
         groups = stack.enter_context(WorkerGroups(plan, connection)) if trials else None
+        size = sizing.measure(spec)
+        size.check_fits(nodes.largest_memory(plan))
         data = stack.enter_context(datasets.shared_data(Store(folders), folder.path, plan, connection))
         if not compute.threads:
             plan = remote_tasks.with_useful_threads(plan, size, shared_spec, folders, connection)
