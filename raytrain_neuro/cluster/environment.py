@@ -20,7 +20,7 @@ DRIVER = {
     SILENCE_VARIABLE: "30",
     "RAY_COLOR_PREFIX": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "2",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "30",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
@@ -40,6 +40,9 @@ LOCAL_HEAD = {
     # Nobody reads a private Ray's metrics or task events, and gathering them takes CPU.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # Else it lists the log folder ten times a second.
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
     "RAY_preload_python_modules": "raytrain_neuro.collector",
 }

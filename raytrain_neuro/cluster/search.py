@@ -24,7 +24,7 @@ from raytrain_neuro.runner.progress import SearchStatus
 from raytrain_neuro.runner.trial import last_checkpoint
 from raytrain_neuro.search.study import Study
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
