@@ -7,16 +7,21 @@ from pydantic import Field, NonNegativeInt, model_validator
 from raytrain_neuro.section import Section
 
 SKIP_KEY = "data.skip_bad_files"
+FORMAT_1_KEY = "data.read_as_format_1"
 SKIP_HINT = f" To go on without it, add --set {SKIP_KEY}=true."
 
 
 class DataConfig(Section):
-    """How files become rows. Nothing here can be searched, because it decides the exam."""
+    """How files become rows. Nothing here can be searched, because it decides the exam.
+
+    `read_as_format_1` keeps the sessions, units and splits that a run of format 1 had, where the readers now do better.
+    """
 
     val_fraction: float = Field(default=0.15, ge=0, lt=1)
     test_fraction: float = Field(default=0.15, ge=0, lt=1)
     split_seed: NonNegativeInt = 0
     skip_bad_files: bool = False
+    read_as_format_1: bool = False
 
     @model_validator(mode="after")
     def _leave_training_data(self) -> Self:

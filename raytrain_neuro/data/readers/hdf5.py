@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
+import hdf5plugin  # noqa: F401  (it adds Zstandard, Blosc and LZ4 to h5py)
 import numpy as np
 
 from raytrain_neuro.data.readers.archive import MAX_RATIO, SUSPECT_BYTES
