@@ -48,7 +48,7 @@ def _one_table(name: str, part: Any, config: CellDataConfig, paired: bool) -> Ce
     if hasattr(part, "obs"):
         annotated = Annotated.of(part)
         outline = annotated.outline(config)
-        table = tabulate(outline, checked_matrix(annotated.values(outline.origin)), name)
+        table = tabulate(outline, annotated.load(outline.origin), name)
         if paired and len(table.modalities) == 1:
             return CellTable(table.cells, {name: next(iter(table.modalities.values()))}, table.annotations)
         return table

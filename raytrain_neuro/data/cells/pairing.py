@@ -21,7 +21,7 @@ def _overlap(first: set[str], second: set[str]) -> float:
     return len(first & second) / max(1, min(len(first), len(second)))
 
 
-def _same_measurement(first: Outline, second: Outline) -> bool:
+def same_measurement(first: Outline, second: Outline) -> bool:
     kinds = [set(outline.modalities.tolist()) for outline in (first, second)]
     if UNTYPED not in kinds[0] | kinds[1]:
         return bool(kinds[0] & kinds[1])
@@ -40,7 +40,7 @@ def group_files(outlines: Mapping[Path, Outline]) -> list[list[Path]]:
             group
             for group in groups
             if _overlap(names[path], names[group[0]]) > SHARED_CELLS
-            and not any(_same_measurement(outlines[path], outlines[other]) for other in group)
+            and not any(same_measurement(outlines[path], outlines[other]) for other in group)
         ]
         if len(partners) > 1:
             raise InputError(

@@ -1,12 +1,13 @@
 """Turns what the user pointed at into sessions, and writes each one's cells to the splits."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from raytrain_neuro.data.cells import files, memory, pairing
+from raytrain_neuro.data.cells import copies, files, memory, pairing
 from raytrain_neuro.data.cells.config import CellDataConfig
 from raytrain_neuro.data.cells.simulation import simulate
 from raytrain_neuro.data.cells.spooled import row_slabs
@@ -17,6 +18,7 @@ from raytrain_neuro.data.spans import spans
 from raytrain_neuro.data.spikes.splits import assign_splits
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.wording import listed, printable
 
 MAX_BATCHES = 1000
 
@@ -32,7 +34,8 @@ def find_sources(data: Sequence[Path] | Mapping[str, Any], config: CellDataConfi
     if not data:
         return [Source("simulated", options={"simulated": True})]
     outlines, unreadable = {}, []
-    for path in files.find_files(data):
+    paths, repeats = files.find_files(data, config)
+    for path in paths:
         try:
             outlines[path] = files.outline(path, config)
         except InputError:
@@ -40,6 +43,15 @@ def find_sources(data: Sequence[Path] | Mapping[str, Any], config: CellDataConfi
                 raise
             # Reading it fails again, at the point where bad files are reported and skipped.
             unreadable.append(Source(path.name, (path,), {"matrices": [0]}))
+    notes = []
+    if repeats:
+        names = listed([str(path) for path in repeats], 3)
+        notes.append(f"Left out, as raw or second matrices of cells that are read already: {names}.")
+    if not config.read_as_format_1:
+        outlines = copies.without_copies(outlines, config, notes)
+    # These aren't the session's notes, which are cached with it whatever lies beside it.
+    for note in notes:
+        logging.getLogger("raytrain_neuro").warning(printable(note))
     return [_from_files(group, outlines, config) for group in pairing.group_files(outlines)] + unreadable
 
 
@@ -56,7 +68,7 @@ def _from_files(group: list[Path], outlines: Mapping[Path, Outline], config: Cel
     if config.batch_key and config.batch_key not in columns:
         remedy = suggest(config.batch_key, columns) if columns else "Leave the key unset: a file is then one batch."
         raise InputError(f"{group[0]}: has no column {config.batch_key!r} in obs (data.batch_key). {remedy}")
-    stems = [files.sample_name(path) for path in group]
+    stems = [files.sample_name(path, config) for path in group]
     parts = [part for path in group for part in files.all_parts(path)]
     name = pairing.split_names(stems)[0] or "+".join(stems)
     return Source(name, tuple(parts), {"matrices": [parts.index(path) for path in group]})
@@ -70,13 +82,13 @@ def read_table(source: Source, config: CellDataConfig, notes: list[str], folder:
         notes.append("These cells are simulated. Use --data for your own.")
         return simulate()
     paths = [source.files[place] for place in source.options["matrices"]]
-    endings = pairing.split_names([files.sample_name(path) for path in paths])[1]
+    endings = pairing.split_names([files.sample_name(path, config) for path in paths])[1]
     tables: dict[Path, CellTable] = {}
     for path, ending in zip(paths, endings, strict=True):
         outline = files.outline(path, config)
         name = modality_name(ending) or memory.DEFAULT_MODALITY
         with reading(path):
-            table = tabulate(outline, files.values(path, outline.origin, folder), name)
+            table = tabulate(outline, files.values(path, outline, folder), name)
             if config.layer is None and not all(_has_counts(one.values) for one in table.modalities.values()):
                 raise InputError(
                     "has no raw counts: some values are fractions or negative. To model them as they are, "
@@ -84,6 +96,7 @@ def read_table(source: Source, config: CellDataConfig, notes: list[str], folder:
                 )
             if any(table.modalities.keys() & other.modalities.keys() for other in tables.values()):
                 raise InputError("names its modality as a file that it pairs with does. Rename one of the files.")
+        notes += outline.notes
         if outline.origin:
             where = outline.origin if outline.origin in ("X", "raw") else f"layers[{outline.origin!r}]"
             notes.append(f"{' and '.join(table.modalities)} is read from {where} of {path.name}.")

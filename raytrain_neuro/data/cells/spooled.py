@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -56,5 +57,8 @@ class SpooledMatrix:
         return sparse.csr_matrix(parts, self.shape)
 
 
-def row_slabs(matrix: sparse.csr_matrix | SpooledMatrix) -> Iterator[sparse.csr_matrix]:
+Matrix: TypeAlias = sparse.csr_matrix | SpooledMatrix
+
+
+def row_slabs(matrix: Matrix) -> Iterator[sparse.csr_matrix]:
     return (matrix[span].tocsr() for span in spans(matrix.getnnz(axis=1)))

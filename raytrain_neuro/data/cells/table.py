@@ -1,5 +1,6 @@
 """Cells by features, in the one form that every reader gives."""
 
+import errno
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from raytrain_neuro.data.cells.spooled import SpooledMatrix
+from raytrain_neuro.data.cells.spooled import Matrix, SpooledMatrix
 from raytrain_neuro.errors import InputError
 
 MODALITY_NAMES = {
@@ -20,7 +21,13 @@ MODALITY_NAMES = {
     "adt": "protein",
     "peaks": "atac",
 }
-UNTYPED = ""
+# The modalities that show a column to hold feature types, and not chromosomes or biotypes.
+FEATURE_TYPES = {
+    *MODALITY_NAMES.values(),
+    *("crispr_guide_capture", "multiplexing_capture", "antigen_capture", "protein_expression", "motifs", "custom"),
+    *("hto", "antibody", "abseq"),
+}
+UNTYPED, RNA = "", "rna"
 ONE_BATCH = "all"
 NOT_FINITE = "has NaN or infinite values. Remove those cells or features."
 
@@ -36,6 +43,9 @@ class Outline:
         annotations: (cells,) text for "batch" and "cell_type", where the file has them.
         origin: Which of the file's matrices is read, if it may have several.
         columns: The names of all its cell annotations.
+        feature_ids: (features,) other names, such as Ensembl's, or none.
+        transposed: Whether a MatrixMarket file has a row a cell.
+        notes: What was assumed, for the user.
     """
 
     cells: np.ndarray
@@ -44,6 +54,16 @@ class Outline:
     annotations: dict[str, np.ndarray] = field(default_factory=dict)
     origin: str = ""
     columns: tuple[str, ...] = ()
+    feature_ids: np.ndarray = field(default_factory=lambda: np.array([], str))
+    transposed: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def check_shape(self, shape: tuple[int, int]) -> None:
+        if shape != (len(self.cells), len(self.features)):
+            raise InputError(
+                f"has a matrix of {shape[0]} cells by {shape[1]} features, but names for "
+                f"{len(self.cells)} by {len(self.features)}. Save it again."
+            )
 
     @property
     def has_cell_names(self) -> bool:
@@ -56,7 +76,7 @@ class Modality:
     """One kind of measurement: (features,) names and (cells, features) values."""
 
     features: np.ndarray
-    values: sparse.csr_matrix | SpooledMatrix
+    values: Matrix
 
 
 @dataclass(frozen=True)
@@ -85,6 +105,8 @@ def reading(name: object) -> Iterator[None]:
     except (PermissionError, FileNotFoundError) as error:
         raise InputError(f"{name}: can't be read ({error.strerror}).") from error
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
         raise InputError(f"{name}: is damaged, or isn't in this format ({error}). Copy or save it again.") from error
 
 
@@ -167,13 +189,8 @@ def checked_slabs(slabs: Iterable[object], folder: Path) -> SpooledMatrix:
     return replace(matrix, dtype=np.dtype(np.int32 if whole else np.float32))
 
 
-def tabulate(outline: Outline, matrix: sparse.csr_matrix | SpooledMatrix, untyped: str) -> CellTable:
+def tabulate(outline: Outline, matrix: Matrix, untyped: str) -> CellTable:
     """Divide a file's checked matrix into its modalities. `untyped` names the features of no stated type."""
-    if matrix.shape != (len(outline.cells), len(outline.features)):
-        raise InputError(
-            f"has a matrix of {matrix.shape[0]} cells by {matrix.shape[1]} features, but names for "
-            f"{len(outline.cells)} by {len(outline.features)}. Save it again."
-        )
     if not min(matrix.shape):
         raise InputError(f"is empty, with {matrix.shape[0]} cells and {matrix.shape[1]} features. Leave it out.")
     kinds = np.unique(outline.modalities).tolist()

@@ -1,6 +1,5 @@
 """Finds the image sessions in what the user pointed at."""
 
-import glob
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -13,7 +12,8 @@ from raytrain_neuro.data.images.config import ImageDataConfig
 from raytrain_neuro.data.images.sources import FOLDER_FORMATS, ImageSource
 from raytrain_neuro.data.readers import image_arrays, picture_files
 from raytrain_neuro.data.readers.archive import npz_arrays
-from raytrain_neuro.data.readers.file_tree import FileTree, is_litter
+from raytrain_neuro.data.readers.file_tree import FileTree
+from raytrain_neuro.data.readers.search import search
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.sources import reading
 from raytrain_neuro.errors import InputError
@@ -32,11 +32,9 @@ def find_sources(data: Sequence[Path] | Mapping[str, Any], config: ImageDataConf
         return [ImageSource(name, options={"format": "simulated"}) for name in simulation.SESSIONS]
     found: dict[Path, list[Source]] = {}
     for given in data:
-        matches = [given] if given.exists() else sorted(map(Path, glob.glob(str(given))))  # noqa: PTH207
-        if not matches:
-            raise InputError(f"{given}: no such file or folder.")
         with reading(given):
-            candidates = {place: look for path in matches for place, look in _candidates(path, config, MAX_DEPTH)}
+            paths = search(given, config, MAX_DEPTH, lambda folder: any(_candidates(folder, config)))
+            candidates = {place: look for _, path in paths for place, look in _candidates(path, config)}
         here = {place: _look(place, look, config) for place, look in candidates.items()}
         if not any(here.values()):
             raise InputError(f"{given}: holds no images with responses. Give {FORMATS}.")
@@ -62,7 +60,7 @@ def _look(place: Path, look: Callable[[], list[Source]], config: ImageDataConfig
         return [ImageSource(place.name, options={"format": "unreadable", "problem": str(error)}, root=place)]
 
 
-def _candidates(path: Path, config: ImageDataConfig, depth: int) -> Iterator[Candidate]:
+def _candidates(path: Path, config: ImageDataConfig) -> Iterator[Candidate]:
     if not path.is_dir():
         if path.suffix.lower() == ".npz":
             yield path, partial(_npz, path)
@@ -73,10 +71,6 @@ def _candidates(path: Path, config: ImageDataConfig, depth: int) -> Iterator[Can
     elif pairs := picture_files.find_pairs(path):
         for name, (pictures, responses) in pairs.items():
             yield pictures or responses, partial(_pictures, name, pictures, responses)
-    elif depth:
-        for child in sorted(path.iterdir()):
-            if not is_litter(child.name):
-                yield from _candidates(child, config, depth - 1)
 
 
 def _in_memory(name: str, given: Any) -> Source:

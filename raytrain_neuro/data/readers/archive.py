@@ -34,8 +34,8 @@ def _intact(name: object) -> Iterator[None]:
         raise InputError(f"{name}: is truncated or damaged ({error}). Copy or save it again.") from error
 
 
-def open_zip(path: Path, *, limit: int = MAX_UNPACKED_BYTES) -> zipfile.ZipFile:
-    """The open archive, unless it is damaged or claims to unpack to more than `limit` bytes."""
+def open_zip(path: Path) -> zipfile.ZipFile:
+    """The open archive, unless it is damaged or claims to unpack to too many bytes."""
     with _intact(path):
         archive = zipfile.ZipFile(path)
     members = archive.infolist()
@@ -43,8 +43,8 @@ def open_zip(path: Path, *, limit: int = MAX_UNPACKED_BYTES) -> zipfile.ZipFile:
     problem = None
     if len(members) > MAX_MEMBERS:
         problem = f"has {len(members):,} members, and the limit is {MAX_MEMBERS:,}. Split it up"
-    elif claimed > limit:
-        problem = f"claims to unpack to {claimed / 1e9:,.1f} GB, and the limit is {limit / 1e9:g} GB. Split it up"
+    elif claimed > MAX_UNPACKED_BYTES:
+        problem = f"unpacks to {claimed / 1e9:,.1f} GB, and the limit is {MAX_UNPACKED_BYTES / 1e9:g} GB. Split it up"
     elif claimed > max(SUSPECT_BYTES, MAX_RATIO * path.stat().st_size):
         problem = f"claims {claimed / 1e9:,.1f} GB, over {MAX_RATIO} times its own size. Save it without compression"
     if problem:
@@ -75,11 +75,8 @@ class StoredArray:
         """The whole array, if it has at most `limit` bytes."""
         if (size := self.size * max(1, self.dtype.itemsize)) > limit:
             raise InputError(f"{self}: has {size / 1e9:,.2f} GB, and the limit is {limit / 1e9:g} GB. Split it up.")
-        values = np.empty(self.size, self.dtype)
-        step = max(1, (1 << 24) // max(1, self.dtype.itemsize))
-        for number, piece in enumerate(self._pieces(step)):
-            values[number * step : (number + 1) * step] = piece
-        return values.reshape(self.shape, order="F" if self.fortran else "C")
+        with self._open() as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
 
     def pieces(self, size: int) -> Iterator[np.ndarray]:
         """The flattened array in C order, `size` values at a time. Only a Fortran-ordered one is loaded whole."""
@@ -95,18 +92,21 @@ class StoredArray:
             )
 
     def _pieces(self, size: int) -> Iterator[np.ndarray]:
-        self.refuse_objects()
-        with _intact(self), self._open() as file:
+        with self._open() as file:
             file.read(self.offset)
             for start in range(0, self.size, size):
                 count = min(size, self.size - start)
                 yield np.frombuffer(file.read(count * self.dtype.itemsize), self.dtype, count)
 
-    def _open(self) -> IO[bytes]:
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        self.refuse_objects()
         if self.member is None:
-            return self.path.open("rb")
-        with open_zip(self.path) as archive:
-            return archive.open(self.member)
+            with _intact(self), self.path.open("rb") as file:
+                yield file
+        else:
+            with _intact(self), open_zip(self.path) as archive, archive.open(self.member) as member:
+                yield member
 
 
 def npy_array(path: Path) -> StoredArray:

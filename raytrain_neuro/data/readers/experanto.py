@@ -37,7 +37,7 @@ def used_files(tree: FileTree) -> list[str]:
 def read(tree: FileTree, config: ImageDataConfig) -> Recording:
     """A trial for each still image or for each clip. A clip's signals are their means over each frame."""
     notes: list[str] = []
-    video, stimuli = _one_kind(_stimuli(tree), config, notes)
+    video, stimuli = _one_kind(_stimuli(tree, notes), config, notes)
     times = tree.array(TIMES).reshape(-1).astype(np.float64)
     if not np.isfinite(times).all() or (np.diff(times) < 0).any():
         raise InputError(f"{TIMES} must hold each frame's time in seconds, in order.")
@@ -79,14 +79,16 @@ def read(tree: FileTree, config: ImageDataConfig) -> Recording:
     )
 
 
-def _stimuli(tree: FileTree) -> list[tuple[str, _Stimulus]]:
+def _stimuli(tree: FileTree, notes: list[str]) -> list[tuple[str, _Stimulus]]:
     """Every image and clip by its key, without the blanks."""
     names = [name for name in tree.names("screen/meta/") if re.fullmatch(r"screen/meta/\d+\.ya?ml", name)]
     entries = [(PurePosixPath(name).stem, name, load_yaml(tree, name)) for name in names]
     if not names and COMBINED in tree:
         combined = dict(json.loads(tree.read(COMBINED)))
-        entries = [(key, f"{COMBINED}: {key}", combined[key]) for key in in_number_order(list(combined))]
+        entries = [(key, f"{COMBINED}: {key}", combined[key]) for key in in_number_order(combined)]
     stimuli = [(key, checked(_Stimulus, content, name)) for key, name, content in entries]
+    if unknown := sorted({one.modality.lower() for _, one in stimuli} - {"image", "video", "blank"}):
+        notes.append(f"Left out the stimuli whose modality is {' or '.join(map(repr, unknown))}, not image or video.")
     return [(key, one) for key, one in stimuli if one.modality.lower() in ("image", "video")]
 
 
@@ -99,9 +101,8 @@ def _one_kind(
     }
 
     def size(kind: str) -> tuple[int, int]:
-        return sum(one.num_frames for _, one in kinds[kind] if split_of(one.tier or "train") == "train"), len(
-            kinds[kind]
-        )
+        frames = sum(one.num_frames for _, one in kinds[kind] if split_of(one.tier or "train") == "train")
+        return frames, len(kinds[kind])
 
     chosen = max(kinds, key=size) if config.stimuli == "auto" else config.stimuli
     if not kinds[chosen]:

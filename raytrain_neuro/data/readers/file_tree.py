@@ -2,25 +2,21 @@
 
 import io
 import re
-import zipfile
-from pathlib import Path, PurePosixPath
-from types import TracebackType
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Self
 
 import numpy as np
+from natsort import natsorted
 
+from raytrain_neuro.data.folders import is_litter
 from raytrain_neuro.data.readers.archive import DAMAGE, MAX_LOADED_BYTES, open_zip
 from raytrain_neuro.errors import InputError
 
 
-def is_litter(name: str) -> bool:
-    """Whether an operating system or editor left this file, such as macOS's `._0.npy`."""
-    return any(part.startswith(".") or part == "__MACOSX" for part in PurePosixPath(name).parts)
-
-
-def in_number_order(names: list[str]) -> list[str]:
-    """Sorted so that 2 comes before 10."""
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(24), name), name))
+def in_number_order(names: Iterable[str]) -> list[str]:
+    """2 comes before 10. The colon sorts a number where its digits would, so image.png comes before image1.png."""
+    return natsorted(sorted(names), key=lambda name: re.sub(r"(\d+)", r":\1", name))
 
 
 class FileTree:
@@ -28,7 +24,7 @@ class FileTree:
 
     def __init__(self, path: Path, prefix: str = "") -> None:
         self.path = path
-        self._zip: zipfile.ZipFile | None = None if path.is_dir() else open_zip(path)
+        self._zip = None if path.is_dir() else open_zip(path)
         self._members = {
             name.removeprefix(prefix): member
             for member in (self._zip.infolist() if self._zip else [])
@@ -38,7 +34,7 @@ class FileTree:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._zip:
             self._zip.close()
 
@@ -52,7 +48,7 @@ class FileTree:
         else:
             files = (file for file in (self.path / folder).rglob("*") if file.is_file())
             names = [file.relative_to(self.path).as_posix() for file in files]
-        return in_number_order([name for name in names if not is_litter(name)])
+        return in_number_order(name for name in names if not is_litter(name))
 
     def read(self, name: str) -> bytes:
         if name not in self:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 from scipy import sparse
 
 from raytrain_neuro.data.cells.config import CellDataConfig
-from raytrain_neuro.data.cells.spooled import SpooledMatrix
+from raytrain_neuro.data.cells.spooled import Matrix
 from raytrain_neuro.data.cells.table import (
     UNTYPED,
     Outline,
@@ -21,12 +22,14 @@ from raytrain_neuro.data.cells.table import (
     modality_names,
     texts,
 )
+from raytrain_neuro.data.readers.hdf5 import open_file
 from raytrain_neuro.data.readers.sparse_hdf5 import StoredMatrix
 from raytrain_neuro.data.spans import slab_rows
 from raytrain_neuro.errors import InputError, suggest
 
 # Where raw counts are looked for, in order. X is often normalised, or made binary.
 COUNT_PLACES = ("counts", "count", "raw_counts", "counts_raw", "umi", "umis", "X", "raw")
+NODES = {"X": "X", "raw": "raw/X"}
 FEATURE_TYPE_COLUMNS = ("feature_types", "feature_type", "modality")
 # CELLxGENE keeps biotypes such as "protein_coding" under `feature_type`. Those aren't modalities.
 BIOTYPE = "protein_coding"
@@ -44,39 +47,32 @@ class Annotated:
 
     @classmethod
     def of(cls, data: Any) -> "Annotated":
-        matrices = {"X": data.X, "raw": None if data.raw is None else data.raw.X}
-        own_raw = data.raw is not None
-        found = {name: data.layers[name] for name in data.layers if name}
-        found |= {name: matrix for name, matrix in matrices.items() if matrix is not None}
-        return cls(found, data.obs, lambda name: data.raw.var if name == "raw" and own_raw else data.var)
+        matrices = [*data.layers.items(), ("X", data.X), ("raw", getattr(data.raw, "X", None))]
+        found = {name: matrix for name, matrix in matrices if name and matrix is not None}
+        return cls(found, data.obs, lambda name: getattr(data.raw if name == "raw" else None, "var", data.var))
 
     def outline(self, config: CellDataConfig) -> Outline:
         origin = self._choose(config.layer)
         var = self.var(origin)
-        modalities = np.full(len(var), UNTYPED)
-        for column in FEATURE_TYPE_COLUMNS:
-            if column in var and BIOTYPE not in set(var[column]):
-                modalities = modality_names(var[column])
-                break
+        types = [var[name] for name in FEATURE_TYPE_COLUMNS if name in var and BIOTYPE not in set(var[name])]
+        modalities = modality_names(types[0]) if types else np.full(len(var), UNTYPED)
         annotations = {
             name: texts(self.obs[column].astype(object).where(self.obs[column].notna(), "unlabelled"))
             for name, column in (("batch", config.batch_key or "batch"), ("cell_type", "cell_type"))
             if column in self.obs
         }
-        columns = tuple(map(str, self.obs))
-        return Outline(texts(self.obs.index), texts(var.index), modalities, annotations, origin, columns)
+        columns, ids = tuple(map(str, self.obs)), texts(var.get("gene_ids", ()))
+        return Outline(texts(self.obs.index), texts(var.index), modalities, annotations, origin, columns, ids)
 
-    def values(self, origin: str) -> Any:
+    def load(self, origin: str) -> sparse.csr_matrix:
+        from anndata.io import read_elem
+
         matrix = self.matrices[origin]
-        if hasattr(matrix, "to_memory"):
-            return matrix.to_memory()
-        if not hasattr(matrix, "attrs"):
-            return matrix
-        if not hasattr(matrix, "shape"):
-            from anndata.io import read_elem
-
-            return read_elem(matrix)
-        return sparse.vstack(list(_dense_slabs(matrix)))
+        if isinstance(matrix, h5py.Dataset):
+            return checked_matrix(sparse.vstack(list(_dense_slabs(matrix))))
+        if isinstance(matrix, h5py.Group):
+            return checked_matrix(read_elem(matrix))
+        return checked_matrix(matrix.to_memory() if hasattr(matrix, "to_memory") else matrix)
 
     def _choose(self, layer: str | None) -> str:
         if not self.matrices:
@@ -98,14 +94,14 @@ class Annotated:
         raise InputError(
             f"has no raw counts: there are fractions, negative values or NaN in {', '.join(self.matrices)}. Save the "
             "counts in layers['counts'], or model the values as they are with "
-            "--set data.layer=X --set model.likelihood=zin."
+            f"--set data.layer={'X' if 'X' in self.matrices else min(self.matrices)} --set model.likelihood=zin."
         )
 
 
-def _dense_slabs(matrix: Any) -> Iterator[sparse.csr_matrix]:
+def _dense_slabs(matrix: h5py.Dataset) -> Iterator[sparse.csr_matrix]:
     step, kind = slab_rows(matrix.shape[1]), np.promote_types(matrix.dtype, np.float32)
     # A compressed chunk is unpacked again by every read that touches it.
-    chunk_rows = (getattr(matrix, "chunks", None) or (1,))[0]
+    chunk_rows = (matrix.chunks or (1,))[0]
     read = min(max(step, chunk_rows), MAX_SLABS_A_READ * step)
     for first in range(0, max(1, matrix.shape[0]), read):
         rows = matrix[first : first + read]
@@ -115,8 +111,8 @@ def _dense_slabs(matrix: Any) -> Iterator[sparse.csr_matrix]:
 
 def _first_values(matrix: Any) -> np.ndarray:
     if sparse.issparse(matrix):
-        return matrix.tocsr().data[:SAMPLED_VALUES] if matrix.format != "csc" else matrix.data[:SAMPLED_VALUES]
-    if not hasattr(matrix, "shape"):
+        return (matrix if matrix.format == "csc" else matrix.tocsr()).data[:SAMPLED_VALUES]
+    if isinstance(matrix, h5py.Group):
         return matrix["data"][:SAMPLED_VALUES]
     rows = matrix[: max(1, SAMPLED_VALUES // max(1, matrix.shape[1]))]
     return rows.data if sparse.issparse(rows) else np.asarray(rows)
@@ -125,27 +121,21 @@ def _first_values(matrix: Any) -> np.ndarray:
 @contextmanager
 def opened(path: Path) -> Iterator[Annotated]:
     import anndata
-    import h5py
     from anndata.io import read_elem
 
-    with warnings.catch_warnings(), h5py.File(path, "r") as file:
+    with warnings.catch_warnings(), open_file(path) as file:
         # anndata warns of old encodings, which it reads correctly.
         warnings.simplefilter("ignore")
-        if "obs" not in file or "var" not in file:
-            raise InputError("isn't an AnnData file: it has no obs and var. Save it with AnnData.write_h5ad.")
         if isinstance(file["obs"], h5py.Dataset):
             # Before anndata 0.7 the categories lay in `uns`, and only its whole-file reader puts them back.
+            file.close()
             yield Annotated.of(anndata.read_h5ad(path))
             return
-        matrices = dict(file["layers"]) if "layers" in file else {}
-        for name, node in (("X", "X"), ("raw", "raw/X")):
-            if node in file and file[node].attrs.get("encoding-type") != "null":
-                matrices[name] = file[node]
-        own_raw = "raw/X" in file
+        nodes = dict(file.get("layers", {})) | {name: file[at] for name, at in NODES.items() if at in file}
+        nodes = {name: node for name, node in nodes.items() if node.attrs.get("encoding-type") != "null"}
+        raw_var = file["raw/var" if "raw/X" in file else "var"]
         yield Annotated(
-            matrices,
-            read_elem(file["obs"]),
-            lambda name: read_elem(file["raw/var" if name == "raw" and own_raw else "var"]),
+            nodes, read_elem(file["obs"]), lambda name: read_elem(raw_var if name == "raw" else file["var"])
         )
 
 
@@ -154,18 +144,14 @@ def outline(path: Path, config: CellDataConfig) -> Outline:
         return data.outline(config)
 
 
-def values(path: Path, origin: str, folder: Path) -> sparse.csr_matrix | SpooledMatrix:
-    """The (cells, features) matrix that the outline chose."""
+def values(path: Path, outline: Outline, folder: Path) -> Matrix:
     with opened(path) as data:
-        matrix = data.matrices[origin]
-        if hasattr(matrix, "attrs") and hasattr(matrix, "shape"):
+        matrix = data.matrices[outline.origin]
+        if isinstance(matrix, h5py.Dataset):
             return checked_slabs(_dense_slabs(matrix), folder)
         encoding = getattr(matrix, "attrs", {}).get("encoding-type")
-        if encoding not in ("csr_matrix", "csc_matrix") or "shape" not in matrix.attrs:
-            return checked_matrix(data.values(origin))
-        cells, features = map(int, matrix.attrs["shape"])
-        # Refuses a type that scipy can't compute with, as anndata does.
-        sparse.csr_matrix((1, 1), dtype=matrix["data"].dtype)
         if encoding == "csr_matrix":
-            return checked_slabs(StoredMatrix(matrix, (cells, features)).slabs(), folder)
-        return checked_slabs(StoredMatrix(matrix, (features, cells)).transposed_slabs(folder), folder)
+            return checked_slabs(StoredMatrix(matrix, matrix.attrs["shape"]).slabs(), folder)
+        if encoding == "csc_matrix":
+            return checked_slabs(StoredMatrix(matrix, matrix.attrs["shape"][::-1]).transposed_slabs(folder), folder)
+        return data.load(outline.origin)

@@ -82,7 +82,7 @@ def _slabs(images: np.ndarray | StoredArray) -> Iterator[np.ndarray]:
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray | StoredArray], folder: Path) -> LabelledImages:
-    """The images go to temporary files in `folder`."""
+    """The images go to a temporary file in `folder`."""
     images = SpooledImages(folder)
     labels: list[np.ndarray] = []
     splits: list[np.ndarray] = []

@@ -1,6 +1,6 @@
 """Sparse matrices that HDF5 files hold as `data`, `indices` and `indptr`, read a slab of rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,13 @@ from raytrain_neuro.data.spikes.spool import Spool
 class StoredMatrix:
     """A CSR matrix in an HDF5 group, of which only `indptr` has been read."""
 
-    def __init__(self, group: Any, shape: tuple[int, int]) -> None:
-        self.shape = shape
-        self._data, self._indices = group["data"], group["indices"]
-        # scipy checks the layout against zeros that take no memory. They have its index type, so it copies none.
-        index_type = np.int32 if max(self._indices.size, *shape) < 2**31 else np.int64
-        data = np.broadcast_to(np.zeros((), self._data.dtype), self._data.shape)
-        indices = np.broadcast_to(index_type(0), self._indices.shape)
-        layout = sparse.csr_matrix((data, indices, group["indptr"][:]), shape)
-        layout.check_format(full_check=True)
-        self._indptr, self.dtype = layout.indptr, layout.dtype
+    def __init__(self, group: Any, shape: Iterable[int]) -> None:
+        self.shape = tuple(map(int, shape))
+        self._data, self._indices, self._indptr = group["data"], group["indices"], group["indptr"][:].astype(np.int64)
         self.sizes = np.diff(self._indptr)
+        stored = min(len(self._data), len(self._indices))
+        if len(self.sizes) != self.shape[0] or self._indptr[0] or self._indptr[-1] > stored or (self.sizes < 0).any():
+            raise ValueError("indptr doesn't fit the matrix")
 
     def rows(self, span: slice) -> sparse.csr_matrix:
         indptr = self._indptr[span.start : span.stop + 1]
@@ -47,7 +43,7 @@ class StoredMatrix:
         edges = [0, *(target.stop for target in targets)]
         starts = np.r_[0, np.cumsum(sizes)][edges]
         ends = starts[:-1].copy()
-        kind = np.dtype([("row", np.int32), ("column", np.int32), ("value", self.dtype)])
+        kind = np.dtype([("row", np.int32), ("column", np.int32), ("value", self._data.dtype)])
         spool = Spool(kind, folder, on_disk=True)
         for span in spans(self.sizes):
             part = self.rows(span).T.tocsr().tocoo()

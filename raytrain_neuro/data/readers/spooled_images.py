@@ -1,4 +1,4 @@
-"""Images in temporary files, which can be read in any order."""
+"""Images in a temporary file, which can be read in any order."""
 
 import math
 from pathlib import Path
@@ -13,29 +13,18 @@ class SpooledImages:
 
     def __init__(self, folder: Path) -> None:
         self.shape: tuple[int, ...] = (0,)
+        self.dtype: np.dtype = np.dtype(bool)  # Any other type takes its place.
         self._folder = folder
-        self._spools: dict[np.dtype, Spool] = {}
-        self._firsts: list[int] = []
-        self._places: list[tuple[Spool, int]] = []
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.result_type(*self._spools)
+        self._spool = Spool(self.dtype, folder, on_disk=True)
 
     def append(self, slab: np.ndarray) -> None:
-        if slab.dtype not in self._spools:
-            self._spools[slab.dtype] = Spool(slab.dtype, self._folder, on_disk=True)
-        spool = self._spools[slab.dtype]
-        self._firsts.append(self.shape[0])
-        self._places.append((spool, spool.append(slab.reshape(-1))))
+        if (wider := np.result_type(self.dtype, slab.dtype)) != self.dtype:
+            earlier, self._spool, self.dtype = self._spool, Spool(wider, self._folder, on_disk=True), wider
+            for values in earlier:
+                self._spool.append(values)
+        self._spool.append(slab.reshape(-1))
         self.shape = (self.shape[0] + len(slab), *slab.shape[1:])
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         width = math.prod(self.shape[1:])
-        images = np.empty((len(rows), width), self.dtype)
-        slabs = np.searchsorted(self._firsts, rows, side="right") - 1
-        for image, row, slab in zip(images, rows.tolist(), slabs.tolist(), strict=True):
-            spool, start = self._places[slab]
-            start += (row - self._firsts[slab]) * width
-            image[:] = spool.read(start, start + width)
-        return images.reshape(len(rows), *self.shape[1:])
+        return self._spool.take(rows * width, (rows + 1) * width).reshape(len(rows), *self.shape[1:])

@@ -1,6 +1,5 @@
 """Finds files of labelled images, and writes each as a session."""
 
-import glob
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -9,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from raytrain_neuro.data.folders import is_litter
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.readers import labelled_arrays, labelled_table
 from raytrain_neuro.data.readers.archive import npz_arrays
 from raytrain_neuro.data.readers.labelled_arrays import LabelledImages
+from raytrain_neuro.data.readers.search import search
 from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spans import slab_rows
+from raytrain_neuro.data.spikes.sources import reading
 from raytrain_neuro.data.spikes.splits import TRAIN, assign_splits
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
@@ -31,21 +33,18 @@ def find_sources(data: Data, config: SnnDataConfig) -> list[Source]:
         return [_from_memory(str(name), given) for name, given in data.items()]
     if not data:
         return [Source("simulated")]
-    files = list(dict.fromkeys(file for path in data for file in _files(path)))
+    files = list(dict.fromkeys(file for path in data for file in _files(path, config)))
     for file in [] if config.skip_bad_files else files:
         if file.suffix.lower() == ".npz":
-            _named(file, labelled_arrays.array_names, npz_arrays(file))
+            with reading(file):
+                labelled_arrays.array_names(npz_arrays(file))
         else:
             labelled_table.find_table(file)
     return [Source(SUFFIX.sub("", file.name), (file,)) for file in files]
 
 
-def _files(path: Path) -> list[Path]:
-    places = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
-    if not places:
-        raise InputError(f"{path}: no such file or folder.")
-    inside = [file for place in places for file in (sorted(place.iterdir()) if place.is_dir() else [place])]
-    if files := [file for file in inside if SUFFIX.search(file.name) and not file.name.startswith(".")]:
+def _files(path: Path, config: SnnDataConfig) -> list[Path]:
+    if files := [file for _, file in search(path, config, 1) if SUFFIX.search(file.name) and not is_litter(file.name)]:
         return files
     raise InputError(f"{path}: has no images. {FORMATS}")
 
@@ -55,15 +54,9 @@ def _from_memory(name: str, given: Any) -> Source:
         given = {"images": given[0], "labels": given[1]}
     arrays = given if isinstance(given, Mapping) else {"images": given}
     source = Source(name, arrays={str(key): np.asarray(array) for key, array in arrays.items()})
-    _named(source, labelled_arrays.array_names, source.arrays)
+    with reading(source):
+        labelled_arrays.array_names(source.arrays)
     return source
-
-
-def _named(name: object, function: Any, *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except InputError as error:
-        raise InputError(str(error) if str(error).startswith(str(name)) else f"{name}: {error}") from error
 
 
 def simulated_bars(samples: int = 1200, size: int = 12, orientations: int = 10) -> LabelledImages:
@@ -79,15 +72,14 @@ def simulated_bars(samples: int = 1200, size: int = 12, orientations: int = 10) 
 
 
 def _load(source: Source, config: SnnDataConfig, writer: SessionWriter) -> LabelledImages:
-    if source.arrays:
-        return _named(source, labelled_arrays.from_arrays, source.arrays, writer.folder)
-    if not source.files:
+    if not source.arrays and not source.files:
         return simulated_bars()
-    if source.files[0].suffix.lower() != ".npz":
+    if source.files and source.files[0].suffix.lower() != ".npz":
         return labelled_table.read_table(
             source.files[0], config.label_column, writer.folder, labels_optional=writer.whole
         )
-    return _named(source, labelled_arrays.from_arrays, npz_arrays(source.files[0]), writer.folder)
+    with reading(source):
+        return labelled_arrays.from_arrays(source.arrays or npz_arrays(source.files[0]), writer.folder)
 
 
 def as_pictures(images: np.ndarray) -> np.ndarray:

@@ -52,9 +52,9 @@ def only_values(*paths, **settings):
     return modality.values.tocsr().toarray()
 
 
-def write_folder(folder, prefix="", packed=True, types=("Gene Expression",) * 6):
+def write_folder(folder, prefix="", packed=True, types=("Gene Expression",) * 6, counts=COUNTS):
     folder.mkdir(parents=True, exist_ok=True)
-    io.mmwrite(folder / f"{prefix}matrix.mtx", sparse.coo_matrix(COUNTS.T))
+    io.mmwrite(folder / f"{prefix}matrix.mtx", sparse.coo_matrix(counts.T))
     (folder / f"{prefix}barcodes.tsv").write_text("\n".join(CELLS) + "\n")
     rows = ["\t".join([f"id{n}", f"gene{n}", *(types[n : n + 1])]) for n in range(6)]
     (folder / f"{prefix}{'features' if types else 'genes'}.tsv").write_text("\r\n".join(rows))
@@ -64,8 +64,8 @@ def write_folder(folder, prefix="", packed=True, types=("Gene Expression",) * 6)
     return folder
 
 
-def write_old_h5(path, indices=None):
-    matrix = sparse.csr_matrix(COUNTS)
+def write_old_h5(path, indices=None, counts=COUNTS):
+    matrix = sparse.csr_matrix(counts)
     with h5py.File(path, "w") as file:
         group = file.create_group("GRCh38")
         group.update(data=matrix.data, indices=matrix.indices if indices is None else indices, indptr=matrix.indptr)
@@ -129,12 +129,12 @@ def test_10x_layouts(tmp_path):
     write_folder(tmp_path / "mouse" / "outs" / "filtered_feature_bc_matrix")
     write_folder(tmp_path / "mouse" / "outs" / "raw_feature_bc_matrix")
     h5py.File(tmp_path / "mouse" / "outs" / "molecule_info.h5", "w").close()
-    write_folder(tmp_path / "geo", "GSM1_", packed=False, types=())
-    write_old_h5(tmp_path / "pbmc_filtered_gene_bc_matrices_h5.h5")
+    write_folder(tmp_path / "geo", "GSM1_", packed=False, types=(), counts=COUNTS[::-1])
+    write_old_h5(tmp_path / "pbmc_filtered_gene_bc_matrices_h5.h5", counts=np.roll(COUNTS, 1, 0))
     found = tables(tmp_path)
     assert sorted(found) == ["GSM1", "mouse", "pbmc"]
-    for table in found.values():
-        np.testing.assert_array_equal(table.modalities["rna"].values.tocsr().toarray(), COUNTS)
+    for name, counts in {"GSM1": COUNTS[::-1], "mouse": COUNTS, "pbmc": np.roll(COUNTS, 1, 0)}.items():
+        np.testing.assert_array_equal(found[name].modalities["rna"].values.tocsr().toarray(), counts)
     assert found["pbmc"].modalities["rna"].features.tolist() == ["a", "b", "c", "d", "e", "e-1"]
 
 
@@ -159,11 +159,11 @@ def test_files_pair_by_cell_name_whatever_their_order(tmp_path):
 def test_the_same_features_or_unnamed_cells_never_pair(tmp_path):
     numbers = list(map(str, range(20)))
     saved(tmp_path / "a.h5ad", annotated())
-    saved(tmp_path / "b.h5ad", annotated(COUNTS[:, :3]))
+    saved(tmp_path / "b.h5ad", annotated(COUNTS[::-1, :3]))
     saved(tmp_path / "c.h5ad", annotated(cells=numbers, prefix="peak"))
     saved(tmp_path / "d.h5ad", annotated(cells=numbers, prefix="antibody"))
     assert sorted(tables(tmp_path / "*.h5ad")) == ["a", "b", "c", "d"]
-    saved(tmp_path / "e.h5ad", annotated(prefix="peak"))
+    saved(tmp_path / "e.h5ad", annotated(COUNTS[::-1], prefix="peak"))
     with pytest.raises(InputError, match="could pair with either"):
         tables(tmp_path)
 

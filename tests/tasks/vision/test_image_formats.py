@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import zipfile
 
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from raytrain_neuro import InputError
 from raytrain_neuro.data.readers.experanto_devices import Sequence
-from raytrain_neuro.data.readers.file_tree import FileTree
+from raytrain_neuro.data.readers.file_tree import FileTree, in_number_order
 from raytrain_neuro.tasks.vision.task import VisionTask
 from tests.tasks.vision import recordings as make
 from tests.tasks.vision.recordings import by_trial, store, trials_of
@@ -98,6 +99,13 @@ def test_experanto_clips_get_a_response_a_frame(tmp_path):
     np.testing.assert_allclose(by_trial(data, "responses")[..., 0], frames + 0.025, rtol=1e-6)
     assert "left out the other stimuli (4)" in data.session.notes[0]
     assert len(by_trial(store(tmp_path / "cache", [folder], stimuli="images")[0], "images")) == 4
+
+
+def test_experanto_stimuli_of_an_unknown_modality_are_noted(tmp_path):
+    folder = make.write_experanto(tmp_path / "e", make.stills(6)["images"][:, 0])
+    make.save(folder / "screen/meta/00002.yml", {"modality": "imgae", "first_frame_idx": 2})
+    (data,) = store(tmp_path / "cache", [folder])
+    assert len(by_trial(data, "images")) == 5 and "'imgae'" in data.session.notes[0]
 
 
 def test_experanto_combined_metadata_stands_in_for_the_files(tmp_path):
@@ -213,3 +221,22 @@ def test_a_bad_file_waits_to_be_skipped_if_asked(tmp_path):
     assert len(VisionTask.sources([tmp_path], make.config(data={"skip_bad_files": True}))) == 1
     with pytest.raises(InputError, match=r"bad\.npz: is truncated"):
         store(tmp_path / "cache", [tmp_path], skip_bad_files=True)
+
+
+@given(st.lists(st.text("ab_- ./0129", max_size=6)))
+def test_number_order_is_the_order_of_names_with_padded_numbers(names):
+    padded = {name: re.sub(r"\d+", lambda digits: digits[0].zfill(6), name) for name in names}
+    assert in_number_order(names) == sorted(names, key=lambda name: (padded[name], name))
+
+
+def test_sessions_are_found_three_levels_down_but_not_in_earlier_runs(tmp_path):
+    for name in ("a", "1/2/b", "1/2/3/c", "runs/old/d"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        np.savez(tmp_path / name, **make.stills())
+    (tmp_path / "runs/old/run.json").touch()
+
+    def found(path, **data):
+        return sorted(source.id for source in VisionTask.sources([path], make.config(data=data)))
+
+    assert found(tmp_path) == ["a", "b"] and found(tmp_path / "1/**/*.npz") == ["b", "c"]
+    assert found(tmp_path / "1/**/*.npz", read_as_format_1=True) == ["b"]
