@@ -96,10 +96,12 @@ def _shared_cells(first: _File, second: _File, names: pd.Index) -> float:
         # A merged file may have a barcode once for each sample.
         places = np.setdiff1d(names.get_indexer_for(np.unique(own)), -1)[: 20 * COMPARED_CELLS]
         by_name = own[:, None] == np.array(names[places], str)
-        if _match(values[:, columns[0]], second.values[places].tocsr()[:, columns[1]], by_name):
+        values = values[:, columns[0]]
+        if _match(values, second.values[places].tocsr()[:, columns[1]], by_name):
             return share
         # Renamed cells are still in the same order.
-        if same_size and _match(values[:, columns[0]], second.values[rows].tocsr()[:, columns[1]], np.eye(len(rows))):
+        renamed = same_size and not np.array_equal(own, names[rows])
+        if renamed and _match(values, second.values[rows].tocsr()[:, columns[1]], np.eye(len(rows), dtype=bool)):
             return 1
     return 0
 
@@ -128,7 +130,7 @@ def _match(first: sparse.csr_matrix, second: sparse.csr_matrix, partners: np.nda
     compared = np.flatnonzero(partners.any(axis=1) & (first.getnnz(axis=1) > 0))
     if not len(compared):
         return False
-    first, partners = first[compared], partners[compared].astype(bool)
+    first, partners = first[compared], partners[compared]
     rows, others = np.nonzero(partners)
     equal = np.unique(rows[(first[rows] != second[others]).getnnz(axis=1) == 0])
     if len(equal) > MATCHING_CELLS * len(compared):
@@ -143,4 +145,6 @@ def _match(first: sparse.csr_matrix, second: sparse.csr_matrix, partners: np.nda
 
 def _unit_rows(values: sparse.csr_matrix) -> sparse.csr_matrix:
     levels = values.astype(float).arcsinh()
-    return sparse.diags(1 / np.maximum(1e-12, np.sqrt(np.ravel(levels.power(2).sum(axis=1))))) @ levels
+    owners = np.repeat(np.arange(levels.shape[0]), np.diff(levels.indptr))
+    levels.data /= np.sqrt(np.bincount(owners, levels.data**2))[owners]
+    return levels
