@@ -10,8 +10,8 @@ from raytrain_neuro.data.cells.spooled import Matrix
 from raytrain_neuro.data.cells.table import Outline, reading
 from raytrain_neuro.data.folders import MAX_DEPTH
 from raytrain_neuro.data.readers import h5ad, matrix_market, tenx
-from raytrain_neuro.data.readers.hdf5 import open_file
 from raytrain_neuro.data.readers.search import search
+from raytrain_neuro.data.readers.sparse_hdf5 import open_file
 from raytrain_neuro.errors import InputError
 
 SUFFIX = re.compile(r"\.(h5ad|h5|hdf5|mtx|mtx\.gz)$")

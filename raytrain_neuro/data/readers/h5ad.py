@@ -22,8 +22,7 @@ from raytrain_neuro.data.cells.table import (
     modality_names,
     texts,
 )
-from raytrain_neuro.data.readers.hdf5 import open_file
-from raytrain_neuro.data.readers.sparse_hdf5 import StoredMatrix
+from raytrain_neuro.data.readers.sparse_hdf5 import StoredMatrix, open_file
 from raytrain_neuro.data.spans import slab_rows
 from raytrain_neuro.errors import InputError, suggest
 
@@ -128,7 +127,6 @@ def opened(path: Path) -> Iterator[Annotated]:
         warnings.simplefilter("ignore")
         if isinstance(file["obs"], h5py.Dataset):
             # Before anndata 0.7 the categories lay in `uns`, and only its whole-file reader puts them back.
-            file.close()
             yield Annotated.of(anndata.read_h5ad(path))
             return
         nodes = dict(file.get("layers", {})) | {name: file[at] for name, at in NODES.items() if at in file}

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
+import h5py
+import hdf5plugin  # noqa: F401  (it adds Zstandard, Blosc and LZ4 to h5py)
 import numpy as np
 from scipy import sparse
 
@@ -11,10 +12,15 @@ from raytrain_neuro.data.spans import spans
 from raytrain_neuro.data.spikes.spool import Spool
 
 
+def open_file(path: Path) -> h5py.File:
+    """With HDF5's own small chunk cache. Slabs are read once and in order, so a larger one would only take memory."""
+    return h5py.File(path, "r")
+
+
 class StoredMatrix:
     """A CSR matrix in an HDF5 group, of which only `indptr` has been read."""
 
-    def __init__(self, group: Any, shape: Iterable[int]) -> None:
+    def __init__(self, group: h5py.Group, shape: Iterable[int]) -> None:
         self.shape = tuple(map(int, shape))
         self._data, self._indices, self._indptr = group["data"], group["indices"], group["indptr"][:].astype(np.int64)
         self.sizes = np.diff(self._indptr)
