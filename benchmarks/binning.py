@@ -1,22 +1,28 @@
 """Time and peak memory of binning 1,000 units at 10 Hz, for one hour and for ten.
 
     python benchmarks/binning.py [--format phy|nwb]
+    python benchmarks/binning.py --formats [--against CHECKOUT]
 
 Each length is written to a temporary folder (ten hours need 8 GB of disk) and prepared in a process of its own, from
 finding the file to the last Arrow block. Targets: one hour in 10 s; ten hours in 12 times that, and twice the memory.
+With --formats, the targets are a CSV in 3 times what Phy takes, and no format slower than in the other checkout.
 """
 
 import argparse
 import json
+import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.discovery import find_sources
@@ -53,6 +59,18 @@ def write_nwb(path: Path, seconds: int) -> Path:
     return path.with_suffix(".nwb")
 
 
+def write_csv(path: Path, seconds: int, sessions: int = 1) -> Path:
+    """The spikes of `write_phy`, a row each. Several sessions take turns by the minute."""
+    folder = write_phy(path, seconds)
+    times, units = (np.load(folder / f"spike_{name}.npy", mmap_mode="r") for name in ("times", "clusters"))
+    with path.with_suffix(".csv").open("wb") as file:
+        for minute, rows in enumerate(np.split(np.arange(len(times), dtype=np.int32), seconds // 60)):
+            columns = {"time": (times[rows] / SAMPLE_RATE).round(5), "unit": units[rows]}
+            columns |= {"session": np.full(len(rows), minute % sessions)} if sessions > 1 else {}
+            pyarrow.csv.write_csv(pa.table(columns), file, pyarrow.csv.WriteOptions(include_header=not minute))
+    return path.with_suffix(".csv")
+
+
 def peak_megabytes() -> float:
     """Linux's ru_maxrss also counts the parent process, so its own figure is read where there is one."""
     if (status := Path("/proc/self/status")).exists():
@@ -61,28 +79,56 @@ def peak_megabytes() -> float:
 
 
 def prepare(path: Path) -> dict[str, float]:
-    config, start = SpikeDataConfig(), time.process_time()
-    (source,) = find_sources([path], config)
-    digest, hashed = source.digest(), time.process_time()
-    writer = SessionWriter(path.parent)
-    write_session(source, config, writer)
-    writer.close(source.id, digest)
-    return {"seconds": time.process_time() - start, "hashing": hashed - start, "megabytes": peak_megabytes()}
+    config, start, hashing = SpikeDataConfig(), time.process_time(), 0.0
+    for source in find_sources([path], config):
+        before = time.process_time()
+        digest, hashing = source.digest(), hashing + time.process_time() - before
+        with tempfile.TemporaryDirectory() as folder:
+            write_session(source, config, writer := SessionWriter(Path(folder)))
+            writer.close(source.id, digest)
+    return {"seconds": time.process_time() - start, "hashing": hashing, "megabytes": peak_megabytes()}
+
+
+def in_a_process(path: Path, checkout: Path | None = None) -> dict[str, float]:
+    variables = os.environ | ({"PYTHONPATH": str(checkout)} if checkout else {})
+    return json.loads(subprocess.check_output([sys.executable, __file__, "--prepare", path], env=variables))
+
+
+def compare_formats(checkout: Path | None) -> None:
+    """An hour in each format: the quickest of three runs, taken in turn with those of any other checkout."""
+    writers = {
+        "phy": write_phy,
+        "nwb": write_nwb,
+        "csv": write_csv,
+        "csv, 50 sessions": partial(write_csv, sessions=50),
+    }
+    seconds = {}
+    for name, write in writers.items():
+        with tempfile.TemporaryDirectory() as folder:
+            path, sides = write(Path(folder) / "session", 3600), [None] + [checkout] * (name in ("phy", "nwb"))
+            runs = np.min([[in_a_process(path, side)["seconds"] for side in sides] for _ in range(3)], axis=0)
+        seconds[name], other = runs[0], f"; {runs[0] / runs[-1]:.2f} times {checkout}" if checkout and sides[1:] else ""
+        print(f"{name}: {runs[0]:.1f} s of CPU, {runs[0] / seconds['phy']:.2f} times Phy{other}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--format", choices=("phy", "nwb"), default="phy")
+    parser.add_argument("--formats", action="store_true")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--prepare", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.prepare:
         print(json.dumps(prepare(arguments.prepare)))
         return
+    if arguments.formats:
+        compare_formats(arguments.against)
+        return
     results = {}
     for hours in (1, 10):
         with tempfile.TemporaryDirectory() as folder:
             path = {"phy": write_phy, "nwb": write_nwb}[arguments.format](Path(folder) / "session", hours * 3600)
-            result = results[hours] = json.loads(subprocess.check_output([sys.executable, __file__, "--prepare", path]))
+            result = results[hours] = in_a_process(path)
         print(
             f"{hours:2} h: {result['seconds']:.1f} s of CPU ({result['hashing']:.1f} s of it hashing for the cache), "
             f"peak memory {result['megabytes']:.0f} MB"

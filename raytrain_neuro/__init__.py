@@ -9,7 +9,9 @@ font_cache.keep_out_of_home()
 
 # Loaded on first use, so that importing the package costs neither torch nor Ray.
 _PUBLIC = {
-    "api": ("tune", "train", "evaluate", "predict", "report"),
+    "api": ("tune", "train", "evaluate", "predict", "report", "read"),
+    "data.spikes.recording": ("Recording",),
+    "training.spike_task": ("SpikeTask", "SpikeTaskConfig"),
     "results.run": ("load_run",),
     "results.comparison": ("compare_runs",),
     "errors": ("InputError", "RunError"),

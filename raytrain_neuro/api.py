@@ -10,6 +10,7 @@ from raytrain_neuro.runner.request import Compute, Request, check_count, local_d
 from raytrain_neuro.storage import PathLike
 
 if TYPE_CHECKING:
+    from raytrain_neuro.data.spikes.recording import Recording
     from raytrain_neuro.results.evaluation import Evaluation
     from raytrain_neuro.results.run import Run
 
@@ -137,6 +138,21 @@ def report(run: "Run | PathLike", *, trusted: bool = False) -> Path | str:
     from raytrain_neuro.results.run import opened
 
     return write_report_and_tables(opened(run, trusted=trusted))
+
+
+def read(data: Any, **settings: Any) -> list["Recording"]:
+    """A `Recording` for each session in a path, a list of them, or objects in memory, as `tune` takes them.
+
+    Args:
+        settings: The `data.` keys that say how to read and which part, such as `sample_rate=30000, epochs="wake"`.
+    """
+    from raytrain_neuro.data.spikes.config import SpikeDataConfig
+    from raytrain_neuro.data.spikes.sessions import read_recordings
+    from raytrain_neuro.spaces.assignments import section_from
+
+    config = section_from(SpikeDataConfig, "data", {f"data.{key}": value for key, value in settings.items()})
+    with naming_urls():
+        return read_recordings(local_data(normalised_data(data)), config)
 
 
 def inspect(data: Any, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from raytrain_neuro.runner.baselines import validation_baselines
 from raytrain_neuro.runner.creation import new_spec, write_run
 from raytrain_neuro.runner.request import Request, local_data
 from raytrain_neuro.runner.resolution import resolve
+from raytrain_neuro.runner.sessions import without_duplicates
 from raytrain_neuro.runner.spec import RunSpec
 from raytrain_neuro.runner.trial import Trial, last_checkpoint
 from raytrain_neuro.storage import Storage
@@ -19,7 +20,7 @@ from raytrain_neuro.training.local import local_store
 def prepare_entries(resolved, cache):
     store = local_store(resolved.space.task_class, resolved.space.config(), local_data(resolved.data), cache.local)
     cache.upload()
-    return [cache / folder.name for folder in store.folders]
+    return without_duplicates([cache / folder.name for folder in store.folders], print)
 
 
 def new_run(out, space, **options):

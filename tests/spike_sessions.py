@@ -23,8 +23,11 @@ class Row:
     split: str
     start: float
     end: float
-    counts: np.ndarray
-    true_rates: np.ndarray | None = None
+    columns: dict[str, np.ndarray]
+
+    @property
+    def counts(self):
+        return self.columns["counts"]
 
 
 @dataclass
@@ -79,7 +82,7 @@ def prepare(data, *, whole=False, **settings):
                     columns = manifest.session.columns.items()
                     values = {name: view.row(name, column, number, slice(None)).copy() for name, column in columns}
                     start = float(values.pop("start"))
-                    rows.append(Row(split, start, start + len(values["counts"]) * config.bin_size, **values))
+                    rows.append(Row(split, start, start + len(values["counts"]) * config.bin_size, values))
     return Prepared(manifest.session, sorted(rows, key=lambda row: row.start))
 
 

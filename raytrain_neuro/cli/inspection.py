@@ -1,6 +1,6 @@
 """Prints what `inspect` found."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich import box
@@ -29,7 +29,12 @@ def show_inspection(summary: dict[str, Any], console: Console) -> None:
             facts = (f"{heading.lower()} {cell}" for heading, cell in zip(HEADINGS[1:], cells, strict=True) if cell)
             console.print(Text(f"{name}: {', '.join(facts)}"), soft_wrap=True)
     console.print(Text("Train, val and test count windows. Train is for one epoch.", "dim"), soft_wrap=True)
-    for heading, style, lines in (("Regions", "", _regions(sessions)), ("Warnings", "yellow", _warnings(summary))):
+    for heading, style, lines in (
+        ("Regions", "", _regions(sessions)),
+        ("Signals", "", _shared(sessions, _signals)),
+        ("Trial columns", "", _shared(sessions, lambda session: [", ".join(session["trial_columns"])])),
+        ("Warnings", "yellow", [*summary["warnings"], *_shared(sessions, lambda session: session["warnings"])]),
+    ):
         for number, line in enumerate(lines):
             if number == 0:
                 console.print(Text(f"\n{heading}", f"bold {style}"))
@@ -80,13 +85,19 @@ def _regions(sessions: list[dict[str, Any]]) -> Iterator[str]:
             yield f"{session['id']}: {_some([f'{name} ({units})' for name, units in session['regions'].items()])}"
 
 
-def _warnings(summary: dict[str, Any]) -> Iterator[str]:
-    """A warning that several sessions share is given once."""
-    yield from summary["warnings"]
+def _signals(session: dict[str, Any]) -> list[str]:
+    names = []
+    for name, signal in session["signals"].items():
+        facts = [" x ".join(map(str, signal["shape"][1:])) + " columns" if signal["shape"][1:] else "", signal["unit"]]
+        names.append(f"{name} ({', '.join(filter(None, facts))})" if any(facts) else name)
+    return [", ".join(names)]
+
+
+def _shared(sessions: list[dict[str, Any]], lines: Callable[[dict[str, Any]], list[str]]) -> Iterator[str]:
+    """A line that several sessions share is given once."""
     sharing: dict[str, list[str]] = {}
-    for session in summary["sessions"]:
-        for warning in session["warnings"]:
-            sharing.setdefault(warning, []).append(session["id"])
-    for warning, names in sharing.items():
-        everyone = len(names) == len(summary["sessions"]) > 1
-        yield f"{'Every session' if everyone else _some(names)}: {warning}"
+    for session in sessions:
+        for line in filter(None, lines(session)):
+            sharing.setdefault(line, []).append(session["id"])
+    for line, names in sharing.items():
+        yield f"{'Every session' if len(names) == len(sessions) > 1 else _some(names)}: {line}"

@@ -21,7 +21,7 @@ from raytrain_neuro.errors import InputError, RunError
 from raytrain_neuro.results.source_copy import importable, relocated, unpacked
 from raytrain_neuro.runner.allocation import allocated_cores
 from raytrain_neuro.runner.plan import Plan
-from raytrain_neuro.runner.sessions import as_in_a_task, download_entry, raw_bytes, try_to_prepare
+from raytrain_neuro.runner.sessions import as_in_a_task, download_entry, raw_bytes, try_to_prepare, without_duplicates
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.storage import Storage
 
@@ -84,6 +84,7 @@ def prepare_sessions(
             raise InputError(row["error"] + (SKIP_HINT if len(sources) > 1 and SKIP_KEY not in row["error"] else ""))
     if not entries:
         raise InputError("No session could be read.")
+    entries = without_duplicates(entries, progress.notice)
     return entries, [entry for entry in entries if entry.scheme and entry.local not in stored]
 
 

@@ -21,6 +21,7 @@ class DataConfig(Section):
     test_fraction: float = Field(default=0.15, ge=0, lt=1)
     split_seed: NonNegativeInt = 0
     skip_bad_files: bool = False
+    keep_duplicates: bool = False
     read_as_format_1: bool = False
 
     @model_validator(mode="after")

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from raytrain_neuro.data.duplicates import Fingerprint
+
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
@@ -24,7 +26,7 @@ class Session(BaseModel):
         window: Bins in a window, where rows run over time.
         rows: Rows in each split.
         notes: What the user should know about how it was read.
-        digest: A hash of the raw data.
+        digest: A hash of the raw data, and `extra_digest` of any more that the settings had read with it.
     """
 
     id: str
@@ -35,6 +37,7 @@ class Session(BaseModel):
     rows: dict[Split, int] = {}
     notes: list[str] = []
     digest: str = ""
+    extra_digest: str = ""
 
 
 class Block(BaseModel):
@@ -51,3 +54,4 @@ class Manifest(BaseModel):
     session: Session
     blocks: dict[Split, list[Block]]
     lengths: dict[Split, list[int]]
+    fingerprint: Fingerprint = Fingerprint()

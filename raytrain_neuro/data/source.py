@@ -42,6 +42,10 @@ class Source:
             digest.update(values.reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 
+    def extra_digest(self) -> str:
+        """A hash of what is read beside the recording itself, such as the behaviour that a setting names."""
+        return ""
+
     def file_digest(self, path: Path) -> bytes:
         """Override this where only a small part of a large file is read."""
         try:

@@ -26,11 +26,11 @@ def open_bytes(path: Path) -> Any:
 
 
 @functools.lru_cache(64)
-def _encoding(path: Path, size: int, modified: int) -> str:
+def _encoding(path: Path, size: int, modified: int, head: bool) -> str:
     """Also checks the limits, since a file's only accent may be anywhere in it."""
     sample = b""
     with open_bytes(path) as file:
-        while block := file.read(MAX_LINE):
+        while not (head and sample) and (block := file.read(MAX_LINE)):
             if file.tell() > 2 * MAX_LINE + MAX_GZIP_RATIO * size:
                 raise InputError(f"{path}: unpacks to over {MAX_GZIP_RATIO} times its size. Unpack it first.")
             if len(block) == MAX_LINE and b"\n" not in block and b"\r" not in block:
@@ -41,10 +41,10 @@ def _encoding(path: Path, size: int, modified: int) -> str:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Every line end reads as a newline."""
+def open_text(path: Path, *, head: bool = False) -> Iterator[IO[str]]:
+    """Every line end reads as a newline. `head` promises to read only the start, and opens a long file sooner."""
     try:
-        encoding = _encoding(path, path.stat().st_size, path.stat().st_mtime_ns)
+        encoding = _encoding(path, path.stat().st_size, path.stat().st_mtime_ns, head)
         with io.TextIOWrapper(open_bytes(path), encoding, errors="replace") as text:
             yield text
     except (OSError, EOFError, zlib.error) as error:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain_neuro.data import blocks
+from raytrain_neuro.data.duplicates import Fingerprint
 from raytrain_neuro.data.session import SPLITS, Block, Column, Manifest, Session, Split
 
 BLOCK_BYTES = 8 << 20
@@ -20,6 +21,7 @@ class SessionWriter:
         notes: Sentences for the user, about anything left out or assumed.
         window: Bins in a window. Set it if any column is timed.
         whole: True when the rows are only to be predicted, so a reader can skip splitting and leave no gaps.
+        fingerprint: Lets a second copy of the recording be found and left out.
         folder: Where the blocks go. A reader may keep temporary files here.
     """
 
@@ -27,6 +29,7 @@ class SessionWriter:
         self.info: dict[str, Any] = {}
         self.notes: list[str] = []
         self.window: int | None = None
+        self.fingerprint = Fingerprint()
         self.whole = whole
         self.folder = folder
         self._block_bytes = block_bytes
@@ -98,4 +101,4 @@ class SessionWriter:
             notes=self.notes,
             digest=digest,
         )
-        return Manifest(session=session, blocks=self._blocks, lengths=self._lengths)
+        return Manifest(session=session, blocks=self._blocks, lengths=self._lengths, fingerprint=self.fingerprint)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from raytrain_neuro.errors import InputError
-from raytrain_neuro.results.records import FORMAT_VERSION, RunRecord, TrialRecord
+from raytrain_neuro.results.records import FORMAT_VERSION, RunRecord, TrialRecord, migrated
 from raytrain_neuro.storage import Storage
 
 
@@ -95,7 +95,7 @@ class RunFolder:
             document = json.loads(self.record_file.read_bytes())
             version = int(document["format_version"])
             if version <= FORMAT_VERSION:
-                return RunRecord.model_validate(document)
+                return RunRecord.model_validate(migrated(document))
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.record_file} is damaged: {str(error).splitlines()[0]}.") from error
         raise InputError(

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from raytrain_neuro.data.config import FORMAT_1_KEY, SKIP_KEY
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.training.objective import Objective
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The simulator's own rates: listed among the baselines, but not one to beat.
 CEILING = "ceiling"
 Status = Literal["completed", "pruned", "diverged", "failed", "interrupted", "running"]
@@ -37,6 +38,14 @@ class RunRecord(BaseModel):
     sessions: list[Session]
     notes: list[str] = []
     init_from: str | None = None
+
+
+def migrated(document: dict[str, Any]) -> dict[str, Any]:
+    """A run.json of any released format, in the newest."""
+    values = document["space"]["values"]
+    if document["format_version"] == 1 and SKIP_KEY in values:
+        values[FORMAT_1_KEY] = True
+    return document | {"format_version": FORMAT_VERSION}
 
 
 class Kept(BaseModel):

@@ -47,7 +47,7 @@ def check_same_space(run: Run, space: Space) -> None:
 def in_run_order(run: Run, prepared: Sequence[Storage]) -> list[Storage]:
     """Prepared sessions in the run's own order, once it is clear that they are the run's data."""
     sessions = Store([entry.local for entry in prepared]).sessions
-    old, new = ({session.id: session.digest for session in side} for side in (run.record.sessions, sessions))
+    old, new = ({one.id: one.digest + one.extra_digest for one in side} for side in (run.record.sessions, sessions))
     changes = [f"session {name} is missing" for name in old if name not in new]
     changes += [f"session {name} is new" for name in new if name not in old]
     changes += [f"session {name} has other content" for name in old if new.get(name, old[name]) != old[name]]

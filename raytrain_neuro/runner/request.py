@@ -110,11 +110,11 @@ def as_list(paths: Any) -> list[Any]:
 
 
 def normalised_data(data: Any) -> Data:
-    """Files and folders, or arrays by session id. A lone array is one session."""
+    """Files and folders, or arrays by session id. A lone array, or object of spikes, is one session."""
+    if hasattr(data, "shape") or type(data).__module__.startswith(("pynapple", "spikeinterface")):
+        return {"session": data}
     if isinstance(data, Mapping):
         return data
-    if hasattr(data, "shape"):
-        return {"session": data}
     if not all(isinstance(path, str | os.PathLike) and str(path) for path in as_list(data)):
         raise InputError("data must be a path, a list of paths, or a dict of arrays by session id.")
     return [Storage.of(path) for path in as_list(data)]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from raytrain_neuro.data.config import FORMAT_1_KEY
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.run import Run, load_run
 from raytrain_neuro.results.source_copy import relocated
@@ -62,15 +63,18 @@ def _space(request: Request, template: Run | None, donor: Run | None, resumed: R
     if request.space and template:
         raise InputError("Give --space or --from-run, not both: the run already has its space.")
     if request.space:
-        space = load_space(request.space, settings)
+        older = {FORMAT_1_KEY: True} if resumed and resumed.stored_space.values.get(FORMAT_1_KEY) else {}
+        space = load_space(request.space, older | settings)
     elif base := template or resumed or donor:
         space = base.space if base is resumed else replace(base.space, values=base.space.values | base.winner().params)
         # A budget belongs to the command that gave it.
         dropped: dict[str, Any] = {"search.time_budget": None}
         if base is not resumed:
-            # So do a choice of sessions, once the data is another, and the freezing of that run's starting weights.
+            # So do a choice of sessions or readers, once the data is another, and the freezing of its starting weights.
             if "data.sessions" in space.values and (request.data is not None or base is donor):
                 dropped["data.sessions"] = None
+            if FORMAT_1_KEY in space.values and request.data is not None:
+                dropped[FORMAT_1_KEY] = False
             if not (template and donor):
                 dropped["train.freeze_shared"] = False
         space = with_overrides(space, dropped | settings)

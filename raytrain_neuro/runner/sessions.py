@@ -1,13 +1,16 @@
 """The parts of preparing a run's sessions that need no Ray."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 from threadpoolctl import threadpool_limits
 
+from raytrain_neuro.data.duplicates import originals
+from raytrain_neuro.data.session import Manifest
 from raytrain_neuro.data.source import Source, check_unique_ids
+from raytrain_neuro.data.store import MANIFEST
 from raytrain_neuro.errors import InputError, describe
 from raytrain_neuro.runner.progress import Progress
 from raytrain_neuro.runner.request import Data, local_data
@@ -58,7 +61,13 @@ def raw_bytes(source: Source) -> int:
 def download_entry(space: Space, cache: Storage, source: Source) -> Path | None:
     """Only the driver talks to an object store, so only it needs the keys."""
     with suppress(InputError):  # Preparing it will report that.
-        entry = cache / cache_key(space.task_class, space.config(), source, source.digest())
+        entry = cache / cache_key(space.task_class, space.config(), source, (source.digest(), source.extra_digest()))
         entry.download()
         return local_entry(entry)
     return None
+
+
+def without_duplicates(entries: Sequence[Storage], warn: Callable[[str], None]) -> list[Storage]:
+    found = [Manifest.model_validate_json((entry.local / MANIFEST).read_bytes()) for entry in entries]
+    kept = originals([one.session.id for one in found], [one.fingerprint for one in found], warn)
+    return [entries[index] for index in kept]

@@ -15,7 +15,8 @@ from raytrain_neuro.wording import listed
 
 # With a session's id, these decide which of its samples are held out.
 SPLIT_KEYS = [
-    f"data.{key}" for key in ("val_fraction", "test_fraction", "split_seed", "window", "bin_size", "intervals")
+    *("val_fraction", "test_fraction", "split_seed", "window", "bin_size", "intervals", "trial_filter", "epochs"),
+    *("time_range", "align_to", "align_window", "use_file_splits"),
 ]
 
 
@@ -42,11 +43,13 @@ def transferable(run: Run) -> dict[str, Any]:
 
 def leak_notes(donor: Run, task: Task) -> list[str]:
     """A warning, if the donor may have trained on what this run holds out."""
-    settings, before = dotted(task.config), donor.stored_space.values
-    same_split = all(before.get(key) == settings.get(key) for key in SPLIT_KEYS)
+    settings, before = dotted(task.config), dotted(donor.space.config())
+    same_split = all(before.get(f"data.{key}") == settings.get(f"data.{key}") for key in SPLIT_KEYS)
+    rows = {session.id: session.rows for session in donor.record.sessions}
     known = {(session.id, session.digest) for session in donor.record.sessions}
     digests = {digest for _, digest in known}
-    leaking = [s.id for s in task.sessions if s.digest in digests and not (same_split and (s.id, s.digest) in known)]
+    alike = [s.id for s in task.sessions if same_split and (s.id, s.digest) in known and s.rows == rows[s.id]]
+    leaking = [session.id for session in task.sessions if session.digest in digests and session.id not in alike]
     note = (
         f"The starting weights were trained on {listed(leaking, 3)} with another split, so the validation and test "
         "scores of those sessions may be too high."

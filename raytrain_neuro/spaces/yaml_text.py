@@ -1,6 +1,5 @@
 """Reads YAML as people write it, within limits."""
 
-import codecs
 import itertools
 import re
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from raytrain_neuro.data.text import open_text
 from raytrain_neuro.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -36,17 +36,10 @@ for _kind, _pattern, _first in (
 
 
 def read_yaml(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: can't be read ({error.strerror}).") from error
-    if len(raw) > MAX_BYTES:
+    with open_text(path) as file:
+        text = file.read(MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
         raise InputError(f"{path}: a space file may hold at most {MAX_BYTES >> 20} MB.")
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
     return parse_yaml(text, str(path))
 
 

@@ -21,16 +21,18 @@ from raytrain_neuro.training.config import TaskConfig
 from raytrain_neuro.training.task import Task
 
 
-def cache_key(task: type[Task], config: TaskConfig, source: Source, digest: str, *, whole: bool = False) -> str:
+def cache_key(
+    task: type[Task], config: TaskConfig, source: Source, digests: tuple[str, str], *, whole: bool = False
+) -> str:
     settings = config.data.model_dump(mode="json", exclude={"skip_bad_files", "sessions"})
-    identity = [_reader_identity(task), source.id, digest, settings, whole]
+    identity = [_reader_identity(task), source.id, digests, settings, whole]
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def prepare(task: type[Task], config: TaskConfig, source: Source, cache: Path, *, whole: bool = False) -> Path:
     """The folder in `cache` that holds the prepared session, made now unless it is there already."""
-    digest = source.digest()
-    folder = cache / cache_key(task, config, source, digest, whole=whole)
+    digest, extra = source.digest(), source.extra_digest()
+    folder = cache / cache_key(task, config, source, (digest, extra), whole=whole)
     if is_whole(folder):
         return folder
     scratch = cache / f".{uuid.uuid4().hex}.partial"
@@ -39,6 +41,7 @@ def prepare(task: type[Task], config: TaskConfig, source: Source, cache: Path, *
         writer = SessionWriter(scratch, whole=whole)
         task.read(source, config, writer)
         manifest = writer.close(source.id, digest)
+        manifest.session.extra_digest = extra
         (scratch / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
         data = Store([scratch], capacity=64 << 20)[0]
         estimates = task.statistics(data, config) if data.session.rows["train"] and not whole else {}

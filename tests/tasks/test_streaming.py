@@ -8,9 +8,9 @@ import pytest
 from scipy import sparse
 
 from benchmarks.streaming_preparation import CELL_FORMATS, IMAGE_FORMATS, write_cells, write_images
-from raytrain_neuro.data import spans
+from raytrain_neuro.data import spans, text
 from raytrain_neuro.data.blocks import read_block
-from raytrain_neuro.data.readers import text_table
+from raytrain_neuro.data.readers import tables
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.tasks.cells.task import CellsTask
@@ -25,8 +25,8 @@ FORMS = [np.asarray, sparse.csr_matrix, sparse.csc_matrix]
 def small_slabs(monkeypatch):
     def use(values=20):
         monkeypatch.setattr(spans, "SLAB_VALUES", values)
-        monkeypatch.setattr(text_table, "BLOCK_CHARACTERS", 8 * values)
-        monkeypatch.setattr(text_table, "MAX_LINE", 1 << 16)
+        monkeypatch.setattr(tables, "BLOCK_CHARACTERS", 8 * values)
+        monkeypatch.setattr(text, "MAX_LINE", 1 << 16)
 
     return use
 

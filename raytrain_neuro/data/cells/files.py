@@ -51,7 +51,7 @@ def find_files(paths: Sequence[Path], config: CellDataConfig) -> tuple[list[Path
         for path, wanted in here:
             found[path] = wanted or found.get(path, False)
     names = [path.as_posix() for path, wanted in found.items() if wanted]
-    for pattern, replacement in {} if config.read_as_format_1 else SECOND_MATRICES.items():
+    for pattern, replacement in {} if config.keep_duplicates or config.read_as_format_1 else SECOND_MATRICES.items():
         for name in names:
             start, matched = re.subn(pattern, replacement, name)
             if matched and any(other.startswith(start) for other in names):

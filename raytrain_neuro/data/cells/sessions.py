@@ -47,7 +47,7 @@ def find_sources(data: Sequence[Path] | Mapping[str, Any], config: CellDataConfi
     if repeats:
         names = listed([str(path) for path in repeats], 3)
         notes.append(f"Left out, as raw or second matrices of cells that are read already: {names}.")
-    if not config.read_as_format_1:
+    if not (config.keep_duplicates or config.read_as_format_1):
         outlines = copies.without_copies(outlines, config, notes)
     # These aren't the session's notes, which are cached with it whatever lies beside it.
     for note in notes:

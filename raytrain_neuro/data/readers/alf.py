@@ -2,63 +2,57 @@
 
 import importlib.util
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet
+import pandas as pd
 
-from raytrain_neuro.data.readers import alf_folder
+from raytrain_neuro.data.readers import alf_behaviour, alf_folder
+from raytrain_neuro.data.readers.alf_folder import Files
 from raytrain_neuro.data.readers.archive import npy_array
 from raytrain_neuro.data.readers.phy import spike_pair
-from raytrain_neuro.data.readers.text_table import open_table
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import choices, intervals, limits
+from raytrain_neuro.data.spikes import choices, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.observation import timed_recording
-from raytrain_neuro.data.spikes.recording import Recording
-from raytrain_neuro.data.spikes.sources import FolderSource, folder_id
-from raytrain_neuro.data.spikes.spelling import cell_label, labels
-from raytrain_neuro.data.spikes.times import CHUNK_SPIKES, UnitNumbers, scan
+from raytrain_neuro.data.spikes.contents import Contents
+from raytrain_neuro.data.spikes.sources import SpikeSource, folder_id
+from raytrain_neuro.data.spikes.spelling import labels
+from raytrain_neuro.data.spikes.times import CHUNK_SPIKES, UnitNumbers, ticks_a_second
 from raytrain_neuro.errors import InputError
 
 ATLAS_COLUMNS = ("brainLocationIds_ccf_2017", "brainLocationIds", "atlas_id")
 REGION_COLUMNS = ("acronym", "acronyms", "brainLocationAcronyms_ccf_2017", *ATLAS_COLUMNS, *choices.REGION_COLUMNS)
+METRICS = ("cluster_id", "label", "ks2_label")
 MAPPINGS = ("allen", "beryl", "cosmos")
 SMALL_BYTES = 1 << 27
 # A probe whose spikes stop this long before the session's do was no longer recording.
 PROBE_SILENCE = 10.0
-Files = dict[str, Path]
 
 
 def find(path: Path, config: SpikeDataConfig) -> list[Source]:
     files: Files = {}
-    pickled = set()
-    for probe, present in alf_folder.probes(path).items():
+    pickled, extra = set(), list[Path]()
+    for probe, present in _probes(path, config, []).items():
         if "spikes.clusters" not in present:
             raise InputError(f"{present['spikes.times']} has no spikes.clusters.npy beside it. Download that too.")
         spike_pair(present["spikes.times"], present["spikes.clusters"])
         used = ["spikes.times", "spikes.clusters", "clusters.channels", "clusters.depths", "clusters.metrics"]
-        used.append(_region_dataset(present, config.region_column) or "")
+        used.append(region := _region_dataset(present, config.region_column) or "")
+        used += ["channels.rawInd"] if region.startswith("electrodeSites") else []
         files |= {f"{probe}/{name}": present[name] for name in used if name in present}
-        named = [path for name, path in present.items() if name.partition(".")[2] in REGION_COLUMNS]
-        pickled |= {path.name for path in named if path.suffix == ".npy" and npy_array(path).dtype.hasobject}
-    if trials := alf_folder.trials_file(path):
-        files["trials"] = trials
-    choices.interval_table({"trials"} & set(files), config.intervals, [])
+        pickled |= set(_pickled_regions(present))
+    for folder in _trial_folders(path, config):
+        trials = alf_folder.trials_file(present := alf_folder.datasets(folder))
+        files.setdefault("trials", trials or folder)
+        extra += [file for name, file in present.items() if name.startswith("trials.") and not config.read_as_format_1]
     # Installing iblatlas changes the regions' names, so it has to change the cache's key.
     options = {"format": "alf", "names": list(files), "atlas": importlib.util.find_spec("iblatlas") is not None}
-    return [FolderSource(folder_id(path), tuple(files.values()), options | {"pickled": sorted(pickled)}, folder=path)]
+    options["pickled"] = sorted(pickled)
+    return [SpikeSource(folder_id(path), tuple(files.values()), options, folder=path, extra_files=tuple(extra))]
 
 
-def read(source: Source, config: SpikeDataConfig) -> Recording:
-    named = dict(zip(source.options["names"], source.files, strict=True))
-    probes: dict[str, Files] = {}
-    for name in named:
-        if "/" in name:
-            probes.setdefault(name.partition("/")[0], {})[name.partition("/")[2]] = named[name]
-    numbers = {probe: _clusters(files) for probe, files in probes.items()}
-    edges = np.cumsum([0, *(len(found.ids) for found in numbers.values())])
-
+def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
     def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for (probe, files), first in zip(probes.items(), edges, strict=False):
             times, clusters = spike_pair(files["spikes.times"], files["spikes.clusters"])
@@ -68,22 +62,67 @@ def read(source: Source, config: SpikeDataConfig) -> Recording:
     notes = [
         f"{name} isn't read, because it is pickled. Save it with .astype(str)." for name in source.options["pickled"]
     ]
-    spikes = scan(chunks, int(edges[-1]), config, notes)
-    chosen = choices.interval_table({"trials"} & set(named), config.intervals, notes)
-    trials = spikes.in_seconds(_trials(named[chosen])) if chosen else None
-    recording = timed_recording(spikes, [], config, notes, trials=trials)
-    for (probe, files), first in zip(probes.items(), edges.tolist(), strict=False):
+    probes = _probes(folder := source.folder or Path(), config, notes)
+    numbers = {probe: _clusters(files) for probe, files in probes.items()}
+    edges, units = np.cumsum([0, *(len(found.ids) for found in numbers.values())]).tolist(), []
+    for probe, files in probes.items():
         ids = numbers[probe].ids.astype(np.int64)
-        recording.unit_ids += [f"{probe}/{unit}" if probe else str(unit) for unit in ids]
-        recording.regions += _regions(files, ids, config.region_column, source.options["atlas"], notes)
-        recording.quality += _quality(files.get("clusters.metrics"), ids)
-        if len(probes) > 1:
-            span = _span(files["spikes.times"]) / spikes.ticks
-            span = np.where(np.abs(span - [spikes.first, spikes.last]) > PROBE_SILENCE, span, [-np.inf, np.inf])
-            if np.isfinite(span).any():
-                observed = intervals.intersect(recording.observed, span[None])
-                recording.unit_observed |= dict.fromkeys(range(first, first + len(ids)), observed)
-    return recording
+        regions = _regions(files, ids, config.region_column, source.options["atlas"], notes)
+        table = _metrics(files.get("clusters.metrics"), ids).assign(region=regions)
+        units.append(table.set_axis([f"{probe}/{unit}" if probe else str(unit) for unit in ids]))
+    contents = Contents(chunks, table := pd.concat(units), regions=list(table.region), notes=notes)
+    contents.signals = partial(alf_behaviour.signals, alf_folder.behaviour_folders(folder))
+    if tasks := _trial_folders(folder, config):
+        contents.tables["trials"] = partial(alf_behaviour.trials, tasks)
+    if len(probes) > 1:
+        contents.one_clock, spans = True, np.array([_span(files["spikes.times"]) for files in probes.values()])
+        apart = np.abs(spans - [spans.min(), spans.max()]) > PROBE_SILENCE * ticks_a_second(config.time_unit, config)
+        for number in np.flatnonzero(apart.any(axis=1)):
+            span = np.where(apart[number], spans[number], [-np.inf, np.inf])[None]
+            contents.unit_observed |= dict.fromkeys(range(*edges[number : number + 2]), span)
+    return contents
+
+
+def _probes(folder: Path, config: SpikeDataConfig, notes: list[str]) -> dict[str, Files]:
+    """Each probe's datasets, all from one sorting."""
+    found = {}
+    for probe, place in alf_folder.probes(folder).items():
+        sortings = alf_folder.sortings(place)
+        files = sortings[sorter := choices.one_of(sortings, config.spikes or next(iter(sortings)), "sortings")]
+        if config.read_as_format_1:
+            found[probe] = {name: path for name, path in files.items() if not name.startswith("electrodeSites.")}
+            continue
+        if len(sortings) > 1:
+            notes.append(
+                f"{place.name} is read from {sorter}. data.spikes can pick {' or '.join(map(repr, sortings))}."
+            )
+        if foreign := [name for name in files if _of_another_sorting(name, files, len(sortings) > 1)]:
+            notes.append(f"{', '.join(foreign)} of {place.name} are passed over: they are of another sorting.")
+        found[probe] = {name: path for name, path in files.items() if name not in foreign}
+    return found
+
+
+def _of_another_sorting(name: str, files: Files, among_others: bool) -> bool:
+    """A cluster's number means something only beside its own spikes. An older revision counts if it has as many."""
+    path, spikes = files[name], files.get("spikes.clusters", files["spikes.times"])
+    home, own = (file.parents[file.parent.name.startswith("#")] for file in (path, files["spikes.times"]))
+    if home != own:
+        return among_others and name.startswith(("clusters.", "spikes.", "channels."))
+    if not name.startswith("clusters.") or path.parent >= spikes.parent:
+        return False
+    rows = npy_array(path).shape[0] if path.suffix == ".npy" else len(alf_behaviour.read_table(path, METRICS))
+    return rows != max(piece.max() for piece in npy_array(spikes).pieces(CHUNK_SPIKES)) + 1
+
+
+def _trial_folders(folder: Path, config: SpikeDataConfig) -> list[Path]:
+    found = [one for one in alf_folder.behaviour_folders(folder) if alf_folder.trials_file(alf_folder.datasets(one))]
+    plain = [one for one in found if not one.name.startswith("task_")][:1]
+    return plain if plain or config.read_as_format_1 else found
+
+
+def _pickled_regions(files: Files) -> list[str]:
+    named = [path for name, path in files.items() if name.partition(".")[2] in REGION_COLUMNS]
+    return [path.name for path in named if path.suffix == ".npy" and npy_array(path).dtype.hasobject]
 
 
 def _load(path: Path) -> np.ndarray:
@@ -105,7 +144,8 @@ def _clusters(files: Files) -> UnitNumbers:
 
 
 def _region_dataset(files: Files, wanted: str | None) -> str | None:
-    owners = ("clusters", "channels") if "clusters.channels" in files else ("clusters",)
+    owners = ["clusters", "channels", "electrodeSites"] if "clusters.channels" in files else ["clusters"]
+    owners = owners if "channels.rawInd" in files else owners[:2]
     offered = {
         name.partition(".")[2]: name
         for owner in reversed(owners)
@@ -122,13 +162,17 @@ def _regions(files: Files, ids: np.ndarray, wanted: str | None, atlas: bool, not
     if name is None:
         return [""] * len(ids)
     values = _load(files[name]).reshape(-1)
-    rows = _load(files["clusters.channels"]).reshape(-1).astype(np.int64)[ids] if name.startswith("channels") else ids
-    if rows.min() < 0 or rows.max() >= len(values):
-        raise InputError(f"{files[name]} has {len(values)} rows, too few for the clusters. Download the same revision.")
+    rows, steps = ids, ["clusters.channels", "channels.rawInd"]
+    try:
+        for step in steps[: ["clusters", "channels", "electrodeSites"].index(name.partition(".")[0])]:
+            rows = _load(files[step]).reshape(-1).astype(np.int64)[rows]
+        values = values[np.where(rows < 0, len(values), rows)]
+    except IndexError:
+        raise InputError(f"{files[name]} has too few rows for the clusters. Download the same revision.") from None
     if name.partition(".")[2] in ATLAS_COLUMNS:
         mapping = wanted if wanted and wanted.lower() in MAPPINGS else "allen"
-        return _atlas_names(np.nan_to_num(values[rows]).astype(np.int64), mapping, atlas, notes)
-    return labels(values[rows])
+        return _atlas_names(np.nan_to_num(values).astype(np.int64), mapping, atlas, notes)
+    return labels(values)
 
 
 def _atlas_names(ids: np.ndarray, mapping: str, installed: bool, notes: list[str]) -> list[str]:
@@ -147,32 +191,10 @@ def _atlas_names(ids: np.ndarray, mapping: str, installed: bool, notes: list[str
     return labels(np.where(known, acronyms, ids.astype(str)))
 
 
-def _table(path: Path, wanted: tuple[str, ...]) -> dict[str, list[str]]:
-    """Those of the `wanted` columns that a small table has, as text."""
-    if path.suffix != ".pqt":
-        table = open_table(path, lambda cells: any(cell in wanted for cell in cells))
-        return dict(zip(table.names, table.read(), strict=True)) if table else {}
-    with pyarrow.parquet.ParquetFile(path) as file:
-        if file.metadata.num_rows > limits.MAX_INTERVALS:
-            raise InputError(f"{path}: has more rows than the limit of {limits.MAX_INTERVALS:,}. Download it again.")
-        columns = file.read([name for name in wanted if name in file.schema_arrow.names]).to_pydict()
-    return {name: labels(np.array(values, object)) for name, values in columns.items()}
-
-
-def _quality(metrics: Path | None, ids: np.ndarray) -> list[str]:
+def _metrics(path: Path | None, ids: np.ndarray) -> pd.DataFrame:
     """The IBL's `label` is the share of its three quality tests that a unit passed."""
-    table = _table(metrics, ("cluster_id", "label", "ks2_label")) if metrics else {}
-    found = table.get("ks2_label", [])
+    table = alf_behaviour.read_table(path, METRICS) if path else pd.DataFrame()
     if "label" in table:
-        found = [score and ("good" if cell_label(score) in ("1", "good") else "mua") for score in table["label"]]
-    by_id = dict(zip(map(cell_label, table.get("cluster_id", map(str, range(len(found))))), found, strict=False))
-    return [by_id.get(str(unit), "") for unit in ids]
-
-
-def _trials(path: Path) -> np.ndarray:
-    if path.suffix == ".npy":
-        return _load(path).reshape(-1, 2)
-    table = _table(path, edges := ("intervals_0", "intervals_1"))
-    if not set(edges) <= set(table):
-        raise InputError(f"{path}: has no {' and '.join(edges)}. Set data.intervals=all to use the whole recording.")
-    return np.array([[float(cell or "nan") for cell in table[edge]] for edge in edges]).T
+        table["quality"] = [score and ("good" if score in ("1", "good") else "mua") for score in labels(table["label"])]
+    table = table.set_axis(labels(table.pop("cluster_id") if "cluster_id" in table else table.index))
+    return table[~table.index.duplicated(keep="last")].reindex(labels(ids))

@@ -7,9 +7,10 @@ PROBE = re.compile(r"(probe|imec)[_-]?(\d+[a-z]?|[a-z])", re.IGNORECASE)
 SORTERS = ("iblsorter", "pykilosort", ".", "ks2", "kilosort")
 # An optional namespace, the object, the attribute, an optional dataset id, and the extension.
 FILE_NAME = re.compile(r"(?:_[a-z]+_)?([a-zA-Z]+\.\w+)(?:\.[0-9a-f-]{36})?\.(?:npy|pqt|csv|tsv)")
+Files = dict[str, Path]
 
 
-def datasets(folder: Path) -> dict[str, Path]:
+def datasets(folder: Path) -> Files:
     """A folder's files by "object.attribute", each from its latest revision."""
     if not folder.is_dir():
         return {}
@@ -18,31 +19,26 @@ def datasets(folder: Path) -> dict[str, Path]:
     return {match[1]: file for file in files if (match := FILE_NAME.fullmatch(file.name))}
 
 
-def _sorting(folder: Path) -> dict[str, Path]:
-    for sorter in SORTERS:
-        if "spikes.times" in (files := datasets(folder / sorter)):
-            return datasets(folder) | files
-    return {}
+def sortings(probe: Path) -> dict[str, Files]:
+    """A probe's datasets by sorter, the preferred one first. Each is offered those of the probe's own folder."""
+    found = {sorter: files for sorter in SORTERS if "spikes.times" in (files := datasets(probe / sorter))}
+    return {sorter: datasets(probe) | files for sorter, files in found.items()}
 
 
-def probes(folder: Path) -> dict[str, dict[str, Path]]:
-    """The datasets of each probe, if `folder` is one session's. A probe that has no folder of its own is ""."""
+def probes(folder: Path) -> dict[str, Path]:
+    """The folder of each probe, if `folder` is one session's. A probe that has no folder of its own is ""."""
     children = [child for child in sorted(folder.iterdir()) if child.is_dir() and child.name[0] not in "#."]
-    named = [
-        child
-        for child in children
-        if PROBE.fullmatch(child.name) or (folder.name == "alf" and child.name not in SORTERS)
-    ]
-    found = {child.name: files for child in named if (files := _sorting(child))}
-    return found or ({"": files} if (files := _sorting(folder)) else {})
+    named = [one for one in children if PROBE.fullmatch(one.name) or (folder.name == "alf" and one.name not in SORTERS)]
+    return {child.name: child for child in named if sortings(child)} or ({"": folder} if sortings(folder) else {})
 
 
-def trials_file(folder: Path) -> Path | None:
-    """The session's trials, which are above a probe's folder."""
+def behaviour_folders(folder: Path) -> list[Path]:
+    """Where a session's trials and signals may be: above a probe's folder, and in a folder for each task."""
     places = [folder]
     while len(places) < 4 and (PROBE.fullmatch(places[-1].name) or places[-1].name in SORTERS):
         places.append(places[-1].parent)
-    for files in map(datasets, places):
-        if found := files.get("trials.table") or files.get("trials.intervals"):
-            return found
-    return None
+    return places + sorted(places[-1].glob("task_[0-9]*"))
+
+
+def trials_file(files: Files) -> Path | None:
+    return files.get("trials.table") or files.get("trials.intervals")

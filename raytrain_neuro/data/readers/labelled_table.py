@@ -1,6 +1,5 @@
 """Images and their labels in a CSV or TSV file: a row an image, with or without a header."""
 
-import contextlib
 import math
 import re
 from collections.abc import Sequence
@@ -8,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+import pandas as pd
 
 from raytrain_neuro.data.readers.labelled_arrays import LabelledImages
 from raytrain_neuro.data.readers.spooled_images import SpooledImages
+from raytrain_neuro.data.readers.tables import Table, open_tables, plain_name
 from raytrain_neuro.data.readers.text_numbers import MISSING, NumberColumn
-from raytrain_neuro.data.readers.text_table import TextTable, open_table, plain_name
 from raytrain_neuro.errors import InputError, suggest
 
 LABEL_NAMES = ("label", "labels", "class", "target", "digit", "category", "y")
@@ -34,15 +32,15 @@ def _is_numbered(cells: Sequence[str]) -> bool:
     return len(numbers) > 3 and any(numbers == list(map(str, range(first, first + len(numbers)))) for first in (0, 1))
 
 
-def find_table(path: Path) -> TextTable:
-    rows = open_table(path, lambda cells: _is_data(cells) and not _is_numbered(cells), header=False)
+def find_table(path: Path) -> Table:
+    rows = next(iter(open_tables(path, lambda cells: _is_data(cells) and not _is_numbered(cells), header=False)), None)
     if rows is None:
         raise InputError(f"{path}: has no rows of numbers. Give a row an image, with its pixels and its label.")
 
     def is_header(cells: Sequence[str]) -> bool:
         return abs(len(cells) - len(rows.names)) <= 1 and sum(map(bool, cells)) >= max(2, len(cells) - 2)
 
-    headed = open_table(path, is_header)
+    headed = next(iter(open_tables(path, is_header)), None)
     # A title of a few words can look like the header of a narrow table, but has another separator.
     if headed and headed.skipped <= rows.skipped and headed.separator == rows.separator:
         return replace(
@@ -51,9 +49,13 @@ def find_table(path: Path) -> TextTable:
     return rows
 
 
-def _numbers(column: NumberColumn, cells: pa.Array) -> np.ndarray:
-    with contextlib.suppress(pa.ArrowInvalid):
-        return np.asarray(cells.cast(pa.uint8()))
+def _numbers(column: NumberColumn, cells: pd.Series) -> np.ndarray:
+    """Bytes where every cell is written as one. A column has few distinct cells, so those are what is converted."""
+    used = np.flatnonzero(np.bincount(cells.cat.codes))
+    if all(cell.isascii() and cell.isdigit() and int(cell) < 256 for cell in cells.cat.categories[used]):
+        values = np.zeros(len(cells.cat.categories), np.uint8)
+        values[used] = cells.cat.categories[used].astype(int)
+        return values[cells.cat.codes]
     return column.parse(cells).astype(np.float32)
 
 
@@ -71,7 +73,7 @@ def _could_be_labels(cells: Sequence[str]) -> bool:
     return not fractions and 1 < len(labels) <= max(2, len(cells) // 2) and counts.max() < 0.95 * len(cells)
 
 
-def _label_column(table: TextTable, columns: list[int], wanted: str | None, optional: bool) -> int | None:
+def _label_column(table: Table, columns: list[int], wanted: str | None, optional: bool) -> int | None:
     names = {plain_name(table.names[column]): column for column in columns}
     ends = {"first": columns[0], "last": columns[-1]}
     is_square = math.isqrt(len(columns)) ** 2 == len(columns)
@@ -87,9 +89,9 @@ def _label_column(table: TextTable, columns: list[int], wanted: str | None, opti
     if optional and is_square:
         return None
     cells: dict[int, list[str]] = {column: [] for column in ends.values()}
-    for batch in table.batches():
+    for batch in table.frames(texts=list(cells)):
         for column, seen in cells.items():
-            seen += batch[column].to_pylist()
+            seen += batch[column].tolist()
     worded = [column for column, seen in cells.items() if not any(NUMERIC.fullmatch(cell) for cell in seen)]
     likely = worded or [column for column, seen in cells.items() if _could_be_labels(seen)]
     if len(likely) != 1:
@@ -106,8 +108,8 @@ def read_table(path: Path, label_column: str | None, folder: Path, *, labels_opt
     With `labels_optional`, a table with just enough columns for a square image has no labels.
     """
     table = find_table(path)
-    first = next(table.batches(), [])
-    blank = {column for column, cells in enumerate(first) if not pc.any(pc.not_equal(cells, "")).as_py()}
+    first = next(table.frames())
+    blank = {column for column, cells in first.items() if (cells == "").all()}
     columns = [column for column in range(len(table.names)) if column not in blank]
     if table.header and plain_name(table.names[columns[0]]) in set(INDEX_NAMES) - {label_column}:
         columns = columns[1:]
@@ -116,15 +118,15 @@ def read_table(path: Path, label_column: str | None, folder: Path, *, labels_opt
         column
         for column in columns
         if column != label
-        and not any(NUMERIC.fullmatch(cell) or cell.lower() == "nan" for cell in first[column][:100].to_pylist())
+        and not any(NUMERIC.fullmatch(cell) or cell.lower() == "nan" for cell in first[column].iloc[:100])
     ]
     notes = [f"Column {table.names[column]!r} is left out, because it holds text." for column in remarks]
-    pixels = {column: NumberColumn(table, column) for column in columns if column not in (label, *remarks)}
+    pixels = {column: table.parser(column) for column in columns if column not in (label, *remarks)}
     images, labels = SpooledImages(folder), []
-    for batch in table.batches():
+    for batch in table.frames():
         images.append(np.stack([_numbers(parser, batch[column]) for column, parser in pixels.items()], axis=1))
-        labels += [] if label is None else [_label(cell) for cell in batch[label].to_pylist()]
-    missing = set(MISSING.to_pylist()) - {"None"}
+        labels += [] if label is None else [_label(cell) for cell in batch[label]]
+    missing = set(MISSING) - {"None", "nan", "NaN"}
     if (row := next((row for row, text in enumerate(labels, 1) if text in missing), None)) is not None:
         raise InputError(f"{path}: image {row:,} has no label. Give it one, or delete its row.")
     if label is None:

@@ -6,13 +6,16 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 
 from raytrain_neuro.data.readers import hdf5
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import counts, intervals
+from raytrain_neuro.data.spikes import counts
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.contents import Contents, spans
+from raytrain_neuro.data.spikes.signals import on_bins
 from raytrain_neuro.data.spikes.slabs import SLAB_COUNTS
+from raytrain_neuro.data.spikes.sources import SpikeSource
 from raytrain_neuro.errors import InputError
 
 
@@ -30,10 +33,10 @@ def find(path: Path, config: SpikeDataConfig) -> list[Source]:
     counts.fitted_bin_size(None, config)
     ids = [path.stem if name == "." or len(names) == 1 else f"{path.stem}_{name}" for name in names]
     options = [{"format": "neural_latents", "group": name} for name in names]
-    return [Source(session, (path,), option) for session, option in zip(ids, options, strict=True)]
+    return [SpikeSource(session, (path,), option) for session, option in zip(ids, options, strict=True)]
 
 
-def read(source: Source, config: SpikeDataConfig) -> Recording:
+def read(source: Source, config: SpikeDataConfig) -> Contents:
     def slabs() -> Iterator[np.ndarray]:
         with hdf5.open_file(source.files[0]) as file:
             step = max(1, SLAB_COUNTS // math.prod(shape[1:]))
@@ -44,19 +47,31 @@ def read(source: Source, config: SpikeDataConfig) -> Recording:
                         slab = np.concatenate([slab, np.full((*slab.shape[:2], missing), np.nan)], axis=-1)
                     yield slab.reshape(-1, shape[2])
 
+    def behaviour() -> np.ndarray:
+        """NaN for the trials whose behaviour the benchmark keeps back."""
+        with hdf5.open_file(source.files[0]) as file:
+            group, tail = file[source.options["group"]], (shape[1], *columns[0])
+            each = [group.get(f"{part}_behavior", np.full((size, *tail), np.nan))[()] for part, size in sizes.items()]
+        return np.concatenate(each, dtype=np.float64)
+
     with hdf5.open_file(source.files[0]) as file:
-        parts = _tensors(file[source.options["group"]])
-        shape, sizes = _shape(parts), [len(tensors[0]) for tensors in parts.values()]
+        parts = _tensors(group := file[source.options["group"]])
+        shape, sizes = _shape(parts), {part: len(tensors[0]) for part, tensors in parts.items()}
         complete = len({len(tensors) for tensors in parts.values()}) == 1
-    recording = counts.binned_recording(slabs, shape, counts.fitted_bin_size(None, config))
-    if len(sizes) == 2 and recording.trials is not None:
-        train, held = np.split(recording.trials, sizes[:1])
+        given = {part: getattr(group.get(f"{part}_behavior"), "shape", ()) for part in parts}
+        columns = [found[2:] for part, found in given.items() if found[:2] == (sizes[part], shape[1])]
+    spikes = counts.Counts(slabs, shape, counts.fitted_bin_size(None, config))
+    contents = Contents(spikes, pd.DataFrame(index=range(shape[2])), tables={"trials": spikes.trials})
+    if columns:
+        contents.signals = lambda: [on_bins("behavior", (shape[0] * shape[1], *columns[0]), behaviour, spikes.bin_size)]
+    if len(sizes) == 2:
+        train, held = np.split(spans(spikes.trials()), [sizes["train"]])
         if complete:
-            recording.splits = {"train": train, "val": held}
+            contents.splits = {"train": train, "val": held}
         else:
-            recording.observed = intervals.subtract(recording.observed, held)
-            recording.notes.append(f"The {len(held)} eval trials lack the held-out units, so they count as unobserved.")
-    return recording
+            contents.invalid = held
+            contents.notes.append(f"The {len(held)} eval trials lack the held-out units, so they count as unobserved.")
+    return contents
 
 
 def _tensors(group: h5py.Group) -> dict[str, list[h5py.Dataset]]:

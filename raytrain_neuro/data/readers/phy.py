@@ -3,26 +3,30 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from raytrain_neuro.data.readers.archive import StoredArray, npy_array
-from raytrain_neuro.data.readers.text_table import open_table, open_text, plain_name
+from raytrain_neuro.data.readers.tables import open_tables, plain_name
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import choices
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.observation import timed_recording
-from raytrain_neuro.data.spikes.recording import Recording
-from raytrain_neuro.data.spikes.sources import FolderSource, folder_id
+from raytrain_neuro.data.spikes.contents import Contents
+from raytrain_neuro.data.spikes.sources import SpikeSource, folder_id
 from raytrain_neuro.data.spikes.spelling import cell_label, folded, labels
-from raytrain_neuro.data.spikes.times import CHUNK_SPIKES, UnitNumbers, scan
+from raytrain_neuro.data.spikes.times import CHUNK_SPIKES, UnitNumbers
+from raytrain_neuro.data.text import open_text
 from raytrain_neuro.errors import InputError
 
 CLUSTER_FILES = ("spike_clusters.npy", "spike_templates.npy")
 # Curation comes before Kilosort's own guess, and cluster_info is only Phy's summary of the others.
 LABEL_TABLES = ("cluster_group", "cluster_groups", "cluster_kslabel", "cluster_info")
 ID_COLUMNS = ("cluster_id", "clusterid", "id", "cluster")
+# A pattern, not Python's parser: the Windows paths in params.py are often not valid Python.
+SAMPLE_RATE = r"""(?m)^[ \t]*sample_rate\s*=\s*['"]?(\d[\d_]*\.?\d*(?:[eE]\+?\d+)?)['"]?[ \t;]*(?:#.*)?$"""
 
 
 def find(path: Path, config: SpikeDataConfig) -> list[Source]:
@@ -32,29 +36,36 @@ def find(path: Path, config: SpikeDataConfig) -> list[Source]:
         raise InputError(f"needs spike_times.npy, and {' or '.join(CLUSTER_FILES)}. Copy the whole sorted folder.")
     stems = [*LABEL_TABLES, *(f"cluster_{name.lower()}" for name in (config.region_column, "region") if name)]
     names = ["spike_times.npy", clusters, "params.py", *(stem + kind for stem in stems for kind in (".tsv", ".csv"))]
-    files = {name: present[name] for name in names if name in present}
-    source = FolderSource(folder_id(path), tuple(files.values()), {"format": "phy", "names": list(files)}, folder=path)
-    spike_pair(*source.files[:2])
-    _sample_rate(files.get("params.py"), config, [])
-    _cluster_labels(source.files[2:], config)
-    return [source]
+    files = {name: present.pop(name) for name in names if name in present}
+    # Curation tools add a table for each of their labels.
+    more = [file for name, file in present.items() if re.fullmatch(r"cluster_.*\.[tc]sv", name)]
+    _ticks(spike_pair(*list(files.values())[:2])[0], files.get("params.py"), config, [])
+    options, extra = {"format": "phy", "names": list(files)}, () if config.read_as_format_1 else tuple(more)
+    return [SpikeSource(folder_id(path), tuple(files.values()), options, folder=path, extra_files=extra)]
 
 
-def read(source: Source, config: SpikeDataConfig) -> Recording:
+def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
     def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         return zip(times.pieces(CHUNK_SPIKES), map(numbers.index, clusters.pieces(CHUNK_SPIKES)), strict=True)
 
-    notes: list[str] = []
+    files, notes = dict(zip(source.options["names"], source.files, strict=True)), list[str]()
     times, clusters = spike_pair(*source.files[:2])
-    rate = _sample_rate(dict(zip(source.options["names"], source.files, strict=True)).get("params.py"), config, notes)
     numbers = UnitNumbers.found_in(clusters.pieces(CHUNK_SPIKES))
-    spikes = scan(chunks, len(numbers.ids), config, notes, ticks=rate)
-    recording = timed_recording(spikes, labels(numbers.ids), config, notes)
-    quality, regions = _cluster_labels(source.files[2:], config)
-    # Some sorters put the spikes that fit no cluster in cluster -1.
-    recording.quality = [quality.get(unit, "noise" if unit == "-1" else "") for unit in recording.unit_ids]
-    recording.regions = [regions.get(unit, "") for unit in recording.unit_ids]
-    return recording
+    tables = [_cluster_table(path, notes) for name, path in files.items() if name.startswith("cluster_")]
+    for path in source.extra_files:
+        try:
+            tables.append(_cluster_table(path, notes))
+        except InputError as error:
+            notes.append(f"Passed over {error}")
+    ids = labels(numbers.ids)
+    units = reduce(pd.DataFrame.combine_first, [table.reindex(ids) for table in tables], pd.DataFrame(index=ids))
+    if config.read_as_format_1:
+        found = [(t, choices.first_of(t, names)) for t in tables for names in (["group"], choices.QUALITY_COLUMNS)]
+        units["quality"] = reduce(pd.Series.combine_first, [t[name] for t, name in found if name], pd.Series())
+    if "-1" in ids:  # Some sorters put there the spikes that fit no cluster.
+        name = "quality" if config.read_as_format_1 else "group"
+        units[name] = units.reindex(columns=[name])[name].astype(object).fillna({"-1": "noise"})
+    return Contents(chunks, units, _ticks(times, files.get("params.py"), config, notes), notes=notes)
 
 
 def spike_pair(times_path: Path, clusters_path: Path) -> tuple[StoredArray, StoredArray]:
@@ -71,14 +82,16 @@ def spike_pair(times_path: Path, clusters_path: Path) -> tuple[StoredArray, Stor
     return times, clusters
 
 
-def _sample_rate(params: Path | None, config: SpikeDataConfig, notes: list[str]) -> float:
+def _ticks(times: StoredArray, params: Path | None, config: SpikeDataConfig, notes: list[str]) -> float:
+    if times.dtype.kind == "f" and times.size:
+        start = next(times.pieces(CHUNK_SPIKES))
+        if (start % 1).any() and np.ptp(start) < len(start):  # As samples, there would be several spikes in each.
+            notes.append("The times in spike_times.npy look like seconds and not samples, and are read as seconds.")
+            return 1.0
     rate = math.nan
     if params:
         with open_text(params) as file:
-            # A pattern, not Python's parser: the Windows paths in these files are often not valid Python.
-            pattern = r"""(?m)^[ \t]*sample_rate\s*=\s*['"]?(\d[\d_]*\.?\d*(?:[eE]\+?\d+)?)['"]?[ \t;]*(?:#.*)?$"""
-            for number in re.findall(pattern, file.read(1 << 20)):
-                rate = float(number.replace("_", ""))
+            rate = float([rate, *re.findall(SAMPLE_RATE, file.read(1 << 20))][-1])
     if 0 < rate < math.inf:
         if config.sample_rate not in (None, rate):
             notes.append(f"The sample rate of {rate:g} Hz in params.py is used, not data.sample_rate.")
@@ -89,42 +102,27 @@ def _sample_rate(params: Path | None, config: SpikeDataConfig, notes: list[str])
     return config.sample_rate
 
 
-def _cluster_labels(files: Sequence[Path], config: SpikeDataConfig) -> tuple[dict[str, str], dict[str, str]]:
-    """The quality and the region of each cluster, from the first table that gives it one."""
-    quality: dict[str, str] = {}
-    regions: dict[str, str] = {}
-    offered = []
-    for path in files:
-        if path.suffix.lower() == ".py":
-            continue
-        columns = _cluster_table(path)
-        ids = [cell_label(cell) for cell in columns.get(choices.first_of(columns, ID_COLUMNS) or "", [])]
-        offered += list(columns)
-        wanted = (config.region_column,) if config.region_column else choices.REGION_COLUMNS
-        for found, names in ((quality, ["group"]), (quality, choices.QUALITY_COLUMNS), (regions, wanted)):
-            if column := choices.first_of(columns, names):
-                own: dict[str, str] = {}
-                for unit, label in zip(ids, columns[column], strict=True):
-                    if label and folded(own.setdefault(unit, label)) != folded(label):
-                        raise InputError(f"{path}: cluster {unit} is both {own[unit]} and {label}. Delete one row.")
-                    if label and folded(label) != "unsorted":
-                        found.setdefault(unit, label)
-    choices.region_column(offered, config.region_column)
-    return quality, regions
+def _cluster_table(path: Path, notes: list[str]) -> pd.DataFrame:
+    """By cluster id, with NaN for what isn't given."""
 
-
-def _cluster_table(path: Path) -> dict[str, list[str]]:
     def is_header(cells: Sequence[str]) -> bool:
         names = [plain_name(cell) for cell in cells if cell]
         return len(names) > 1 and any(name in ID_COLUMNS for name in names)
 
-    table = open_table(path, is_header)
-    if table is None:
-        if path.stat().st_size == 0:
-            return {}
+    if path.stat().st_size == 0:
+        return pd.DataFrame()
+    if not (tables := open_tables(path, is_header)):
         raise InputError(f"{path}: has no header with cluster_id and a label's name. Add one, or remove the file.")
-    columns = dict(zip(table.names, table.read(), strict=True))
-    for cell in columns[choices.first_of(columns, ID_COLUMNS) or ""]:
-        if not re.fullmatch(r"-?\d+", cell_label(cell)):
-            raise InputError(f"{table.place(cell)}: {cell[:60]!r} isn't a cluster id. Correct it, or delete the row.")
-    return columns
+    rows = tables[0].read()
+    ids = pd.Series([cell_label(cell) for cell in labels(rows.pop(choices.first_of(rows, ID_COLUMNS)))], rows.index)
+    for line, cell in ids[~ids.astype(str).str.fullmatch(r"-?\d+")].items():
+        if cell:
+            raise InputError(f"{tables[0].place(line)}: {cell[:60]!r} isn't a cluster id. Correct it, or delete it.")
+        notes.append(f"Line {line} of {path.name} is passed over, because it has no cluster id.")
+    rows = rows.mask(rows.map(lambda cell: isinstance(cell, str) and folded(cell) in ("", "unsorted")))
+    rows = rows.rename(columns={choices.first_of(rows, ["group"]): "group"})
+    repeated = rows.select_dtypes(object).set_axis(ids).loc[ids.duplicated(False).to_numpy()]
+    for (unit, _), cells in repeated.stack().dropna().groupby(level=[0, 1]):
+        if unit and len(different := {folded(cell): cell for cell in cells}) > 1:
+            raise InputError(f"{path}: cluster {unit} is both {' and '.join(different.values())}. Delete one row.")
+    return rows.groupby(ids).first()

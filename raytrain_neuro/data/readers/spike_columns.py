@@ -1,26 +1,20 @@
-"""Finds the columns of a spike table by their names, and reads them from text or Parquet."""
+"""Finds the columns of a spike table by their names, and reads any layout as a row a spike or a count."""
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet
+import pandas as pd
 
-from raytrain_neuro.data.readers.text_numbers import NumberColumn
-from raytrain_neuro.data.readers.text_table import TextTable, open_table, plain_name
+from raytrain_neuro.data.readers.tables import Table, open_tables, plain_name, relabelled
 from raytrain_neuro.data.spikes import choices
-from raytrain_neuro.data.spikes.config import TimeUnit
+from raytrain_neuro.data.spikes.config import SpikeDataConfig, TimeUnit
 from raytrain_neuro.data.spikes.sources import NotSpikesError
-from raytrain_neuro.data.spikes.spelling import cell_label, labels
-from raytrain_neuro.data.spikes.times import CHUNK_SPIKES
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.spikes.spelling import cell_label
+from raytrain_neuro.errors import InputError, suggest
 
-MAX_PARQUET_ROWS = 10**10
-SUSPECT_ROWS, MAX_ROWS_A_BYTE = 10**7, 20
 TIME_UNITS: dict[TimeUnit, str] = {
     "s": "s|secs?|seconds?",
     "ms": "ms|msecs?|milliseconds?",
@@ -34,6 +28,7 @@ ROLES = {
     "time": [
         rf"{TIME}(_?(in_)?({'|'.join(TIME_UNITS.values())}))?",
         rf"(spikes?_)?({TIME_UNITS['samples']}|seconds|ms)",
+        r"bin_(start|cent(er|re)|time)(_s)?",
         rf"{TIME}_(min|minutes|h|hours|ns)",
     ],
     "unit": [rf"(spikes?_)?{name}{NUMBERED}" for name in ("unit", "cluster", "neuron", "cell")]
@@ -43,110 +38,115 @@ ROLES = {
     "trial": [f"trial{NUMBERED}"],
     "site": [f"{name}{NUMBERED}" for name in ("probe", "tetrode", "shank", "electrode", "(channel|chan|ch)")],
     "quality": ["quality|unit_quality|ks_?label"],
+    "sort": ["sort(ed)?(_?(code|id|class|number))?|unit_?code|classification|class"],
+    "count": [r"(spikes?_?)?counts?|(n|num|no|number)_?(of_)?spikes|spikes|n"],
 }
+LABELS = ("subject", "session", "trial", "unit", "site", "region", "quality")
+UNIT_NAME = re.compile(r"(unit|neuron|cell|cluster|n|u|c|t|tt|spk|sig|ch|chan|channel|elec|nr)_?(id_?)?\d+\w*")
 
 
-def _matches(names: Sequence[str], role: str) -> list[int]:
-    plain = [plain_name(name[:100]) for name in names]
+def matches(names: Sequence[str], role: str) -> list[int]:
+    plain = [plain_name(name) for name in names]
     for pattern in ROLES[role]:
         if found := [number for number, name in enumerate(plain) if re.fullmatch(pattern, name)]:
             return found
     return []
 
 
-def _is_header(cells: Sequence[str]) -> bool:
-    return bool(len(cells) < 1000 and _matches(cells, "time") and _matches(cells, "unit"))
+def time_unit(name: str) -> TimeUnit | None:
+    """The unit that a column's name ends in, as "time_ms" does."""
+    ending = re.sub(r"^.*_(?!index$|number$)|^time(?=ms$)", "", plain_name(name))
+    return next((unit for unit, pattern in TIME_UNITS.items() if re.fullmatch(pattern, ending)), None)
+
+
+def _has_a_unit_column(cells: Sequence[str]) -> bool:
+    named = matches(cells, "unit") or (matches(cells, "sort") and matches(cells, "site"))
+    return bool(len(cells) < 1000 and matches(cells, "time") and named)
+
+
+def _unit_columns(cells: Sequence[str], config: SpikeDataConfig) -> list[int]:
+    """Where each unit has a column. Beside a time column, data.file_bin_size says that any others are counts."""
+    known = {number for role in ("time", "subject", "session", "trial") for number in matches(cells, role)}
+    others = [number for number, cell in enumerate(cells) if cell and number not in known]
+    named = [number for number in others if UNIT_NAME.fullmatch(plain_name(cells[number]))]
+    if config.file_bin_size and matches(cells, "time") and len(others) > 3:
+        return named or others
+    return named if len(named) > max(1, len(others) / 2) else []
 
 
 @dataclass(frozen=True)
 class SpikeColumns:
-    """A table with a row a spike. `roles` has the number of its "time" and "unit" columns, and of any others."""
+    """`roles` has column numbers, by role or else by "#" and the name. `wide` has them where each is one unit's."""
 
-    path: Path
-    text: TextTable | None
-    names: Sequence[str]
+    table: Table
     roles: dict[str, int]
+    wide: list[int] = field(default_factory=list)
+
+    def name(self, role: str) -> str:
+        return self.table.names[self.roles[role]] if role in self.roles else ""
 
     @property
     def time_unit(self) -> TimeUnit | None:
-        """The unit that the time column's name gives, as "time_ms" does."""
-        name = plain_name(self.names[self.roles["time"]])
-        rest = re.sub(rf"^{TIME}(_|$)(in_)?|^spikes?_|^time(?=ms$)", "", name)
-        return next((unit for unit, pattern in TIME_UNITS.items() if re.fullmatch(pattern, rest)), None)
+        return time_unit(self.name("time") or self.table.names[self.wide[0]])
 
-    def batches(self, roles: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray, list[tuple[str, ...]]]]:
-        """For some rows at a time: their times, their indices into a list of distinct labels in `roles`, and it."""
-        numbers = NumberColumn(self.text, self.roles["time"]) if self.text else None
-        for columns in self._columns(["time", *roles]):
-            times = numbers.parse(columns["time"]) if numbers else _parquet_times(columns["time"])
-            index, keys = np.zeros(len(times), np.int64), [tuple[str, ...]()]
-            for role in roles:
-                if role not in columns:
-                    keys = [(*key, "") for key in keys]
-                    continue
-                coded = pc.dictionary_encode(columns[role], null_encoding="encode")
-                values = [cell_label(value) for value in labels(np.array(coded.dictionary.to_pylist(), object))]
-                pairs = pc.dictionary_encode(pa.array(index * len(values) + coded.indices.to_numpy()))
-                index = pairs.indices.to_numpy().astype(np.int64)
-                keys = [
-                    (*keys[pair // len(values)], values[pair % len(values)]) for pair in pairs.dictionary.to_pylist()
-                ]
-            yield times, index, keys
-
-    def _columns(self, roles: list[str]) -> Iterator[dict[str, pa.Array]]:
-        present = {role: self.roles[role] for role in roles if role in self.roles}
-        if self.text:
-            for cells in self.text.batches():
-                yield {role: cells[number] for role, number in present.items()}
-            return
-        with pyarrow.parquet.ParquetFile(self.path, pre_buffer=False, buffer_size=1 << 20) as file:
-            names = {role: self.names[number] for role, number in present.items()}
-            for batch in file.iter_batches(CHUNK_SPIKES, columns=list(set(names.values())), use_threads=False):
-                plain = {role: batch[name] for role, name in names.items()}
-                yield {
-                    role: column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-                    for role, column in plain.items()
-                }
+    def frames(self) -> Iterator[pd.DataFrame]:
+        """By line: `time`, perhaps `count`, and a categorical column for each other role."""
+        numeric = {role: self.roles[role] for role in ("time", "count") if role in self.roles}
+        texts = {role: number for role, number in self.roles.items() if role not in numeric}
+        for cells in self.table.frames([*numeric.values(), *self.wide], set(texts.values())):
+            rows = pd.DataFrame({role: cells[number] for role, number in numeric.items()}, cells.index, copy=False)
+            for role, number in texts.items():
+                rows[role] = relabelled(cells[number], lambda names: list(map(cell_label, names)))
+            if self.wide:
+                value = "count" if numeric else "time"
+                rows = rows.iloc[np.tile(np.arange(len(rows)), len(self.wide))]
+                units = pd.Categorical([self.table.names[number] for number in self.wide]).repeat(len(cells))
+                rows = rows.assign(unit=units, **{value: cells[self.wide].to_numpy().ravel("F")})
+                rows = rows if numeric else rows[rows.time.notna()]
+            yield rows
 
 
-def _parquet_times(column: pa.Array) -> np.ndarray:
-    if pa.types.is_duration(column.type):
-        return column.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
-    try:
-        return np.asarray(column.cast(pa.float64(), safe=False))
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise InputError(f"its times are of type {column.type}. Save one number a row, in seconds.") from error
-
-
-def open_columns(path: Path, region_column: str | None) -> SpikeColumns:
-    with path.open("rb") as file:
-        start = file.read(4)
-    if not start:
+def open_columns(path: Path, config: SpikeDataConfig) -> SpikeColumns:
+    if not path.stat().st_size:
         raise InputError("is empty. Copy or save it again.")
-    text = None
-    if start == b"PAR1" or path.suffix.lower() in (".parquet", ".pqt"):
-        metadata = pyarrow.parquet.read_metadata(path)
-        if metadata.num_rows > min(MAX_PARQUET_ROWS, max(SUSPECT_ROWS, MAX_ROWS_A_BYTE * path.stat().st_size)):
-            raise InputError(f"claims {metadata.num_rows:,} rows, too many for its size. Check that it is right.")
-        names = metadata.schema.to_arrow_schema().names
-    else:
-        text = open_table(path, _is_header)
-        names = text.names if text else []
-    if not _is_header(names):
-        raise NotSpikesError("has no header with a time and a unit column. Name them `time` (in seconds) and `unit`.")
-    roles = {}
-    for role in ROLES:
-        found = _matches(names, role)
-        if role == "time" and len(found) > 1:
-            found = [
-                number for number in found if re.search(f"_({TIME_UNITS['s']})$", plain_name(names[number]))
-            ] or found
-        if len(found) > 1 and (role == "time" or len({plain_name(names[number]) for number in found}) == 1):
-            raise InputError(f"{' and '.join(repr(names[n]) for n in found)} could each be the {role}. Rename one.")
-        if found:
-            roles[role] = found[0]
-    if re.fullmatch(ROLES["time"][-1], plain_name(names[roles["time"]])):
+    tables = open_tables(path, _has_a_unit_column)
+    if not (long := bool(tables)) and not config.read_as_format_1:
+        tables = open_tables(path, lambda cells: _unit_columns(cells, config))
+    if not tables:
+        raise NotSpikesError(
+            "has no header with a time and a unit column. For a row a spike, name them `time` (in seconds) and `unit`."
+            " For a column a unit, of its times or of its counts beside `time`, name those unit_1, unit_2 and so on."
+        )
+    sheets = {table.sheet: table for table in tables}
+    names = (table := sheets[choices.one_of(sheets, config.spikes, "sheets")]).names
+    roles = {role: number for role in ROLES if (number := _column(names, role)) is not None}
+    if "time" in roles and re.fullmatch(ROLES["time"][-1], plain_name(names[roles["time"]])):
         raise InputError(f"the unit of {names[roles['time']]!r} isn't read. Give times in s, ms, us or samples.")
-    if region := choices.region_column(names, region_column):
-        roles["region"] = list(names).index(region)
-    return SpikeColumns(path, text, names, roles)
+    if (sort := roles.pop("sort", None)) is not None and "unit" not in roles:
+        roles["unit"] = sort
+    if config.read_as_format_1:
+        roles.pop("count", None)
+    if not long:
+        kept: dict[str, int] = {role: roles[role] for role in ("time", "subject", "session", "trial") if role in roles}
+        return SpikeColumns(table, kept, _unit_columns(names, config))
+    if region := choices.region_column(names, config.region_column):
+        roles["region"] = names.index(region)
+    for name in config.trial_id or ():
+        if not (found := choices.first_of(names, [name])):
+            raise InputError(f"has no column {name!r} for data.trial_id. {suggest(name, names)}")
+        roles[f"#{found}"] = names.index(found)
+    others = [number for number, name in enumerate(names) if name and number not in roles.values()]
+    if others and not config.read_as_format_1:
+        # Those with few values may describe trials or units. The rest, such as amplitudes, describe spikes.
+        first = next(table.frames(texts=others), pd.DataFrame())
+        roles |= {f"#{names[n]}": n for n, cells in first.items() if cells.nunique() <= min(2000, len(cells) / 5)}
+    return SpikeColumns(table, roles)
+
+
+def _column(names: Sequence[str], role: str) -> int | None:
+    found = matches(names, role)
+    if role == "time":
+        found = [number for number in found if time_unit(names[number]) == "s"] or found
+    if len(found) > 1 and (role == "time" or len({plain_name(names[number]) for number in found}) == 1):
+        raise InputError(f"{' and '.join(repr(names[n]) for n in found)} could each be the {role}. Rename one.")
+    return found[0] if found else None

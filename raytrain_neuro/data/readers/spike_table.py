@@ -1,144 +1,190 @@
-"""CSV, TSV and Parquet tables with a row a spike: time, unit, and optionally session, region and trial."""
+"""Spike tables. Text is slow to parse, so one pass leaves each session's rows in a file that is quick to reread."""
 
 import functools
-import re
-from collections import Counter, defaultdict
+import pickle
+import tempfile
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from natsort import natsorted
 
-from raytrain_neuro.data.readers.spike_columns import SpikeColumns, open_columns
-from raytrain_neuro.data.readers.table_trials import TableTrials
+from raytrain_neuro.data.readers import table_counts, table_trials
+from raytrain_neuro.data.readers.spike_columns import LABELS, ROLES, SpikeColumns, open_columns
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import choices, limits
+from raytrain_neuro.data.spikes import limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.observation import timed_recording
-from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.contents import Contents, spans
+from raytrain_neuro.data.spikes.sources import SpikeSource
 from raytrain_neuro.data.spikes.spelling import folded, usual_spellings
-from raytrain_neuro.data.spikes.spool import Spool
-from raytrain_neuro.data.spikes.times import scan, ticks_a_second
+from raytrain_neuro.data.spikes.times import ticks_a_second
 from raytrain_neuro.errors import InputError
 
 SESSION_ROLES = ["subject", "session"]
-UNIT_ROLES = ["unit", "site", "region", "quality"]
-SPIKE = np.dtype([("time", np.float64), ("unit", np.int32), ("trial", np.int32)])
 MAX_SESSIONS = 10_000
 # Sorters that number units afresh on each channel find only a few there.
 UNITS_A_CHANNEL = 10
 Label = tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class TableSource(SpikeSource):
+    """One of a table's sessions. `rows` has it already parsed, and `content` is the file's hash."""
+
+    rows: Path | None = None
+    content: bytes = b""
+    keeper: "_Split | None" = field(default=None, compare=False)
+
+    def file_digest(self, path: Path) -> bytes:
+        return self.content or super().file_digest(path)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"keeper": None}
+
+
+class _Split:
+    """A file for each session, of (groups, group of each row, times, counts). A group is rows with equal labels."""
+
+    def __init__(self, columns: SpikeColumns) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="raytrain-neuro-", ignore_cleanup_errors=True)
+        self.files: dict[Label, Path] = {}
+        self.spellings = Counter[Label]()
+        for rows in columns.frames():
+            self._add(rows, columns)
+        if not self.files:
+            raise InputError("has a header but no spikes. Copy or save it again.")
+
+    def _add(self, rows: pd.DataFrame, columns: SpikeColumns) -> None:
+        for role in ("unit", *SESSION_ROLES):
+            if role in rows and (blank := rows[role] == "").any() and (role == "unit" or not blank.all()):
+                place = columns.table.place(rows.index[blank][0])
+                raise InputError(f"{place}: has no {role}. Fill in {columns.name(role)!r}, or delete the row.")
+        groups, group = _grouped(rows)
+        groups = groups.assign(**{role: "" for role in LABELS if role not in groups})
+        for session, part in groups.groupby(SESSION_ROLES, observed=True):
+            self.spellings[session] += part.rows.sum()
+            file = self.files.setdefault(tuple(map(folded, session)), Path(self._folder.name, str(len(self.files))))
+            if len(self.files) > MAX_SESSIONS:
+                raise InputError(f"has more sessions than the limit of {MAX_SESSIONS:,}. Check its session column.")
+            (places := np.full(len(groups), -1, np.int32))[part.index] = np.arange(len(part))
+            mine = slice(None) if len(part) == len(groups) else np.flatnonzero(places[group] >= 0)
+            index = group if len(part) == len(groups) else places[group[mine]]
+            counts = rows["count"].to_numpy()[mine] if "count" in rows else None
+            with file.open("ab") as stream:
+                pickle.dump((part, index, rows.time.to_numpy()[mine], counts), stream, protocol=5)
+
+
+def _grouped(rows: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
+    """The distinct labels, with the range of their times and counts, and each row's. groupby would take far longer."""
+    labels, group = rows.select_dtypes("category"), np.zeros(len(rows), np.int64)
+    for _, cells in labels.items():
+        group = group * len(cells.cat.categories) + cells.array.codes
+        group = pd.factorize(group)[0] if group.max(initial=0) > 4 * len(rows) else group
+    sizes = np.bincount(group)
+    group, sizes = (np.cumsum(sizes > 0) - 1)[group], sizes[sizes > 0]
+    (examples := np.empty(len(sizes), np.int64))[group] = np.arange(len(rows))
+    groups = labels.iloc[examples].reset_index(drop=True).assign(rows=sizes)
+    for role, names in {"time": ("first", "last"), "count": ("least", "most")}.items():
+        for name, extreme in zip(names, (np.fmin, np.fmax), strict=True) if role in rows else ():
+            extreme.at(found := np.full(len(sizes), np.nan), group, rows[role].to_numpy())
+            groups[name] = found
+    return groups, group.astype(np.int32)
+
+
+@functools.lru_cache(1)
+def _split(path: Path, modified: int, settings: str) -> _Split:
+    return _Split(open_columns(path, SpikeDataConfig.model_validate_json(settings)))
+
+
+def _split_of(path: Path, config: SpikeDataConfig) -> _Split:
+    keys = {"region_column", "spikes", "trial_id", "file_bin_size", "read_as_format_1"}
+    return _split(path, path.stat().st_mtime_ns, config.model_dump_json(include=keys))
+
+
+def _blocks(file: Any) -> Iterator[tuple[pd.DataFrame, np.ndarray, np.ndarray, np.ndarray | None]]:
+    with file.open("rb") as stream:
+        while stream.peek(1):
+            yield pickle.load(stream)
+
+
 def find(path: Path, config: SpikeDataConfig) -> list[Source]:
-    columns = open_columns(path, config.region_column)
+    columns, stem = open_columns(path, config), Path(path.name.removesuffix(".gz")).stem
     if columns.time_unit:
         ticks_a_second(columns.time_unit, config)
-    rows: Counter[Label] = Counter()
-    if set(SESSION_ROLES) & set(columns.roles):
-        for _, index, keys in columns.batches(SESSION_ROLES):
-            for key, count in zip(keys, np.bincount(index).tolist(), strict=True):
-                rows[key] += count
-            if len(rows) > MAX_SESSIONS:
-                raise InputError(f"has more sessions than the limit of {MAX_SESSIONS:,}. Check its session column.")
-    sessions = set(_respelt(rows))
-    for role, values in zip(SESSION_ROLES, zip(*sessions, strict=True), strict=False):
-        if any(values) and not all(values):
-            raise InputError(f"some rows have no {role}. Fill in {columns.names[columns.roles[role]]!r} on every row.")
-    stem = Path(path.name.removesuffix(".gz")).stem
-    several_subjects = len({subject for subject, _ in sessions}) > 1
-    sources = []
-    for subject, session in sorted(sessions or {("", "")}, key=_natural):
-        name = f"{subject}_{session or stem}" if several_subjects else session or stem
-        sources.append(Source(name, (path,), {"format": "spike_table", "session": [folded(subject), folded(session)]}))
+    if not set(SESSION_ROLES) & set(columns.roles):
+        sure = not (columns.wide and config.file_bin_size)
+        return [TableSource(stem, (path,), {"format": "spike_table", "session": ["", ""]}, sure=sure)]
+    split, content, sources = _split_of(path, config), Source("").file_digest(path), list[Source]()
+    rows = pd.DataFrame(list(split.spellings), columns=SESSION_ROLES).assign(rows=list(split.spellings.values()))
+    sessions = _respelt(rows, SESSION_ROLES)[SESSION_ROLES].drop_duplicates()
+    for role in SESSION_ROLES:
+        if 0 < np.sum(sessions[role] == "") < len(sessions):
+            raise InputError(f"some rows have no {role}. Fill in {columns.name(role)!r} on every row.")
+    for subject, session in natsorted(sessions.itertuples(index=False, name=None)):
+        name = f"{subject}_{session or stem}" if sessions.subject.nunique() > 1 else session or stem
+        options = {"format": "spike_table", "session": (key := [folded(subject), folded(session)])}
+        sources.append(TableSource(name, (path,), options, rows=split.files[tuple(key)], content=content, keeper=split))
     return sources
 
 
-def read(source: Source, config: SpikeDataConfig) -> Recording:
-    notes: list[str] = []
-    columns = open_columns(source.files[0], config.region_column)
-    spool, found, trials = _parse(columns, tuple(source.options["session"]))
-    units, index = _units(found, columns, notes)
-    ticks = ticks_a_second(columns.time_unit or config.time_unit, config)
-    shifts, spans = trials.on_one_clock(ticks, config.bin_size, notes)
+def read(source: TableSource, config: SpikeDataConfig) -> Contents:
+    def chunks(keeper: object = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        first = 0
+        for part, index, times, counts in _blocks(file):
+            own, first = slice(first, first + len(part)), first + len(part)
+            times, index = table_counts.as_spikes(times, index, counts, step) if step else (times, index)
+            yield times + shifts[own][index] if shifts.any() else times, unit_of[own][index]
 
-    def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for part in spool:
-            yield part["time"] + shifts[part["trial"]], index[part["unit"]]
-
-    spikes = scan(chunks, len(units), config, notes, ticks=ticks if columns.time_unit else None)
-    if not shifts.any() and not choices.interval_table([] if spans is None else ["trials"], config.intervals, notes):
-        spans = None
-    ids, regions, quality = map(list, zip(*units, strict=True))
-    recording = timed_recording(spikes, ids, config, notes, trials=spans, observed=spans)
-    recording.regions, recording.quality = regions, quality
-    return recording
-
-
-def _parse(columns: SpikeColumns, session: Label) -> tuple[Spool, list[Label], TableTrials]:
-    """One pass over the text, which is slow to parse, leaves the session's spikes in a form that is quick to reread."""
-    spool, trials, fold = Spool(SPIKE), TableTrials(), functools.cache(folded)
-    found: dict[Label, int] = {}
-    rows: Counter[Label] = Counter()
-    for times, index, keys in columns.batches([*SESSION_ROLES, "trial", *UNIT_ROLES]):
-        units, trial_numbers = np.full(len(keys), -1), np.zeros(len(keys), np.int64)
-        for number, (key, count) in enumerate(zip(keys, np.bincount(index).tolist(), strict=True)):
-            if (fold(key[0]), fold(key[1])) == session:
-                units[number], trial_numbers[number] = found.setdefault(key[3:], len(found)), trials.number(key[2])
-                rows[key[3:]] += count
-                if not key[3]:
-                    time = times[index == number][0]
-                    row = f"the spike at {time:g} has no unit" if time == time else "a row has no unit and no time"
-                    raise InputError(f"{row}. Fill it in, or delete the row.")
-        if len(found) > limits.MAX_UNITS:
-            limits.check_units(len(found))
-        mine = np.flatnonzero(units[index] >= 0)
-        part = np.empty(len(mine), SPIKE)
-        part["time"], part["unit"], part["trial"] = times[mine], units[index[mine]], trial_numbers[index[mine]]
-        trials.add(part["trial"], part["time"])
-        spool.append(part)
-    if not found:
-        raise InputError("has a header but no spikes. Copy or save it again.")
-    return spool, _respelt(rows), trials
+    columns, notes, keeper, file = open_columns(source.files[0], config), list[str](), source.keeper, source.rows
+    if file is None or not file.exists():  # It wasn't parsed, or was on another machine.
+        file = (keeper := _split_of(source.files[0], config)).files[tuple(source.options["session"])]
+    groups = pd.concat([part for part, *_ in _blocks(file)], ignore_index=True)
+    groups = _respelt(groups, ["unit", "site", "region", "quality"])
+    units, unit_of = _units(groups, columns, notes)
+    groups["unit"], ticks = unit_of, ticks_a_second(columns.time_unit or config.time_unit, config)
+    step = table_counts.bin_length(groups, next(_blocks(file)), columns, ticks, config, notes)
+    groups[["first", "last"]] = table_counts.centres(groups[["first", "last"]].to_numpy(), step)
+    shifts, trials = table_trials.on_one_clock(groups, columns.name("trial"), ticks, config, notes)
+    contents = Contents(functools.partial(chunks, keeper), units, ticks if columns.time_unit else None, notes=notes)
+    contents.regions = list(units.region)
+    if trials is not None:
+        contents.tables["trials"] = trials.copy
+        if "clock_zero" in trials or (config.intervals or "trials").lower() == "trials":
+            contents.observed = spans(trials)
+    return contents
 
 
-def _respelt(rows: Counter[Label]) -> list[Label]:
+def _respelt(groups: pd.DataFrame, roles: list[str]) -> pd.DataFrame:
     """Each label in its column's usual spelling, so that one "ca1" among the "CA1"s isn't a region of its own."""
-    columns = []
-    for cells in zip(*rows, strict=True):
-        uses: Counter[str] = Counter()
-        for cell, count in zip(cells, rows.values(), strict=True):
-            uses[cell] += count
+    for role in roles:
+        uses = groups.rows.groupby(groups[role].astype(str)).sum().to_dict()
         usual = usual_spellings(uses)
-        columns.append([usual[folded(cell)] for cell in cells])
-    return list(zip(*columns, strict=True))
+        groups[role] = groups[role].astype(str).map({label: usual[folded(label)] for label in uses})
+    return groups
 
 
-def _natural(label: Label) -> list[list[str]]:
-    """A sort key that puts unit 2 before unit 10."""
-    return [[part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)] for text in label]
-
-
-def _units(found: list[Label], columns: SpikeColumns, notes: list[str]) -> tuple[list[Label], np.ndarray]:
-    """Each unit's (id, region, quality), in an order that the rows' order doesn't change, and the unit of `found`."""
-    sites = defaultdict(set)
-    for unit, site, _, _ in found:
-        sites[unit].add(site)
-    by_site = any(len(places - {""}) > 1 for places in sites.values())
-    if by_site:
-        name = columns.names[columns.roles["site"]]
-        by_site = len(sites) <= UNITS_A_CHANNEL or not name.lower().startswith(("ch", "electrode"))
+def _units(groups: pd.DataFrame, columns: SpikeColumns, notes: list[str]) -> tuple[pd.DataFrame, np.ndarray]:
+    """The units, in an order that the rows' order doesn't change, and the unit of each group."""
+    ids, site = groups.unit, columns.name("site")
+    coded = pd.Series([columns.name("unit").lower()]).str.match(ROLES["sort"][0]).any()
+    if coded or (groups[groups.site != ""].groupby("unit").site.nunique() > 1).any():
+        by_site = coded or ids.nunique() <= UNITS_A_CHANNEL or not site.lower().startswith(("ch", "electrode"))
         notes.append(
-            f"Some units have several values of {name!r}, and {'are split by it' if by_site else 'stay whole'}."
+            f"Some units have several values of {site!r}, and {'are split by it' if by_site else 'stay whole'}."
         )
-    ids = [f"{site}/{unit}" if by_site else unit for unit, site, _, _ in found]
-    regions = defaultdict(set)
-    for unit, (_, _, region, _) in zip(ids, found, strict=True):
-        regions[unit].update([region] if region else [])
+        ids = groups.site + "/" + ids if by_site else ids
     # An id in two regions is two units, while a region written on only some of a unit's rows holds for all of them.
-    keys = [
-        (unit, key[2] if len(regions[unit]) > 1 else "".join(regions[unit]))
-        for unit, key in zip(ids, found, strict=True)
-    ]
-    quality = {unit: key[3] for unit, key in zip(keys, found, strict=True) if key[3]}
-    order = {unit: number for number, unit in enumerate(sorted(set(keys), key=lambda key: (_natural(key), key)))}
-    return [(*unit, quality.get(unit, "")) for unit in order], np.array([order[unit] for unit in keys])
+    named = groups.region.mask(groups.region == "").groupby(ids)
+    regions = groups.region.where(named.transform("nunique") > 1, named.transform("first")).fillna("")
+    keys = pd.MultiIndex.from_arrays([ids, regions])
+    limits.check_units(len(order := keys.unique()))
+    order = pd.MultiIndex.from_tuples(natsorted(sorted(order)))
+    unit_of = order.get_indexer(keys)
+    others = groups.filter(regex="^#|^quality$").astype(str).rename(columns=lambda name: name.removeprefix("#"))
+    by_unit = others.mask(others == "").groupby(unit_of)
+    units = by_unit.last().loc[:, (by_unit.nunique().max() <= 1) | (others.columns == "quality")]
+    return units.assign(region=order.get_level_values(1)).set_axis(order.get_level_values(0)), unit_of

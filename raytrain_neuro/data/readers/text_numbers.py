@@ -1,75 +1,69 @@
 """Columns of numbers as text, with a decimal point or comma and any grouping of thousands."""
 
+from collections.abc import Callable
 from typing import NoReturn
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+import pandas as pd
 
-from raytrain_neuro.data.readers.text_table import TextTable
 from raytrain_neuro.errors import InputError
 
-MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"])
-NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)$"
-
-
-def _first(cells: pa.Array, chosen: pa.Array) -> str | None:
-    index = pc.index(chosen, True).as_py()
-    return None if index < 0 else str(cells[index].as_py())
-
-
-def _grouped(group: str, decimal: str) -> str:
-    return rf"^[+-]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([{decimal}]\d*)?$"
+MISSING = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "nan", "NaN"]
 
 
 class NumberColumn:
-    """Parses one column's batches in turn. It remembers the decimal mark, which can't change part-way."""
+    """Parses one column's blocks in turn. It remembers the decimal mark, which can't change part-way.
 
-    def __init__(self, table: TextTable, column: int) -> None:
-        self._table = table
-        self._name = table.names[column]
+    Args:
+        place: Gives the start of a message about a line.
+        semicolons: Tables with them come from places where points group thousands.
+    """
+
+    def __init__(self, name: str, place: Callable[[int], str], *, semicolons: bool = False) -> None:
+        self._name, self._place, self._semicolons = name, place, semicolons
         self._mark: str | None = None
 
-    def parse(self, cells: pa.Array) -> np.ndarray:
-        """float64 values, with NaN for a missing one."""
-        if self._mark == ".":
-            try:
-                return np.asarray(cells.cast(pa.float64()))
-            except pa.ArrowInvalid:
-                pass
-        plain = pc.if_else(pc.is_in(cells, MISSING), "nan", pc.replace_substring(cells, "\u2212", "-"))
-        plain = pc.replace_substring_regex(plain, "(\\d)[ '\u00a0\u202f\u2009\u2019](\\d{3})", r"\1\2")
-        plain = pc.replace_substring_regex(plain, "(\\d{4})[ '\u00a0\u202f\u2009\u2019](\\d{3})", r"\1\2")
-        self._mark = self._mark or self._decimal_mark(plain)
-        if self._mark:
-            group = "," if self._mark == "." else "."
-            has_group = pc.match_substring(plain, group)
-            if pc.any(has_group).as_py():
-                stray = pc.and_not(has_group, pc.match_substring_regex(plain, _grouped(group, self._mark)))
-                if (cell := _first(cells, stray)) is not None:
-                    self._refuse(cell, f"but other cells use {self._mark!r} as the decimal mark. Use one throughout")
-            plain = pc.replace_substring(pc.replace_substring(plain, group, ""), self._mark, ".")
-        try:
-            return np.asarray(plain.cast(pa.float64()))
-        except pa.ArrowInvalid:
-            odd = _first(cells, pc.invert(pc.match_substring_regex(plain, NUMBER)))
-            self._refuse(odd or "", "which isn't a number. Correct it, or delete the row")
+    @property
+    def plain(self) -> bool:
+        """Whether a cell that looks like a number to pandas is that number."""
+        return self._mark == "." or not (self._mark or self._semicolons)
 
-    def _decimal_mark(self, cells: pa.Array) -> str | None:
+    def parse(self, cells: pd.Series) -> np.ndarray:
+        """float64 values, with NaN for a missing one. The index has the line numbers."""
+        if cells.dtype.kind == "m":
+            return cells.to_numpy() / np.timedelta64(1, "s")
+        if cells.dtype.kind in "iuf":
+            values = cells.to_numpy(np.float64)
+            self._mark = self._mark or ("." if (values > np.floor(values)).any() else None)
+            return values
+        cells = cells.astype("string[pyarrow]").fillna("").str.strip()
+        plain = cells.mask(cells.isin(MISSING), "nan").str.replace("\u2212", "-")
+        plain = plain.mask(plain.str.match("[+-]?\\d{1,3}([ '\u00a0\u202f\u2009\u2019]\\d{3})+([.,]|$)"), _ungrouped)
+        self._mark = self._mark or self._decimal_mark(plain)
+        if mark := self._mark:
+            group = "," if mark == "." else "."
+            grouped = plain.str.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([{mark}]\d*)?")
+            if len(stray := cells[plain.str.contains(group, regex=False) & ~grouped]):
+                self._refuse(stray, f"but other cells use {mark!r} as the decimal mark. Use one throughout")
+            plain = plain.str.replace(group, "").str.replace(mark, ".")
+        if len(odd := cells[~plain.str.fullmatch(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", False)]):
+            self._refuse(odd, "which isn't a number. Correct it, or delete the row")
+        return plain.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
+
+    def _decimal_mark(self, cells: pd.Series) -> str | None:
         """The mark that some cell proves, as 0,5 or 1.234.567 do and 1,234 doesn't. None if no cell has either."""
-        unsure = pc.match_substring_regex(cells, r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$")
-        marked = pc.match_substring_regex(cells, r"^[+-]?[\d.,]*[.,]\d*([eE][+-]?\d+)?$")
-        if proof := _first(cells, pc.and_not(marked, unsure)):
+        unsure = cells.str.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+        for proof in cells[cells.str.fullmatch(r"[+-]?[\d.,]*[.,]\d*([eE][+-]?\d+)?") & ~unsure][:1]:
             last = proof[max(proof.rfind("."), proof.rfind(","))]
             return last if proof.count(last) == 1 else {".": ",", ",": "."}[last]
-        cell = _first(cells, pc.and_(unsure, pc.match_substring(cells, ",")))
-        if cell is None and self._table.separator == ";":  # Semicolons come from places where points group thousands.
-            cell = _first(cells, unsure)
-        if cell is not None:
-            self._refuse(
-                cell, "which may be thousands or decimals. Save it with decimal points and no grouping, as CSV"
-            )
-        return "." if pc.any(unsure).as_py() else None
+        if len(either := cells[unsure & (cells.str.contains(",") | self._semicolons)]):
+            self._refuse(either, "which may be thousands or decimals. Save it as CSV with decimal points, ungrouped")
+        return "." if unsure.any() else None
 
-    def _refuse(self, cell: str, problem: str) -> NoReturn:
-        raise InputError(f"{self._table.place(cell)}: the column {self._name!r} has {cell[:60]!r}, {problem}.")
+    def _refuse(self, cells: pd.Series, problem: str) -> NoReturn:
+        cell = cells.iloc[0][:60]
+        raise InputError(f"{self._place(cells.index[0])}: the column {self._name!r} has {cell!r}, {problem}.")
+
+
+def _ungrouped(cells: pd.Series) -> pd.Series:
+    return cells.str.replace("[ '\u00a0\u202f\u2009\u2019]", "", regex=True)

@@ -1,7 +1,7 @@
 """Picks a file's region column and interval table: the one that the settings name, or else the usual one."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.errors import InputError, suggest
@@ -12,6 +12,7 @@ REGION_COLUMNS = (
 )
 QUALITY_COLUMNS = ("quality", "cluster_quality", "unit_quality", "cluster_group", "KSLabel", "ks2_label")
 SPLIT_NAMES: dict[str, Split] = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+TRIAL_TABLES = ("task_aligned_intervals/domain", "trials")
 WHOLE_RECORDING = "all"
 
 
@@ -31,21 +32,28 @@ def _letters(name: str) -> str:
 
 def region_column(columns: Collection[str], wanted: str | None) -> str | None:
     found = first_of(columns, [wanted] if wanted else REGION_COLUMNS)
-    if wanted and columns and not found:
+    if wanted and len(columns) and not found:
         raise InputError(f"has no column {wanted!r} for data.region_column. {suggest(wanted, set(columns))}")
     return found
 
 
-def interval_table(
-    tables: Collection[str], wanted: str | None, notes: list[str], usual: Sequence[str] = ("trials",)
-) -> str | None:
+def interval_table(tables: Collection[str], wanted: str | None, notes: list[str]) -> str | None:
     """The table whose intervals are the trials. None means the whole recording."""
-    found = first_of(tables, [wanted] if wanted else usual)
-    if found or not tables or (wanted or "").lower() == WHOLE_RECORDING:
+    found = first_of(tables, [wanted] if wanted else TRIAL_TABLES)
+    if found or (wanted or "").lower() == WHOLE_RECORDING:
         return found
     if wanted:
-        known = suggest(wanted, [*tables, WHOLE_RECORDING])
+        known = suggest(wanted, [*tables, WHOLE_RECORDING]) if tables else "It has none, so leave that key out."
         raise InputError(f"has no interval table {wanted!r} for data.intervals. {known}")
-    if others := sorted(set(tables) - {"invalid_times"}):
+    if others := sorted(name for name in tables if name != "invalid_times" and not name.endswith("domain")):
         notes.append(f"It has no trials, so all of it is used. data.intervals can pick: {', '.join(others[:20])}.")
     return None
+
+
+def one_of(candidates: Collection[str], wanted: str | None, kind: str) -> str:
+    """The part of a file that holds its spikes. `kind` is what the parts are, in the plural."""
+    found = first_of(candidates, [wanted] if wanted else [])
+    if not found and (len(candidates) > 1 or (wanted and any(candidates))):
+        problem = f"has no {wanted!r} among its {kind}" if wanted else f"has several {kind} that could be the spikes"
+        raise InputError(f"{problem}. Set data.spikes to one of: {', '.join(list(candidates)[:20])}.")
+    return found or next(iter(candidates))

@@ -1,21 +1,36 @@
 """Sessions that were binned before they were saved."""
 
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from raytrain_neuro.data.spikes import intervals, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.slabs import cut_rows, narrow
 from raytrain_neuro.errors import InputError
 
+MARKED_BINS = 256
 # Each call goes through the session again, as (bins, units) arrays with trials laid end to end.
 Slabs = Callable[[], Iterable[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A (trials, bins, units) or (bins, units) array in a file, not yet checked. NaN marks what wasn't observed."""
+
+    slabs: Slabs
+    shape: tuple[int, ...]
+    bin_size: float
+
+    def trials(self) -> pd.DataFrame:
+        edges = np.arange(self.shape[0] + 1) * self.shape[1] * self.bin_size
+        return pd.DataFrame({"start": edges[:-1], "end": edges[1:], "clock_zero": edges[:-1]})
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,9 @@ class BinnedCounts:
     slabs: Slabs
     file_bin_size: float
     unit_spikes: np.ndarray
+    unit_marks: np.ndarray
+    observed: np.ndarray
+    unit_observed: dict[int, np.ndarray]
 
     def rows(
         self, starts: np.ndarray, bins: np.ndarray, bin_size: float, scratch: Path | None = None
@@ -61,14 +79,15 @@ def fitted_bin_size(stated: float | None, config: SpikeDataConfig) -> float:
     return bin_size / factor
 
 
-def binned_recording(slabs: Slabs, shape: tuple[int, ...], file_bin_size: float) -> Recording:
-    """Check every count of a (trials, bins, units) or (bins, units) array. NaN marks what wasn't observed."""
-    unit_spikes = np.zeros(shape[-1], np.int64)
+def scan_counts(counts: Counts) -> BinnedCounts:
+    """Check every count."""
+    unit_spikes, marks = np.zeros(counts.shape[-1], np.int64), list[int]()
     blank = [intervals.NONE]
     unit_blank: dict[int, list[np.ndarray]] = defaultdict(list)
     bins = 0
-    for slab in slabs():
-        unit_spikes += _whole_counts(slab).sum(axis=0, dtype=np.int64)
+    for slab in counts.slabs():
+        unit_spikes += (whole := _whole_counts(slab)).sum(axis=0, dtype=np.int64)
+        marks = marks or [zlib.crc32(unit.tobytes()) for unit in whole[:MARKED_BINS].T.astype(np.uint32)]
         if slab.dtype.kind == "f" and (missing := np.isnan(slab)).any():
             everywhere = np.asarray(missing.all(axis=1))
             blank.append(intervals.runs(everywhere) + bins)
@@ -77,15 +96,15 @@ def binned_recording(slabs: Slabs, shape: tuple[int, ...], file_bin_size: float)
         bins += len(slab)
 
     def observed_outside(gaps: list[np.ndarray]) -> np.ndarray:
-        return intervals.subtract(np.array([[0.0, bins]]), np.concatenate(gaps)) * file_bin_size
+        return intervals.subtract(np.array([[0.0, bins]]), np.concatenate(gaps)) * counts.bin_size
 
-    edges = np.arange(shape[0] + 1) * shape[1] * file_bin_size if len(shape) == 3 else None
-    return Recording(
-        activity=BinnedCounts(lambda: map(_whole_counts, slabs()), file_bin_size, unit_spikes),
-        unit_ids=[str(unit) for unit in range(shape[-1])],
-        observed=observed_outside(blank),
-        unit_observed={unit: observed_outside(gaps) for unit, gaps in unit_blank.items()},
-        trials=None if edges is None else np.column_stack([edges[:-1], edges[1:]]),
+    return BinnedCounts(
+        lambda: map(_whole_counts, counts.slabs()),
+        counts.bin_size,
+        unit_spikes,
+        np.array(marks),
+        observed_outside(blank),
+        {unit: observed_outside(gaps) for unit, gaps in unit_blank.items()},
     )
 
 

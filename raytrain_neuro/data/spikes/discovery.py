@@ -1,33 +1,35 @@
 """Finds the sessions in what the user pointed at."""
 
 import fnmatch
-import glob
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from raytrain_neuro.data import folders
 from raytrain_neuro.data.config import SKIP_HINT
-from raytrain_neuro.data.readers import alf_folder, spike_arrays
+from raytrain_neuro.data.readers import alf_folder, side_tables, spike_arrays
+from raytrain_neuro.data.readers.tables import EXCEL_SUFFIXES
 from raytrain_neuro.data.source import Source, check_unique_ids
 from raytrain_neuro.data.spikes import formats, simulation
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.sources import NotSpikesError, reading
+from raytrain_neuro.data.spikes.sources import NotSpikesError, SpikeSource, reading
 from raytrain_neuro.errors import InputError, suggest
 
-MAX_DEPTH = 12
 FOREIGN_SHOWN = 5
 # In a folder these may well be recordings, so the user is told that they aren't read.
-UNREAD_SUFFIXES = (".mat", ".xlsx", ".xls", ".nex", ".nex5", ".plx", ".pl2", ".nev", ".kwik", ".pkl", ".zip")
+UNREAD_SUFFIXES = (".nex", ".nex5", ".plx", ".pl2", ".nev", ".kwik", ".pkl", ".zip")
+# Labs keep these beside their recordings, as copies or for other things.
+SECONDARY_SUFFIXES = (".mat", *EXCEL_SUFFIXES)
 # A shell's `data/*` brings these along.
 DOCUMENT_NAMES = ("readme*", "licen[cs]e*", "*.md", "*.json", "*.yaml", "*.yml", "*.pdf", "*.log")
-IGNORED_NAMES = (".*", "~$*", "__macosx", "__pycache__", "readme*", "licen[cs]e*")
-# With `--data .`, earlier runs and a Python environment may lie among the recordings.
-NOT_DATA_MARKERS = ("run.json", "pyvenv.cfg", "conda-meta")
 LOGGER = logging.getLogger("raytrain_neuro")
 Warn = Callable[[str], None]
+T = TypeVar("T")
 
 
 def find_sources(
@@ -45,7 +47,8 @@ def find_sources(
             for place, named in _places(Path(path)):
                 if (real := Path(os.path.realpath(place))) not in places or named:
                     places[real] = place, named
-        finders = {str(place): partial(_in_place, place, config) for place, _ in places.values()}
+        beside = cache(partial(side_tables.Neighbours.of, config=config))
+        finders = {str(place): partial(_in_place, place, config, beside) for place, _ in places.values()}
         sources = _collect(finders, config, warn, {str(place) for place, named in places.values() if not named})
     else:
         sources = simulation.sources()
@@ -58,7 +61,28 @@ def find_sources(
             raise InputError(f"data.sessions names {pattern!r}, but no session has that id. {known}")
     sources = [source for source in sources if not config.sessions or _picks(config.sessions, source.id)]
     check_unique_ids(sources)
-    return sources
+    return [replace(source, config=config) if isinstance(source, SpikeSource) else source for source in sources]
+
+
+def each_session(
+    data: Sequence[Path] | Mapping[str, Any],
+    config: SpikeDataConfig,
+    read: Callable[[Source, SpikeDataConfig], T],
+    warn: Warn = LOGGER.warning,
+) -> Iterator[T]:
+    """What `read` makes of each, going on past bad ones if the settings say so."""
+    sources, failures = find_sources(data, config, warn), []
+    for source in sources:
+        try:
+            yield read(source, config)
+        except InputError as error:
+            if not config.skip_bad_files:
+                raise InputError(f"{error}{SKIP_HINT if len(sources) > 1 else ''}") from error
+            failures.append(error)
+    if len(failures) == len(sources):
+        raise failures[0]
+    for failure in failures:
+        warn(f"Skipped {failure}")
 
 
 def _picks(patterns: Sequence[str], session: str) -> bool:
@@ -69,12 +93,21 @@ def _collect(
     finders: Mapping[str, Callable[[], list[Source]]], config: SpikeDataConfig, warn: Warn, unnamed: Container[str] = ()
 ) -> list[Source]:
     """A file that the user named must hold spikes. An `unnamed` one, only found in their folder, need not."""
-    sources, failures = [], {}
+    sources, failures = list[Any](), dict[str, InputError]()
     for name, find in finders.items():
         try:
             sources += find()
         except InputError as error:
             failures[name] = error
+    sure = Counter(source.id for source in sources if source.sure)
+    for source in [one for one in sources if str(one) in unnamed and str(one).lower().endswith(SECONDARY_SUFFIXES)]:
+        if sure[source.id] > source.sure or (sure and not source.sure):
+            sure[source.id] -= source.sure
+            sources = [other for other in sources if other is not source]
+            cause = "another file has its name" if sure[source.id] else "it may hold other things than spikes"
+            failures[str(source)] = NotSpikesError(f"{source}: {cause}. To read it, name it in --data.")
+    for table in (table for source in sources for table in source.tables):
+        failures.pop(str(table), None)
     picked = config.sessions and all(any(_picks([name], source.id) for source in sources) for name in config.sessions)
     if failures and not sources:
         raise min(failures.values(), key=lambda failure: isinstance(failure, NotSpikesError))
@@ -99,38 +132,27 @@ def _in_memory(name: str, value: Any, config: SpikeDataConfig) -> list[Source]:
         return [spike_arrays.from_memory(name, value, config)]
 
 
-def _in_place(path: Path, config: SpikeDataConfig) -> list[Source]:
+def _in_place(path: Path, config: SpikeDataConfig, beside: Callable[[Path], side_tables.Neighbours]) -> list[Source]:
     with reading(path):
         name = (path.is_dir() and formats.folder_format(path)) or formats.file_format(path)
-        return formats.reader(name).find(path, config)
-
-
-def _named_like(path: Path, patterns: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatchcase(path.name.lower(), pattern) for pattern in patterns)
+        if config.read_as_format_1 and (path.suffix.lower() in SECONDARY_SUFFIXES or (name == "nwb" and path.is_dir())):
+            raise NotSpikesError("is in a format that data.read_as_format_1 leaves out.")
+        sources = formats.reader(name).find(path, config)
+        return side_tables.attached(sources, path, config, beside)
 
 
 def _places(path: Path) -> Iterator[tuple[Path, bool]]:
     """Each file or session folder that a path stands for, and whether the user named it outright."""
-    named = os.path.lexists(path)
-    matches = [path] if named else _expand(path)
-    for match in matches:
+    for match in folders.expand(path):
         if match.is_dir():
-            yield from ((place, False) for place in _walk(match, set(), 0))
+            for place in folders.walk(match, _session_folders):
+                readable = place.name.lower().endswith(formats.SUFFIXES + UNREAD_SUFFIXES)
+                if place.is_dir() or (readable and not folders.named_like(place.name, DOCUMENT_NAMES[:2])):
+                    yield place, False
         elif _is_part(match):
             yield match.parent, False
-        elif not _named_like(match, DOCUMENT_NAMES) or match.name.lower().endswith(".npz"):
-            yield match, named
-
-
-def _expand(pattern: Path) -> list[Path]:
-    # Folders that exist are taken literally, even with brackets in their names.
-    root = next(parent for parent in pattern.absolute().parents if os.path.isdir(parent))  # noqa: PTH112
-    rest = str(pattern.absolute().relative_to(root))
-    matches = [root / name for name in sorted(glob.glob(rest, root_dir=root, recursive=True))]  # noqa: PTH207
-    if not matches:
-        problem = "no file matches this pattern" if glob.has_magic(rest) else "no such file or folder"
-        raise InputError(f"{pattern}: {problem}. Check the path.")
-    return matches
+        elif not folders.named_like(match.name, DOCUMENT_NAMES) or match.name.lower().endswith(".npz"):
+            yield match, os.path.lexists(path)
 
 
 def _is_part(file: Path) -> bool:
@@ -140,27 +162,8 @@ def _is_part(file: Path) -> bool:
         return bool((sorter_file or alf_folder.FILE_NAME.fullmatch(file.name)) and formats.folder_format(file.parent))
 
 
-def _walk(folder: Path, seen: set[Path], depth: int) -> Iterator[Path]:
-    if folder.resolve() in seen:
-        return
-    if depth > MAX_DEPTH:
-        raise InputError(f"{folder}: is more than {MAX_DEPTH} folders deep. Point --data nearer to the recordings.")
-    seen.add(folder.resolve())
-    with reading(folder):
-        if folder.name.lower().endswith((".zarr", ".nwb")) and (folder / ".zgroup").exists():
-            raise InputError("is NWB in Zarr, which isn't read. Export it to HDF5 with pynwb.")
-        is_session, children = formats.folder_format(folder), sorted(folder.iterdir())
-        # An IBL session keeps raw sorter output and videos' tables beside its alf folder.
-        if (folder / "alf").is_dir() and formats.folder_format(folder / "alf") == "alf":
-            children = [folder / "alf"]
-    if is_session:
-        yield folder
-    if is_session or (depth and any(child.name in NOT_DATA_MARKERS for child in children)):
-        return
-    for child in children:
-        if _named_like(child, IGNORED_NAMES):
-            continue
-        if child.is_dir():
-            yield from _walk(child, seen, depth + 1)
-        elif child.name.lower().endswith(formats.SUFFIXES + UNREAD_SUFFIXES):
-            yield child
+def _session_folders(folder: Path) -> list[Path]:
+    if formats.folder_format(folder):
+        return [folder]
+    # An IBL session keeps raw sorter output and videos' tables beside its alf folder.
+    return [folder / "alf"] if (folder / "alf").is_dir() and formats.folder_format(folder / "alf") == "alf" else []

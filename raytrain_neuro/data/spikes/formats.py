@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from raytrain_neuro.data.readers import alf_folder
+from raytrain_neuro.data.readers.tables import EXCEL_SUFFIXES
+from raytrain_neuro.data.readers.zarr_folder import is_zarr
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.contents import Contents
 from raytrain_neuro.data.spikes.sources import NotSpikesError
 from raytrain_neuro.errors import InputError
 
 HDF5_SUFFIXES = (".nwb", ".h5", ".hdf5", ".hdf")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pqt", ".csv.gz", ".tsv.gz", ".txt.gz")
-SUFFIXES = (".npz", *HDF5_SUFFIXES, *TABLE_SUFFIXES)
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pqt", ".csv.gz", ".tsv.gz", ".txt.gz", *EXCEL_SUFFIXES)
+SUFFIXES = (".npz", ".mat", *HDF5_SUFFIXES, *TABLE_SUFFIXES)
 PHY_FILES = ("spike_times.npy", "spike_clusters.npy", "spike_templates.npy")
-FORMATS = (
-    "NWB, Kilosort/Phy or ALF folders, brainsets or Neural Latents HDF5, CSV, TSV or Parquet spike tables, and .npz"
-)
+FORMATS = "NWB, Kilosort/Phy or ALF folders, brainsets or Neural Latents HDF5, MATLAB, spike tables, and .npz"
 
 
 class Reader(Protocol):
@@ -26,7 +26,7 @@ class Reader(Protocol):
     def find(self, path: Path, config: SpikeDataConfig) -> list[Source]:
         """The sessions at `path`, after the checks that are quick."""
 
-    def read(self, source: Source, config: SpikeDataConfig) -> Recording: ...
+    def read(self, source: Source, config: SpikeDataConfig) -> Contents: ...
 
 
 def reader(name: str) -> Reader:
@@ -36,6 +36,8 @@ def reader(name: str) -> Reader:
 
 def folder_format(folder: Path) -> str | None:
     """The format of a folder that is itself one session."""
+    if is_zarr(folder) and (folder.name.lower().endswith((".nwb", ".nwb.zarr")) or (folder / "identifier").is_dir()):
+        return "nwb"
     if alf_folder.probes(folder):
         return "alf"
     return "phy" if any((folder / name).exists() for name in PHY_FILES) else None
@@ -50,14 +52,15 @@ def file_format(path: Path) -> str:
     name = path.name.lower()
     if start.startswith(b"version https://git-lfs"):
         raise InputError("is only a Git LFS pointer to the data. Run `git lfs pull`.")
+    if start.startswith(b"MATLAB") or name.endswith(".mat"):
+        return "matlab"
     if start.startswith(b"\x89HDF") or name.endswith(HDF5_SUFFIXES):
         return _hdf5_format(path)
     if name.endswith(".npz"):
         return "spike_arrays"
     if start.startswith(b"PAR1") or name.endswith(TABLE_SUFFIXES):
         return "spike_table"
-    remedy = "Save the sheet as CSV" if name.endswith((".xlsx", ".xls", ".ods")) else f"Those are {FORMATS}"
-    raise NotSpikesError(f"isn't in a spike format that is read. {remedy}.")
+    raise NotSpikesError(f"isn't in a spike format that is read. Those are {FORMATS}.")
 
 
 def _hdf5_format(path: Path) -> str:

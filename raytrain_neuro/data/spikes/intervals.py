@@ -61,3 +61,15 @@ def repeat(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For items that each have `counts` parts: every part's item, and its place in that item."""
     items = np.repeat(np.arange(len(counts)), counts)
     return items, np.arange(len(items)) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def holds(merged: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Whether each time is in a merged set, or at one of its ends."""
+    edges = (merged + np.array([-1, 1]) * tolerance(merged)).reshape(-1)
+    return np.searchsorted(edges, times) % 2 == 1
+
+
+def covers(merged: np.ndarray, starts: np.ndarray, length: float) -> np.ndarray:
+    """Whether each stretch of `length` lies whole in a merged set."""
+    slack = tolerance(starts)
+    return np.r_[-np.inf, merged[:, 1]][np.searchsorted(merged[:, 0], starts + slack)] >= starts + length - slack

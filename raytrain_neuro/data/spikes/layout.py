@@ -1,19 +1,22 @@
 """Decides a session's rows: where each starts, how long it is, and which split has it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.spikes import intervals, limits
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
+from raytrain_neuro.data.spikes.config import DEFAULT_WINDOW, SpikeDataConfig
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
 from raytrain_neuro.data.spikes.splits import TRAIN, assign_splits
 from raytrain_neuro.errors import InputError
 
-DEFAULT_WINDOW = 1.0
 ROW_BINS = 4096
+# The user is told of any cause that costs more than this share of the data.
+NOTABLE_LOSS = 0.05
+SHORTER = "A shorter data.window loses less"
 # Intervals this few and this long are a session's phases, not its trials.
 PHASES, PHASE_SECONDS = 10, 60.0
 
@@ -28,51 +31,70 @@ class Layout:
 
 
 def lay_out(
-    session_id: str,
-    recording: Recording,
-    observed: np.ndarray,
-    config: SpikeDataConfig,
-    notes: list[str],
-    *,
-    whole: bool = False,
+    recording: Recording, observed: np.ndarray, config: SpikeDataConfig, notes: list[str], *, whole: bool = False
 ) -> Layout:
     """Rows of observed time. With `whole`, nothing is held out and all are in the test split."""
-    spans = observed if recording.trials is None else _separate_trials(recording.trials, notes)
+    own_clocks, recorded = "clock_zero" in recording.trials, intervals.duration(observed)
+    trials = None if _splits_replace_trials(recording, config) else recording.windows
+    spans = observed if trials is None else _separate_trials(trials, notes, aligned=bool(config.align_to))
     pieces, origins = intervals.clip(spans, observed)
     if not len(pieces):
-        if recording.trials is None or not len(observed):
+        if trials is None or not len(observed):
             raise InputError("has no time in which its units were observed. Leave it out of --data.")
         raise InputError(
-            "none of its trials lies in the time that was recorded. Check data.time_unit, or set data.intervals "
-            "to another table or to `all`."
+            "none of its trials lies in the time that was recorded or chosen. Check that they are on the spikes' "
+            "clock, or set data.intervals to another table or to `all`."
         )
-    limits.check_size(intervals.duration(pieces) / config.bin_size, len(recording.unit_ids))
-    if (used := intervals.duration(pieces)) < (recorded := intervals.duration(observed)) / 2:
+    limits.check_size((used := intervals.duration(pieces)) / config.bin_size, len(recording.units))
+    if used < recorded * (1 - NOTABLE_LOSS) and not (config.trial_filter or config.align_to or own_clocks):
         notes.append(f"Only its trials are used: {used:,.0f} of {recorded:,.0f} s. data.intervals=all uses the rest.")
-    by_trial = recording.trials is not None and not _are_phases(pieces, origins, config, notes)
+    kind = "stretches" if trials is None else "trials"
+    if (outside := len(spans) - len(np.unique(origins))) and not (config.epochs or config.time_range):
+        notes.append(f"{outside} of {len(spans)} {kind} are left out: no spikes were being recorded then.")
+    by_trial = trials is not None and (bool(config.align_to) or not _are_phases(pieces, origins, config, notes))
     window = _window(intervals.whole_bins(pieces, config.bin_size), by_trial, config, notes)
 
     own = {} if whole else _own_splits(recording.splits, notes)
-    parts = []
+    parts, claimed = [], 0.0
     for split, domain in (own or {"test" if whole else "train": observed}).items():
         inside, index = intervals.clip(pieces, domain)
-        bins = intervals.whole_bins(inside, config.bin_size)
+        bins, claimed = intervals.whole_bins(inside, config.bin_size), claimed + intervals.duration(inside)
         parts.append(Segments(inside[:, 0], bins, origins[index], np.full(len(bins), SPLITS.index(split))))
-    rows = Segments.join(parts)
-    rows = _long_enough(rows, window, config, "trials" if by_trial else "stretches", len(spans), notes)
+    remedy = "data.use_file_splits=false" + (" with data.intervals=all" if trials is not recording.windows else "")
+    _note_loss(used - claimed, used, f"lie in none of the file's splits. {remedy} uses them", notes)
+    rows = _long_enough(Segments.join(parts), window, config, kind, notes, other_tables=not own_clocks)
     if by_trial:
         rows = _one_split_a_trial(rows)
     if not whole:
-        rows = _hold_out(rows, window, by_trial, session_id, config, notes)
+        before, rows = rows.bins.sum(), _hold_out(rows, window, by_trial, recording.id, config, notes)
+        held = rows.bins[rows.splits != TRAIN]
+        for lost, total, cause in (
+            (before - rows.bins.sum(), before, "are gaps that keep the splits apart"),
+            (np.sum(held % window), held.sum(), "that are held out go unscored, being past a trial's last window"),
+        ):
+            _note_loss(lost * config.bin_size, total * config.bin_size, f"{cause}. {SHORTER}", notes)
     rows = rows.cut(max(1, ROW_BINS // window) * window, window, config.bin_size)
     aligned = by_trial and np.allclose(rows.starts, spans[rows.origins, 0], rtol=0, atol=config.bin_size / 100)
     return Layout(rows, window, bool(aligned))
 
 
-def _separate_trials(trials: np.ndarray, notes: list[str]) -> np.ndarray:
+def _note_loss(lost: float, total: float, cause: str, notes: list[str]) -> None:
+    if lost > NOTABLE_LOSS * total:
+        notes.append(f"{lost:,.4g} of the {total:,.4g} s ({lost / total:.0%}) {cause}.")
+
+
+def _splits_replace_trials(recording: Recording, config: SpikeDataConfig) -> bool:
+    """A training split that runs on between the trials says that this time is meant to be trained on."""
+    if recording.windows is None or not recording.plain_trials or config.needs_trials or config.read_as_format_1:
+        return False
+    train = intervals.intersect(recording.observed, intervals.merge(recording.splits.get("train", intervals.NONE)))
+    return intervals.duration(intervals.subtract(train, recording.windows)) > NOTABLE_LOSS * intervals.duration(train)
+
+
+def _separate_trials(trials: np.ndarray, notes: list[str], *, aligned: bool) -> np.ndarray:
     """Trials in time order, each ending by the next one's start, so that no bin is in two."""
     valid = trials[np.isfinite(trials).all(axis=1) & (trials[:, 1] > trials[:, 0])]
-    if len(valid) < len(trials):
+    if len(valid) < len(trials) and not aligned:
         notes.append(f"{len(trials) - len(valid)} of {len(trials)} trials are left out: they have no start or end.")
     starts, ends = valid[np.lexsort(valid.T[::-1])].T
     clipped = np.minimum(ends, np.r_[starts[1:], np.inf][: len(ends)])
@@ -94,6 +116,8 @@ def _are_phases(pieces: np.ndarray, origins: np.ndarray, config: SpikeDataConfig
 def _window(bins: np.ndarray, by_trial: bool, config: SpikeDataConfig, notes: list[str]) -> int:
     seconds = config.window or DEFAULT_WINDOW
     window = max(1, int(seconds / config.bin_size + 1e-6))
+    if config.window is None and config.align_window:
+        return int(intervals.whole_bins(np.array([config.align_window]), config.bin_size)[0])
     if config.window is None:
         # A few aborted trials shouldn't shorten everyone's window.
         fitting = np.quantile(bins, 0.1, method="lower") if by_trial else bins.max()
@@ -103,7 +127,7 @@ def _window(bins: np.ndarray, by_trial: bool, config: SpikeDataConfig, notes: li
     return window
 
 
-def _own_splits(splits: dict[Split, np.ndarray], notes: list[str]) -> dict[Split, np.ndarray]:
+def _own_splits(splits: Mapping[str, np.ndarray], notes: list[str]) -> dict[Split, np.ndarray]:
     """The file's splits, made disjoint. Time that two of them claim is held out."""
     merged = {name: domain for name in SPLITS[::-1] if len(domain := intervals.merge(splits.get(name, intervals.NONE)))}
     own: dict[Split, np.ndarray] = {}
@@ -120,17 +144,21 @@ def _own_splits(splits: dict[Split, np.ndarray], notes: list[str]) -> dict[Split
 
 
 def _long_enough(
-    rows: Segments, window: int, config: SpikeDataConfig, kind: str, total: int, notes: list[str]
+    rows: Segments, window: int, config: SpikeDataConfig, kind: str, notes: list[str], *, other_tables: bool
 ) -> Segments:
-    kept = rows[rows.bins >= window]
+    kept, key = rows[rows.bins >= window], "data.align_window" if config.align_window else "data.window"
     if not len(kept):
         raise InputError(
             f"is too short for a window of {window * config.bin_size:g} s: the longest of its {kind} has "
-            f"{rows.bins.max(initial=0) * config.bin_size:g} s. "
-            f"Lower data.window or data.bin_size{', set data.intervals' if kind == 'trials' else ''}, or leave it out."
+            f"{rows.bins.max(initial=0) * config.bin_size:g} s. Lower {key} or data.bin_size"
+            f"{', set data.intervals' if kind == 'trials' and other_tables else ''}, or leave it out."
         )
+    total, share = len(np.unique(rows.origins)), 1 - kept.bins.sum() / rows.bins.sum()
+    remedy = f" That is {share:.0%} of the time, and a shorter {key} keeps more." if share > NOTABLE_LOSS else ""
     if lost := total - len(np.unique(kept.origins)):
-        notes.append(f"{lost} of {total} {kind} are left out: they have less than a window of usable time.")
+        notes.append(f"{lost} of {total} {kind} are left out: they have less than a window of usable time.{remedy}")
+    elif remedy:
+        notes.append(f"Pauses or the file's splits leave pieces of less than a window, which are left out.{remedy}")
     return kept
 
 

@@ -3,8 +3,7 @@
 import numpy as np
 
 from raytrain_neuro.data.spikes import intervals, limits
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.contents import Contents
 from raytrain_neuro.data.spikes.times import SpikeTimes
 
 # A silence of all units is a pause in the recording if it is this long, and this many spikes were due in it.
@@ -13,24 +12,24 @@ PAUSE_SECONDS, PAUSE_SPIKES = 5, 200
 EDGE_SPIKES, EDGE_SECONDS = 10, 0.1
 
 
-def timed_recording(
-    spikes: SpikeTimes,
-    unit_ids: list[str],
-    config: SpikeDataConfig,
-    notes: list[str],
-    *,
-    trials: np.ndarray | None = None,
-    observed: np.ndarray | None = None,
-) -> Recording:
-    """A recording that keeps `notes` as its own. Unless `observed` is given, it lasts as long as its spikes do."""
-    if observed is None:
-        observed = _from_spikes(spikes, config.bin_size, trials, notes)
-    else:
-        # Open-ended intervals are written with an infinite or absurd end.
-        first, last = on_grid(np.array([[spikes.first, spikes.last]]), config.bin_size)[0]
-        observed = np.where(observed > last + limits.MAX_SECONDS, last, observed)
-        observed = intervals.merge(np.where(observed < first - limits.MAX_SECONDS, first, observed))
-    return Recording(spikes, unit_ids, observed, trials=trials, notes=notes)
+def observed_time(
+    spikes: SpikeTimes, contents: Contents, trials: np.ndarray | None, bin_size: float
+) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    """The session's intervals, and those of each unit that has fewer."""
+    stated = {unit: intervals.merge(spikes.in_seconds(own)) for unit, own in contents.unit_observed.items()}
+    # A unit that has spikes and no intervals has simply not been given any.
+    stated = {unit: own for unit, own in stated.items() if len(own) or not spikes.unit_spikes[unit]}
+    observed = None if contents.observed is None else intervals.merge(spikes.in_seconds(contents.observed))
+    if len(stated) == len(spikes.unit_spikes) and contents.observed_by_units:
+        observed = intervals.merge(np.concatenate(list(stated.values())))
+        stated = {unit: own for unit, own in stated.items() if not np.array_equal(own, observed)}
+    # An automatic domain, from the first spike to the last, says nothing of the recording's own ends.
+    if observed is None or (contents.observed is not None and np.array_equal(observed, [[spikes.first, spikes.last]])):
+        return _from_spikes(spikes, bin_size, trials, contents.notes), stated
+    # Open-ended intervals are written with an infinite or absurd end.
+    first, last = on_grid(np.array([[spikes.first, spikes.last]]), bin_size)[0]
+    observed = np.where(observed > last + limits.MAX_SECONDS, last, observed)
+    return intervals.merge(np.where(observed < first - limits.MAX_SECONDS, first, observed)), stated
 
 
 def on_grid(spans: np.ndarray, bin_size: float) -> np.ndarray:

@@ -1,15 +1,62 @@
 """Which of a session's units are kept, and the time in which all of those were observed."""
 
+import re
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 
-from raytrain_neuro.data.spikes import intervals
+from raytrain_neuro.data.spikes import choices, intervals
+from raytrain_neuro.data.spikes.config import SpikeDataConfig
+from raytrain_neuro.data.spikes.contents import Contents
 from raytrain_neuro.data.spikes.recording import Recording
-from raytrain_neuro.data.spikes.spelling import folded
+from raytrain_neuro.data.spikes.spelling import folded, labels
 from raytrain_neuro.errors import InputError
 
 NO_REGION = {"", "none", "nan", "na", "n/a", "null", "unknown", "unspecified", "undefined"}
+NOISE = ("noise", "artifact", "artefact")
+CURATED = ("group", "cluster_group")
+
+
+def unit_table(contents: Contents, spikes: np.ndarray, config: SpikeDataConfig) -> pd.DataFrame:
+    units, regions = contents.units, contents.regions
+    if regions is None:
+        column = choices.region_column(list(units), config.region_column)
+        regions = labels(units[column]) if column else []
+    quality = quality_labels(units, first_column_only=config.read_as_format_1)
+    ours = pd.DataFrame(
+        {
+            "region": ["" if folded(name) in NO_REGION else name for name in regions or [""] * len(units)],
+            "quality": quality,
+            "kept": _by_quality(quality, config.quality, contents.notes),
+            "spikes": spikes,
+        },
+        pd.Index(unique_ids(labels(units.index), contents.notes), name="id"),
+    )
+    return ours.join(units.drop(columns=ours.columns, errors="ignore").set_axis(ours.index))
+
+
+def quality_labels(units: pd.DataFrame, *, first_column_only: bool = False) -> list[str]:
+    """A curator's label stands. Without one, a unit is noise if any column says so, and else has its first label."""
+    if first_column_only:
+        column = choices.first_of(units, choices.QUALITY_COLUMNS)
+        return labels(units[column]) if column else [""] * len(units)
+    worded = {name: labels(cells) for name, cells in units.items() if cells.dtype.kind == "O" and _is_flat(cells)}
+    said = {name: np.array([folded(label) for label in cells]) for name, cells in worded.items()}
+    curated = [name for name in said if name.lower() in CURATED and np.isin(said[name], [*NOISE, "good", "mua"]).any()]
+    noisy = [np.isin(cells, NOISE) for cells in said.values()]
+    noisy += [
+        cells.isin([1, "True", "true"]) for name, cells in units.items() if re.fullmatch("(?i)(is_?)?noise", name)
+    ]
+    named = [found for name in choices.QUALITY_COLUMNS if (found := choices.first_of(units, [name]))]
+    unnamed = [name for name, cells in said.items() if np.isin(cells, NOISE).any()]
+    noise = np.where(np.any([np.zeros(len(units)), *noisy], axis=0), "noise", "").tolist()
+    columns = [*(worded[name] for name in curated), noise, *(labels(units[name]) for name in [*named, *unnamed])]
+    return [next((one for one in row if folded(one) not in ("", "unsorted")), "") for row in zip(*columns, strict=True)]
+
+
+def _is_flat(cells: pd.Series) -> bool:
+    return all(map(pd.api.types.is_scalar, cells))
 
 
 def unique_ids(unit_ids: list[str], notes: list[str]) -> list[str]:
@@ -26,18 +73,13 @@ def unique_ids(unit_ids: list[str], notes: list[str]) -> list[str]:
     return unique
 
 
-def region_names(recording: Recording) -> list[str]:
-    """Each unit's region, or "" where the file has none or a placeholder such as "unknown"."""
-    return ["" if folded(name) in NO_REGION else name for name in recording.regions or [""] * len(recording.unit_ids)]
-
-
-def by_quality(recording: Recording, wanted: list[str] | None, notes: list[str]) -> np.ndarray:
-    """Indices of the units with a wanted label. By default, those that aren't labelled noise."""
-    found = np.array([folded(label) for label in recording.quality], str)
-    if not any(recording.quality):
+def _by_quality(quality: list[str], wanted: list[str] | None, notes: list[str]) -> np.ndarray:
+    """Whether each unit has a wanted label. By default, any but noise."""
+    found = np.array([folded(label) for label in quality], str)
+    if not any(quality):
         if wanted:
             notes.append("data.quality doesn't apply, because the units have no quality labels.")
-        return np.arange(len(recording.unit_ids))
+        return np.ones(len(found), bool)
     kept = np.isin(found, [folded(label) for label in wanted]) if wanted else found != "noise"
     if not kept.any():
         known = ", ".join(sorted(set(found) - {""})[:20])
@@ -45,7 +87,7 @@ def by_quality(recording: Recording, wanted: list[str] | None, notes: list[str])
     if not kept.all():
         dropped = ", ".join(sorted({label or "unlabelled" for label in found[~kept]})[:20])
         notes.append(f"data.quality leaves out {np.sum(~kept)} of {len(kept)} units ({dropped}).")
-    return np.flatnonzero(kept)
+    return kept
 
 
 def by_observation(recording: Recording, units: np.ndarray, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:

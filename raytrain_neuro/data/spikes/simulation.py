@@ -1,12 +1,14 @@
 """The built-in data: Poisson units that read out latent rotations which all sessions share."""
 
 import numpy as np
+import pandas as pd
 
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.counts import BinnedCounts, binned_recording
-from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.contents import Contents
+from raytrain_neuro.data.spikes.counts import Counts
+from raytrain_neuro.data.spikes.signals import on_bins
 
 UNITS = (48, 64, 80, 56)
 REGIONS = ("cortex", "thalamus", "striatum")
@@ -25,7 +27,7 @@ def sources() -> list[Source]:
     ]
 
 
-def read(source: Source, config: SpikeDataConfig) -> Recording:
+def read(source: Source, config: SpikeDataConfig) -> Contents:
     random = keyed_generator("simulation", source.options["seed"])
     units = source.options["units"]
     regions = np.arange(units) * len(REGIONS) // units
@@ -42,11 +44,18 @@ def read(source: Source, config: SpikeDataConfig) -> Recording:
     expected = (rates * config.bin_size).astype(np.float32)
     counts = random.poisson(expected)
 
-    recording = binned_recording(lambda: [counts], (trials, bins, units), config.bin_size)
-    recording.regions = [REGIONS[region] for region in regions]
-    recording.true_rates = BinnedCounts(lambda: [expected], config.bin_size, expected.sum(axis=0))
-    recording.notes.append("This session is simulated, not recorded.")
-    return recording
+    spikes = Counts(lambda: [counts], (trials, bins, units), config.bin_size)
+    # The hand follows the slowest rotation, and the side that it first moves to is the trial's choice.
+    velocity = latents[..., [0, len(ROTATIONS_HZ)]]
+    return Contents(
+        spikes,
+        pd.DataFrame(index=range(units)),
+        regions=[REGIONS[region] for region in regions],
+        tables={"trials": lambda: spikes.trials().assign(choice=np.where(velocity[:, 0, 0] > 0, "right", "left"))},
+        signals=lambda: [on_bins("velocity", (trials * bins, 2), lambda: velocity, config.bin_size)],
+        notes=["This session is simulated, not recorded."],
+        true_rates=expected,
+    )
 
 
 def _latents(trials: int, times: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -1,6 +1,7 @@
 """How spike sources are named: as sessions, and in the errors that reading them raises."""
 
 import errno
+import hashlib
 import re
 import zipfile
 import zlib
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.errors import InputError
 
 # What the readers' libraries raise for a damaged file.
@@ -26,13 +28,34 @@ class NotSpikesError(InputError):
 
 
 @dataclass(frozen=True)
-class FolderSource(Source):
-    """A session that is a folder of files. `options["names"]` says what each of them is."""
+class SpikeSource(Source):
+    """A session of spikes.
 
-    folder: Path = Path()
+    Attributes:
+        folder: Set if the session is a folder of files.
+        extra_files: Read too, but no part of the recording's identity. `tables` are those of its trials and signals.
+        sure: False where only their shape suggests that the values are spikes.
+        config: Set by the search for sessions.
+    """
+
+    folder: Path | None = None
+    extra_files: tuple[Path, ...] = ()
+    tables: tuple[Path, ...] = ()
+    notes: tuple[str, ...] = ()
+    sure: bool = True
+    config: SpikeDataConfig | None = None
 
     def __str__(self) -> str:
-        return str(self.folder)
+        return str(self.folder or super().__str__())
+
+    def extra_digest(self) -> str:
+        """Of a large file, only the trials and signals that the settings name are hashed."""
+        from raytrain_neuro.data.spikes.loading import named_content
+
+        parts = [Source.file_digest(self, path) for path in (*self.extra_files, *self.tables)]
+        if self.config and self.options["format"] in ("nwb", "brainsets", "alf"):
+            parts += [hashlib.sha256(part).digest() for part in named_content(self, self.config)]
+        return hashlib.sha256(b"".join(parts)).hexdigest() if parts else ""
 
 
 def folder_id(folder: Path) -> str:

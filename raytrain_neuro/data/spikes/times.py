@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain_neuro.data.spikes import limits
+from raytrain_neuro.data.spikes import clocks, limits
 from raytrain_neuro.data.spikes.binning import bin_rows
 from raytrain_neuro.data.spikes.config import SpikeDataConfig, TimeUnit
 from raytrain_neuro.errors import InputError
@@ -15,6 +15,8 @@ from raytrain_neuro.errors import InputError
 CHUNK_SPIKES = 1 << 19
 # Each call goes through the session again, as arrays of times, in the file's unit, and of unit indices.
 Chunks = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
+# Kilosort shifts a spike by part of its waveform, which can put it just before the first sample.
+EARLY_SECONDS = 0.01
 SET_UNIT = "Set data.time_unit to ms, us or samples"
 
 
@@ -70,15 +72,22 @@ class SpikeTimes:
 
     Attributes:
         first, last: The outermost valid spikes, in seconds.
+        unit_seconds: The sum of each unit's times.
         busy: The whole seconds in which any unit fires, in order.
     """
 
     chunks: Chunks
     ticks: float
     unit_spikes: np.ndarray
+    unit_seconds: np.ndarray
     first: float = math.inf
     last: float = -math.inf
     busy: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    @property
+    def unit_marks(self) -> np.ndarray:
+        """The mean time, coarse enough to survive another format's rounding."""
+        return np.rint(100 * self.unit_seconds / np.maximum(self.unit_spikes, 1)).astype(np.int64)
 
     def valid(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Chunks in seconds, without any invalid times."""
@@ -102,6 +111,8 @@ class SpikeTimes:
 def _seconds(times: np.ndarray, ticks: float) -> np.ndarray:
     if times.dtype.kind not in "iuf":
         raise InputError(f"its spike times are of type {times.dtype}. Save them as numbers.")
+    if times.dtype == np.uint64:  # A negative time has wrapped round.
+        times = times.view(np.int64)
     return times.astype(np.float64, copy=False) if ticks == 1 else np.divide(times, ticks, dtype=np.float64)
 
 
@@ -112,50 +123,79 @@ def _valid(times: np.ndarray) -> np.ndarray | slice:
 
 
 def scan(
-    chunks: Chunks, units: int, config: SpikeDataConfig, notes: list[str], *, ticks: float | None = None
+    chunks: Chunks, units: int, config: SpikeDataConfig, notes: list[str], *, ticks: float | None, one_clock: bool
 ) -> SpikeTimes:
     """Check every spike. `ticks` is the time unit where the file states it, and then `data.time_unit` is ignored."""
     limits.check_units(units)
     assumed = ticks is None and config.time_unit is None
-    spikes = SpikeTimes(chunks, ticks or ticks_a_second(config.time_unit, config), np.zeros(units, np.int64))
-    dropped, whole_numbers = 0, assumed
+    rate = ticks or ticks_a_second(config.time_unit, config)
+    spikes = SpikeTimes(chunks, rate, np.zeros(units, np.int64), np.zeros(units))
+    order, invalid, whole_numbers = clocks.Order(), _InvalidTimes(), assumed
     for raw, unit in chunks():
         if len(unit) and not (unit.min() >= 0 and unit.max() < units):
             raise InputError(f"its spikes have unit indices outside its {units} units. Write the file again.")
-        spikes.unit_spikes += np.bincount(unit.astype(np.int64, copy=False), minlength=units)
-        times = _seconds(raw, spikes.ticks)
+        times, unit = _seconds(raw, spikes.ticks), unit.astype(np.int64, copy=False)
+        spikes.unit_spikes += np.bincount(unit, minlength=units)
+        order.add(times, unit)
         if isinstance(kept := _valid(times), np.ndarray):
-            if not config.drop_invalid_times:
-                _refuse_time(float(times[~kept][0]))
-            dropped += int(np.sum(~kept))
-            times = times[kept]
+            invalid.add(times[~kept])
+            times, unit = times[kept], unit[kept]
         if len(times):
+            spikes.unit_seconds += np.bincount(unit, times, minlength=units)
             seconds = times.astype(np.int64)
             whole_numbers = whole_numbers and bool((seconds == times).all())
-            _extend(spikes, times, seconds)
+            _extend(spikes, times, seconds, _unit_remedy(ticks))
+    if order.may_restart(units) and not one_clock:
+        clocks.refuse_restarts(((_seconds(raw, spikes.ticks), unit) for raw, unit in chunks()), units)
+    invalid.report(int(spikes.unit_spikes.sum()), config, _unit_remedy(ticks), notes)
     if not len(spikes.busy):
-        raise InputError("has no spikes with a valid time. Check data.time_unit, or leave it out of --data.")
-    if dropped:
-        notes.append(f"data.drop_invalid_times leaves out {dropped:,} of {spikes.unit_spikes.sum():,} spikes.")
-    _check_rates(spikes, assumed, whole_numbers)
+        raise InputError(f"has no spikes with a valid time. {_unit_remedy(ticks)}, or leave it out of --data.")
+    _check_rates(spikes, assumed, whole_numbers, stated=ticks is not None)
     return spikes
 
 
-def _refuse_time(time: float) -> None:
-    drop = "set data.drop_invalid_times=true to leave such spikes out"
-    if math.isfinite(time) and time > 0:
-        raise InputError(f"has a spike at {time:.4g} s, which can't be seconds. {SET_UNIT}, or {drop}.")
-    kind = f"a negative spike time ({time:.4g} s)" if time < 0 else "a spike time that is missing, NaN or infinite"
-    raise InputError(f"has {kind}. Correct the file, or {drop}.")
+def _unit_remedy(stated_ticks: float | None) -> str:
+    return SET_UNIT if stated_ticks is None else "Correct the time unit or sample rate that it states"
 
 
-def _extend(spikes: SpikeTimes, times: np.ndarray, seconds: np.ndarray) -> None:
+@dataclass
+class _InvalidTimes:
+    """`example` is the first that is more than a moment early."""
+
+    count: int = 0
+    example: float | None = None
+
+    def add(self, times: np.ndarray) -> None:
+        self.count += len(times)
+        if self.example is None and len(odd := times[~((times < 0) & (times >= -EARLY_SECONDS))]):
+            self.example = float(odd[0])
+
+    def report(self, total: int, config: SpikeDataConfig, unit_remedy: str, notes: list[str]) -> None:
+        time, share = self.example, f"{self.count:,} of {total:,} spikes"
+        if time is None or config.drop_invalid_times:
+            early = f"{self.count:,} spikes are left out: they are a moment before the recording's start."
+            if self.count:
+                notes.append(early if time is None else f"data.drop_invalid_times leaves out {share}.")
+            return
+        if math.isfinite(time) and time > 0:
+            problem = f"a spike at {time:.4g} s, which can't be seconds. {unit_remedy}"
+        elif -math.inf < time < 0:
+            problem = f"a negative spike time ({time:.4g} s). Add a constant to all its times, so that they start at 0"
+        else:
+            problem = "a spike time that is missing, NaN or infinite. Correct the file"
+        # Where they are many, leaving them out would hide the real fault.
+        few = self.count <= max(1, total // 20)
+        drop = f", or set data.drop_invalid_times=true to leave out {share}" if few else f". This affects {share}"
+        raise InputError(f"has {problem}{drop}.")
+
+
+def _extend(spikes: SpikeTimes, times: np.ndarray, seconds: np.ndarray, remedy: str) -> None:
     low = float(times.min())
     spikes.first, spikes.last = min(spikes.first, low), max(spikes.last, float(times.max()))
     if spikes.last - spikes.first > limits.MAX_SECONDS:
         raise InputError(
             f"its spikes run from {spikes.first:.4g} to {spikes.last:.4g} s, past the limit of "
-            f"{limits.MAX_SECONDS // 86_400} days, so they can't be seconds. {SET_UNIT}, or remove any stray spike."
+            f"{limits.MAX_SECONDS // 86_400} days, so they can't be seconds. {remedy}, or remove any stray spike."
         )
     start = int(spikes.first)
     busy = np.zeros(int(spikes.last) - start + 1, bool)
@@ -163,7 +203,7 @@ def _extend(spikes: SpikeTimes, times: np.ndarray, seconds: np.ndarray) -> None:
     spikes.busy = np.flatnonzero(busy) + start
 
 
-def _check_rates(spikes: SpikeTimes, assumed: bool, whole_numbers: bool) -> None:
+def _check_rates(spikes: SpikeTimes, assumed: bool, whole_numbers: bool, *, stated: bool) -> None:
     """Neurons fire within a known range of rates, which a wrong time unit misses a thousandfold."""
     # A few long gaps are pauses or stray spikes, and say nothing of the rate.
     seconds = spikes.last - spikes.first - np.sum(np.sort(np.diff(spikes.busy) - 1)[-3:])
@@ -177,7 +217,7 @@ def _check_rates(spikes: SpikeTimes, assumed: bool, whole_numbers: bool) -> None
     elif spikes.ticks != 1 and fired.sum() >= 1000 and np.median(fired) > 500 * seconds:
         raise InputError(
             f"its {fired.sum():,} spikes would all fall within {seconds:.3g} s, too fast for neurons. "
-            "Check data.time_unit and data.sample_rate."
+            + (f"{_unit_remedy(spikes.ticks)}." if stated else "Check data.time_unit and data.sample_rate.")
         )
     else:
         return

@@ -4,10 +4,10 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.section import Section
-from raytrain_neuro.training.config import ExamConfig, TaskConfig, TrainConfig
+from raytrain_neuro.training.config import ExamConfig, TrainConfig
 from raytrain_neuro.training.plugins import NamedPlugin
+from raytrain_neuro.training.spike_task import SpikeTaskConfig
 
 MODES = ("neuron", "causal", "inter_region", "intra_region")
 
@@ -75,8 +75,7 @@ class MtmTrainConfig(TrainConfig):
     readout_l2: NonNegativeFloat = 0.0
 
 
-class MtmConfig(TaskConfig):
-    data: SpikeDataConfig = SpikeDataConfig()
+class MtmConfig(SpikeTaskConfig):
     exam: MtmExamConfig = MtmExamConfig()
     masking: MaskingConfig = MaskingConfig()
     model: ModelConfig = ModelConfig()

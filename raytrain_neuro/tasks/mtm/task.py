@@ -11,11 +11,7 @@ from torch import nn
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes.discovery import find_sources
-from raytrain_neuro.data.spikes.sessions import write_session
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.metrics.poisson import BitsPerSpike
 from raytrain_neuro.tasks.mtm.baselines import TrueRates, session_baselines
 from raytrain_neuro.tasks.mtm.config import MODES, MtmConfig
@@ -27,12 +23,13 @@ from raytrain_neuro.tasks.mtm.optimiser import build_optimiser
 from raytrain_neuro.tasks.mtm.question import Question, square_roots
 from raytrain_neuro.tasks.mtm.scores import SessionScores, summarise_modes
 from raytrain_neuro.tasks.mtm.statistics import session_statistics
-from raytrain_neuro.training.task import Data, Direction, Loss, Phase, Task
+from raytrain_neuro.training.spike_task import SpikeTask
+from raytrain_neuro.training.task import Direction, Loss, Phase
 
 _SCORES: dict[str, Direction] = {"bps": "max", "d2": "max", "loss": "min"}
 
 
-class MtmTask(Task[MtmConfig]):
+class MtmTask(SpikeTask[MtmConfig]):
     Config = MtmConfig
     resizable = ("positions",)
     objectives: ClassVar[Mapping[str, Direction]] = _SCORES | {
@@ -45,14 +42,6 @@ class MtmTask(Task[MtmConfig]):
         for masker in self._maskers:
             masker.shares(config.masking)
         self._exam_masks: dict[tuple[int, bool], list[Mask]] = {}
-
-    @classmethod
-    def sources(cls, data: Data, config: MtmConfig) -> list[Source]:
-        return find_sources(data, config.data)
-
-    @classmethod
-    def read(cls, source: Source, config: MtmConfig, writer: SessionWriter) -> None:
-        write_session(source, config.data, writer)
 
     @classmethod
     def statistics(cls, data: SessionData, config: MtmConfig) -> dict[str, np.ndarray]:

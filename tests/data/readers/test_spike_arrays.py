@@ -103,7 +103,7 @@ def test_arrays_in_memory():
     )
     session.assert_holds(times, units)
     assert session.info["unit_ids"] == list("bacd")
-    assert "session s: has the unknown key 'region'. Did you mean regions?" in refusal({"s": {"region": []}})
+    assert "Did you mean regions?" in refusal({"s": {"counts": COUNTS, "region": []}})
     assert "Pad uneven trials" in refusal({"s": [COUNTS[0], COUNTS[1, 1:]]})
     assert "unit 2" in refusal({"s": {"spike_times": times, "spike_units": units, "unit_ids": [0, 1]}})
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain_neuro.data.readers import text_table
+from raytrain_neuro.data.readers import tables
 from tests.spike_files import make_spikes
 from tests.spike_sessions import inspect, prepare, refusal, sources
 
@@ -50,7 +50,7 @@ def test_a_table_reads_the_same_however_it_is_saved(
     path = tmp_path_factory.mktemp("table") / ("s.csv.gz" if zipped else "s.csv")
     path.write_bytes(gzip.compress(content) if zipped else content)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_table, "BLOCK_CHARACTERS", block)
+        patch.setattr(tables, "BLOCK_CHARACTERS", block)
         session = prepare(path, whole=True)
     session.assert_holds(TIMES, UNITS)
     assert (session.session.id, session.counts.sum(), session.info["regions"]) == ("s", len(TIMES), list(REGIONS))
@@ -110,7 +110,7 @@ def test_a_trial_column_keeps_trials_apart(table, own_clocks):
         ("time,unit\n0,5,1\n1,5,1\n", "commas are both separators and decimal marks"),
         ("time,unit\n0.5,1\n\n03-Jan,1\n", "line 4: the column 'time' has '03-Jan', which isn't a number"),
         ("time,unit\n0.5,1\n,1\n", "data.drop_invalid_times"),
-        ("time,unit\n0.5,1\n0.7\n", "the spike at 0.7 has no unit"),
+        ("time,unit\n0.5,1\n0.7\n", "line 3: has no unit"),
         ("time,unit\n0.5,1\n1e12,1\n", "can't be seconds"),
         ("time,unit\n0.5,1\n1e9,1\n", "30 days"),
         ("time,timestamp,unit\n0.5,1,1\n", "could each be the time"),

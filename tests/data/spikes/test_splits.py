@@ -101,7 +101,10 @@ def test_a_few_short_trials_do_not_shorten_the_window():
 
 def test_trials_after_the_last_spike_are_not_silence():
     session = prepare(timed(trials=[[start, start + 1] for start in range(0, 80, 2)]))
-    assert session.spans()[-1] == (38, 39) and "20 of 40 trials are left out" in session.notes
+    assert (
+        session.spans()[-1] == (38, 39)
+        and "19 of 40 trials are left out: no spikes were being recorded" in session.notes
+    )
 
 
 def test_a_pause_and_a_stray_spike_are_not_silence():

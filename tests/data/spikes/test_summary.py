@@ -48,6 +48,8 @@ def test_counts_describe_the_file_before_any_filter():
     counts = np.ones((20, 20, 3), int) * [1, 0, 2]
     summary = json.loads(json.dumps(inspect({"s": {"counts": counts, "regions": ["a", "b", "a"]}}, min_rate=1)))
     assert summary["sessions"][0] == {
+        "signals": {},
+        "trial_columns": [],
         "id": "s",
         "units": 3,
         "spikes": 1200,
@@ -92,7 +94,7 @@ def test_the_simulator_is_seeded_and_its_rates_explain_its_counts():
     session, again = (prepare([], sessions="simulated-1") for _ in range(2))
     np.testing.assert_array_equal(session.counts, again.counts)
     assert "simulated" in session.notes and len(set(session.info["regions"])) == 3
-    rates = np.concatenate([row.true_rates for row in session.rows])
+    rates = np.concatenate([row.columns["true_rates"] for row in session.rows])
     assert rates.dtype == np.float32
     assert np.mean((session.counts - rates) ** 2 / rates) == pytest.approx(1, abs=0.03)
 

@@ -1,0 +1,36 @@
+"""The base of every task that trains on spike recordings."""
+
+from typing import ClassVar, TypeVar
+
+from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.spikes.config import SpikeDataConfig
+from raytrain_neuro.data.spikes.discovery import find_sources
+from raytrain_neuro.data.spikes.sessions import write_session
+from raytrain_neuro.data.writer import SessionWriter
+from raytrain_neuro.training.config import TaskConfig
+from raytrain_neuro.training.task import Data, Task
+
+
+class SpikeTaskConfig(TaskConfig):
+    data: SpikeDataConfig = SpikeDataConfig()
+
+
+ConfigT = TypeVar("ConfigT", bound=SpikeTaskConfig)
+
+
+class SpikeTask(Task[ConfigT]):
+    """A task that gets every spike format, the folder search and the splits.
+
+    A batch has `counts` (windows, bins, units), each of `data.signals` as (windows, bins, ...) with NaN where it is
+    missing, and each of `data.trial_columns` as (windows, ...). A session's `info` has `unit_ids` and `regions`.
+    """
+
+    Config: ClassVar[type[TaskConfig]] = SpikeTaskConfig
+
+    @classmethod
+    def sources(cls, data: Data, config: ConfigT) -> list[Source]:
+        return find_sources(data, config.data)
+
+    @classmethod
+    def read(cls, source: Source, config: ConfigT, writer: SessionWriter) -> None:
+        write_session(source, config.data, writer)
