@@ -66,6 +66,7 @@ class InMemory(CacheFiles):
 def through_ray(data: Path, out: Path, steps: int) -> dict[str, Any]:
     timing = {"use": f"{Path(__file__).absolute()}:Timing", "options": {"steps": steps}}
     settings = {"data.test_fraction": 0, "data.val_fraction": 0.01, "search.baselines": False}
+    settings["data.keep_duplicates"] = True  # Every session has the same units, in another order.
     progress = PreparationTime()
     options = {"threads": 1, "overrides": settings | {"train.callbacks": [timing]}, "progress": progress}
     row = raytrain_neuro.train("mtm", data=data, out=out, **options).history.iloc[-1].to_dict()

@@ -17,7 +17,7 @@ from raytrain_neuro.wording import size
 
 # Weights, two Adam moments, and the best weights or the gradients.
 COPIES_IN_A_STATE = 4
-# A thread with less of a step than this mostly waits for the others. An estimate, for benchmarks/threads.py to check.
+# A thread with less of a step than this mostly waits for the others. benchmarks/threads.py measures this.
 FLOPS_FOR_A_THREAD = 1e9
 # A model this large has work for every thread, without a step to count it.
 LARGE_PARAMETERS = 5_000_000
