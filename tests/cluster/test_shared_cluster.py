@@ -158,6 +158,7 @@ def test_each_built_in_task_searches_on_two_workers(cluster, tmp_path, task, mon
         files = write_every_format(tmp_path)
         np.savez(tmp_path / "normalised.npz", counts=np.full((20, 10, 3), 0.5), bin_size=0.02)
         settings = {"data.file_bin_size": 0.02, "search.baselines": True, "data.skip_bad_files": True}
+        settings["data.keep_duplicates"] = True  # Every format has the same spikes.
         options = {"data": [*files, tmp_path / "normalised.npz"], "overrides": settings}
         monkeypatch.setattr("raytrain_neuro.cluster.datasets.SESSIONS_FOR_A_PROCESS", len(files))
     if task != "vision":  # As if the data were too large for the object store.

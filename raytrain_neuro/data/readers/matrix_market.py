@@ -88,12 +88,12 @@ def values(path: Path, outline: Outline, folder: Path) -> Matrix:
 
 
 def _open(path: Path) -> IO[bytes]:
-    """Decoding is slow, and only a file that an editor has saved in its own encoding needs it."""
+    """Decoding is slow, and only a file that an editor has saved in its own encoding or line ends needs it."""
     with open_bytes(path) as file:
-        if file.read(2) == b"%%":
+        if re.match(rb"%%[\t -~]*\r?\n", file.read(200)):
             return open_bytes(path)
     with open_text(path) as text:
-        return io.BytesIO(text.read().encode())
+        return io.BytesIO(text.read().replace("\u00a0", " ").encode())
 
 
 def _rows(path: Path, config: CellDataConfig) -> Rows:
@@ -123,6 +123,8 @@ def _features(
     """Their ids, names and modalities."""
     rows = _without_row_numbers(rows) if header else rows
     width = max(map(len, rows), default=1)
+    if width > 2 and not config.read_as_format_1 and set(modality_names(row[0] for row in rows)) <= FEATURE_TYPES:
+        rows, header = [row[::-1] for row in rows], header[::-1]
     ids, *others = columns = [texts(row[min(place, len(row) - 1)] for row in rows) for place in range(width)]
     has_places = width > 2 and all(row[0].startswith("chr") and "".join(row[1:3])[:1].isdigit() for row in rows)
     if re.search(r"peaks\.\w+(\.gz)?$", path.name) or (has_places and not config.read_as_format_1):

@@ -13,7 +13,8 @@ import pandas as pd
 
 from raytrain_neuro.data.folders import is_litter
 from raytrain_neuro.data.readers.spike_columns import matches, open_columns, time_unit
-from raytrain_neuro.data.readers.tables import Table, open_tables, plain_name
+from raytrain_neuro.data.readers.tables import NUMBER_LIKE, Table, open_tables, plain_name
+from raytrain_neuro.data.readers.text_numbers import MISSING
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import formats
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
@@ -127,8 +128,28 @@ def _rows(table: Table, source: Source) -> pd.DataFrame:
 
 
 def _times(table: Table, rows: pd.DataFrame, name: str, config: SpikeDataConfig) -> np.ndarray:
-    values = table.parser(table.names.index(name)).parse(rows[name])
-    return values / ticks_a_second(time_unit(name), config)
+    return _numbers(table, rows[name]) / ticks_a_second(time_unit(name), config)
+
+
+def _numbers(table: Table, cells: pd.Series) -> np.ndarray:
+    return (
+        cells.to_numpy(np.float64) if cells.dtype == bool else table.parser(table.names.index(cells.name)).parse(cells)
+    )
+
+
+def _is_numeric(cells: pd.Series) -> bool:
+    """A stray word doesn't make a column text. It would drop out of the table's signal unnoticed."""
+    if cells.dtype.kind != "O":
+        return cells.dtype.kind in "biuf"
+    given = cells[~cells.isin(MISSING)].dropna().astype(str)
+    return bool(given.str.fullmatch(NUMBER_LIKE).sum() > len(given) / 2)
+
+
+def _next_starts(starts: np.ndarray) -> np.ndarray:
+    """In time, whatever the rows' order. The last interval gets the usual length."""
+    known = np.unique(starts[np.isfinite(starts)])
+    last = known[-1] + np.median(np.diff(known)) if len(known) > 1 else np.nan
+    return np.r_[known, last][np.searchsorted(known, starts, side="right")]
 
 
 def _trial_labels(rows: pd.DataFrame) -> pd.Index | None:
@@ -141,8 +162,7 @@ def _intervals(
     """With no end, each runs to the next one's start. The spike table's own trials get these columns by number."""
     start, end = (_edge(list(rows), edge) for edge in EDGES)
     starts = _times(table, rows, start, config) if start else np.full(len(rows), np.nan)
-    ends = np.r_[starts[1:], starts[-1] + np.median(np.diff(starts, prepend=starts[0]))]
-    ends = _times(table, rows, end, config) if start and end else ends
+    ends = _times(table, rows, end, config) if start and end else _next_starts(starts)
     columns = rows.drop(columns=[start, end, "start", "end"], errors="ignore").reset_index(drop=True)
     own = contents.tables[name]() if name in contents.tables else None
     if own is None or (start and "clock_zero" not in own):
@@ -168,11 +188,12 @@ def _signals(
                 raise InputError(f"{table.path} needs a `trial` column, since times start again in each trial.")
             times = times + trials.clock_zero.set_axis(ours).reindex(theirs).to_numpy()
         known = [list(rows)[number] for role in ("trial", "session", "subject") for number in matches(list(rows), role)]
-        values = rows.drop(columns=[time, *known]).select_dtypes(["number", "bool"])
+        values = rows[[column for column in rows if column not in (time, *known) and _is_numeric(rows[column])]]
         parts = {f"{name}/{column}": values[column] for column in values} if values.shape[1] > 1 else {}
         for key, cells in ({name: values.squeeze(axis=1)} | parts).items() if values.size else ():
-            yield Signal(key, cells.shape, partial(_as_arrays, times, cells))
+            yield Signal(key, cells.shape, partial(_as_arrays, table, times, cells))
 
 
-def _as_arrays(times: np.ndarray, cells: pd.DataFrame | pd.Series) -> tuple[np.ndarray, np.ndarray]:
-    return times, cells.to_numpy(np.float64)
+def _as_arrays(table: Table, times: np.ndarray, cells: pd.DataFrame | pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    columns = [_numbers(table, column) for _, column in pd.DataFrame(cells).items()]
+    return times, np.column_stack(columns).reshape(cells.shape)

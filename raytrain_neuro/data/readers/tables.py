@@ -1,6 +1,6 @@
 """Tables in CSV, TSV, Excel and Parquet files, as people and spreadsheets save them, read a block at a time.
 
-Titles, totals, blank rows, comments and repeated headers are skipped.
+Titles, totals, blank rows, comments, repeated headers and a row of units are skipped.
 """
 
 import csv
@@ -28,7 +28,13 @@ from raytrain_neuro.errors import InputError
 SEPARATORS = ("\t", ";", ",", "|", " ")
 EXCEL_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 BLOCK_CHARACTERS = 1 << 23
-ASIDE = r"(?i)#($|\s)|(grand )?totals?:?$"
+ASIDE = r"(?i)\s*(#($|\s)|(grand )?totals?:?\s*$|```)"
+# What a row under the header may say of each column.
+OTHER_TIME_UNIT = r"[(\[]?(([mnu\u00b5\u03bc]|milli|micro)s(ec(ond)?s?)?|samples?|frames?|min|h)[)\]]?"
+UNIT = re.compile(
+    rf"(?i)|-+|[(\[]\D*[)\]]|s(ec(ond)?s?)?|([cmu\u00b5\u03bc]?[mv]|px|deg|rad)(/s)?|hz|%|{OTHER_TIME_UNIT}"
+)
+NUMBER_LIKE = r"(?i)[\d\s.,'e+(\-\u2212]*\d[.)-]?|nan"
 MAX_TITLE_LINES = 200
 SUSPECT_ROWS, MAX_ROWS_A_BYTE = 10**7, 20
 PLAIN_TYPES = (pa.float64(), pa.int64(), pa.string(), pa.null())
@@ -89,7 +95,7 @@ class Table:
             return pd.read_parquet(self.path).rename(columns=str)
         rows = pd.concat([*self.frames()] or [pd.DataFrame(columns=range(len(self.names)))]).astype(object)
         for number, cells in rows.items() if numbers else ():
-            if (cells.isin(MISSING) | cells.str.fullmatch(r"(?i)[\d\s.,'e+\-\u2212]*\d\.?|nan")).all():
+            if (cells.isin(MISSING) | cells.str.fullmatch(NUMBER_LIKE)).all():
                 with suppress(InputError):  # Whoever needs numbers from it parses it again, and gets the message.
                     rows[number] = self.parser(number).parse(cells)
         rows.columns = self.names
@@ -177,7 +183,7 @@ class Table:
             skipped &= skipped.any() and _matching(rows[number], r"\s*$")
         if 0 in _worded(rows):
             skipped |= _matching(rows[0], ASIDE, missing=False)
-        named = {number: re.escape(name) + r"\s*$" for number, name in enumerate(self.names) if name}
+        named = {number: rf"\s*{re.escape(name)}\s*$" for number, name in enumerate(self.names) if name}
         if self.header and set(named) <= set(_worded(rows)):
             skipped |= np.logical_and.reduce([_matching(rows[n], name, missing=False) for n, name in named.items()])
         return skipped
@@ -235,7 +241,13 @@ def _from_first_row(table: Table, is_first_row: IsHeader, header: bool) -> Table
                 cells = cells[1:]
             if separator != "," and len(after) == len(cells) + 1 and after[0] == "1" and after[-1]:
                 cells = ["", *cells]  # R's write.table gives its row numbers no name.
-            return replace(table, names=tuple(cells), separator=separator, skipped=number + 1)
+            if has_units := len(after) == len(cells) and any(after) and all(map(UNIT.fullmatch, after)):
+                # A time's unit is read from the end of its name.
+                pairs = zip(cells, after, strict=True)
+                cells = [
+                    f"{name} {unit}" if re.fullmatch(OTHER_TIME_UNIT, unit, re.I) else name for name, unit in pairs
+                ]
+            return replace(table, names=tuple(cells), separator=separator, skipped=number + 1 + has_units)
     return None
 
 

@@ -55,5 +55,5 @@ def one_of(candidates: Collection[str], wanted: str | None, kind: str) -> str:
     found = first_of(candidates, [wanted] if wanted else [])
     if not found and (len(candidates) > 1 or (wanted and any(candidates))):
         problem = f"has no {wanted!r} among its {kind}" if wanted else f"has several {kind} that could be the spikes"
-        raise InputError(f"{problem}. Set data.spikes to one of: {', '.join(list(candidates)[:20])}.")
+        raise InputError(f"{problem}. Set data.spikes to one of: {', '.join(sorted(candidates)[:20])}.")
     return found or next(iter(candidates))

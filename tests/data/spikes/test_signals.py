@@ -93,7 +93,10 @@ def test_real_nwb_files_equal_pynwb(real_data):
                 np.testing.assert_array_equal(ours, np.sort(theirs))
             for name, table in file.intervals.items():
                 theirs = table.to_dataframe().rename(columns={"start_time": "start", "stop_time": "end"})
-                assert_same_table(read(path, intervals=name)[0].trials, theirs)
+                ours = read(path, intervals=name)[0].trials
+                # pynwb passes over a column that the table's `colnames` forgot.
+                group = table["start_time"].data.parent
+                assert_same_table(ours, theirs.assign(**{key: group[key][:] for key in set(ours) - set(theirs)}))
 
 
 def test_real_head_direction_equals_pynapple(real_data):
