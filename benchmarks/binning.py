@@ -26,7 +26,7 @@ import pyarrow.csv
 
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.discovery import find_sources
-from raytrain_neuro.data.spikes.sessions import write_session
+from raytrain_neuro.data.spikes.writing import write_session
 from raytrain_neuro.data.writer import SessionWriter
 
 UNITS, RATE, SAMPLE_RATE = 1000, 10, 30_000

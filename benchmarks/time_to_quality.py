@@ -34,8 +34,8 @@ def plain_trial(params: dict[str, Any], prepared: list[Path], seed: int, log: Pa
 
     from raytrain_neuro.data.store import Store
     from raytrain_neuro.spaces.load import load_space
+    from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
     from raytrain_neuro.tasks.mtm.masks import Mask
-    from raytrain_neuro.tasks.mtm.question import Question
     from raytrain_neuro.training.exam import Exam
 
     torch.set_num_threads(1)
@@ -49,7 +49,7 @@ def plain_trial(params: dict[str, Any], prepared: list[Path], seed: int, log: Pa
     loop = PlainLoop(
         task.config,
         store,
-        lambda counts, hidden, session, mode: model(Question(session, counts, Mask(mode, hidden.numpy()))),
+        lambda counts, hidden, session, mode: model(MaskedBatch(session, counts, Mask(mode, hidden.numpy()))),
         torch.optim.AdamW([group | {"fused": None} for group in phase.optimiser.param_groups]),
         lambda session: sum(phase.penalty([store.sessions[session]]).values()),
     )

@@ -26,6 +26,7 @@ def tune(
     overrides: Mapping[str, Any] | None = None,
     resume: bool = False,
     init_from: PathLike | None = None,
+    warm_start: PathLike | Sequence[PathLike] | None = None,
     trusted: bool = False,
     callbacks: Sequence[Any] = (),
     log_to: str | Sequence[str] | None = None,
@@ -40,6 +41,7 @@ def tune(
         trials: The run's total, so a larger number with `resume` extends it.
         time_budget: Wall time for the whole call, in seconds.
         overrides: Values by dotted key, as with `--set`.
+        warm_start: Earlier runs, on any data, whose best settings are tried first.
         callbacks: `ray.tune.Callback` objects. They see each trial's searched values and validation rows.
         log_to: "wandb", "mlflow" or both, to add Ray's loggers for them.
         compute: `workers`, `concurrent`, `threads`, `device`, `address`, `cache_dir` and `temp_dir`.
@@ -87,9 +89,11 @@ def _launch(request: Request, progress: bool | Progress) -> "Run":
 def evaluate(
     run: "Run | PathLike",
     *,
-    seeds: int = 5,
+    seeds: int | None = None,
+    folds: int | None = None,
     runner_up: bool = False,
     data: Any = None,
+    overrides: Mapping[str, Any] | None = None,
     trusted: bool = False,
     progress: bool | Progress = True,
     **compute: Any,
@@ -97,15 +101,22 @@ def evaluate(
     """Retrain a run's winner on fresh seeds, and score it and the baselines on the test split.
 
     Args:
+        seeds: By default 5, or 1 for each fold.
+        folds: Cross-validate over all the data instead.
+        overrides: `data.targets`, to report how well the outputs of masked modelling decode them.
         runner_up: Do the same for the second-best trial.
         data: The run's recordings, if they have moved and its cache is gone.
     """
-    from raytrain_neuro.cluster.evaluating import evaluate_run
+    from raytrain_neuro.cluster.evaluating import EvaluationRequest, evaluate_run
     from raytrain_neuro.results.run import opened
 
     check_count("--seeds", seeds)
+    check_count("--folds", folds, 2)
+    request = EvaluationRequest(
+        seeds or (1 if folds else 5), folds, runner_up, data, overrides or {}, Compute(**compute)
+    )
     with progress_for(progress) as reporter:
-        return evaluate_run(opened(run, trusted=trusted), data, seeds, runner_up, Compute(**compute), reporter)
+        return evaluate_run(opened(run, trusted=trusted), request, reporter)
 
 
 def predict(
@@ -114,9 +125,11 @@ def predict(
     data: Any = None,
     out: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
+    format: str = "npz",
+    ensemble: bool = True,
     trusted: bool = False,
 ) -> list[Any]:
-    """Write the winner's outputs for every sample or bin, and return each session's .npz and .parquet file.
+    """Write the model's outputs for every sample or bin, and return each session's .npz and .parquet file.
 
     Each is a Path, or a URL if it is in an object store.
 
@@ -124,12 +137,14 @@ def predict(
         data: As for `tune`. None means the run's own files.
         out: A folder. By default, `predictions` in the run folder.
         overrides: Keys that say how to read the files, such as `data.sample_rate`.
+        format: "nwb" writes one NWB file for each session instead.
+        ensemble: False uses the best single model, even if the run has an ensemble.
     """
     from raytrain_neuro.results.run import opened
     from raytrain_neuro.runner.prediction import command
 
     with naming_urls():
-        return command.predict(opened(run, trusted=trusted), data, out, overrides or {})
+        return command.predict(opened(run, trusted=trusted), data, out, overrides or {}, format, ensemble=ensemble)
 
 
 def report(run: "Run | PathLike", *, trusted: bool = False) -> Path | str:

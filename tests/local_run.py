@@ -5,6 +5,7 @@ from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.writer import RunWriter
 from raytrain_neuro.runner import evaluation
 from raytrain_neuro.runner.baselines import validation_baselines
+from raytrain_neuro.runner.comparison import Comparison
 from raytrain_neuro.runner.creation import new_spec, write_run
 from raytrain_neuro.runner.request import Request, local_data
 from raytrain_neuro.runner.resolution import resolve
@@ -70,13 +71,20 @@ def end_at_once(run, status, cause):
     run.files.trial(record.number).write(record.model_copy(update={"status": status, "cause": cause}))
 
 
-def local_evaluation(run, trial, seeds):
+def local_evaluation(run, trial, seeds, folds=None, data=()):
     """What `evaluate` does."""
-    child = evaluation.seed_run(run, trial, seeds, run.cache_entries())
-    records = [finish(child, open_trial(child, seed)) for seed in evaluation.fresh_seeds(run, trial, seeds)]
+    entries = [] if folds else run.cache_entries()
+    for fold in range(folds or 0):
+        config = run.space.config({"data.folds": folds, "data.fold": fold})
+        entries += map(Storage.of, local_store(run.space.task_class, config, data, run.files.cache.local).folders)
+    child = evaluation.seed_run(run, trial, seeds, entries, folds)
+    records = [finish(child, open_trial(child, seed)) for seed in evaluation.fresh_seeds(run, trial, seeds, folds)]
     spec, store = RunSpec.of(child), child.store()
-    comparison = evaluation.Comparison(child, evaluation.score_baselines_on_test(spec, store))
-    sums = [evaluation.score_on_test(spec, store, one, checkpoint.dumps(child.weights(one)), CPU) for one in records]
+    comparison = Comparison(child, evaluation.score_baselines_on_test(spec, store))
+    sums = [
+        evaluation.score_on_test(spec, store, [(one.params, checkpoint.dumps(child.weights(one)))], CPU)
+        for one in records
+    ]
     comparison.add(trial, records, sums)
     return child, comparison.write(run)
 

@@ -11,8 +11,8 @@ from raytrain_neuro.data.blocks import BlockView, read_block
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.discovery import find_sources
-from raytrain_neuro.data.spikes.sessions import write_session
 from raytrain_neuro.data.spikes.summary import inspect_sessions
+from raytrain_neuro.data.spikes.writing import write_session
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
 from tests.spike_files import reference_counts

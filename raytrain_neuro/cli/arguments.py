@@ -4,7 +4,8 @@ import argparse
 from typing import NoReturn
 
 from raytrain_neuro.errors import InputError
-from raytrain_neuro.runner.request import LOGGERS
+from raytrain_neuro.runner.request import FORMATS, LOGGERS
+from raytrain_neuro.spaces.built_in import built_in_spaces
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,7 +28,11 @@ def build_parser() -> argparse.ArgumentParser:
             _trust(added)
         return added
 
-    _training(command("tune", "search a space for the best model"))
+    tune = command("tune", "search a space for the best model")
+    _training(tune)
+    tune.add_argument(
+        "--warm-start", nargs="+", action="extend", metavar="RUN", help="try these runs' best settings first"
+    )
     train = command("train", "train one configuration")
     train.add_argument("--from-run", metavar="RUN", help="use this run's winning settings")
     _training(train)
@@ -38,14 +43,18 @@ def build_parser() -> argparse.ArgumentParser:
     _set(inspect)
 
     evaluate = command("evaluate", "retrain the winner on fresh seeds and score the test split", on_run=True)
-    evaluate.add_argument("--seeds", type=int, default=5, metavar="N", help="how many (default 5)")
+    evaluate.add_argument("--seeds", type=int, metavar="N", help="how many (default 5, or 1 a fold)")
+    evaluate.add_argument("--folds", type=int, metavar="K", help="cross-validate over all the data instead")
+    _set(evaluate, "data.targets=NAME also reports how well the model's outputs decode it")
     evaluate.add_argument("--runner-up", action="store_true", help="evaluate the second-best trial too")
     _data(evaluate, "the run's recordings, if they have moved")
     _compute(evaluate)
 
-    predict = command("predict", "write the winner's rates, latents or class scores", on_run=True)
+    predict = command("predict", "write the model's outputs for every bin or sample", on_run=True)
     _data(predict, "recordings of sessions that the run knows (default: the run's own)")
     predict.add_argument("--out", metavar="DIR", help="default: RUN/predictions")
+    predict.add_argument("--format", choices=FORMATS, default="npz", help="default: npz, with a Parquet table")
+    predict.add_argument("--no-ensemble", dest="ensemble", action="store_false", help="use the best single model")
     _set(predict)
 
     command("report", "write RUN/report.html, and the trials as CSV and Parquet", on_run=True)
@@ -53,7 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _training(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--space", metavar="NAME|FILE", help="mtm, mtm_10m, vision, cells, snn, or a YAML file")
+    parser.add_argument("--space", metavar="NAME|FILE", help=f"{', '.join(built_in_spaces())}, or a YAML file")
     _data(parser, "files, folders or globs (default: built-in simulated data)")
     parser.add_argument(
         "--out", metavar="DIR", help="the run folder: a path, s3://... or gs://... (default: runs/<space>-<time>)"
@@ -73,8 +82,7 @@ def _data(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--data", nargs="+", action="extend", metavar="PATH", help=purpose)
 
 
-def _set(parser: argparse.ArgumentParser) -> None:
-    purpose = "pin a setting, such as train.epochs=50"
+def _set(parser: argparse.ArgumentParser, purpose: str = "pin a setting, such as train.epochs=50") -> None:
     parser.add_argument(
         "--set", dest="overrides", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=purpose
     )

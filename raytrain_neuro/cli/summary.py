@@ -41,6 +41,8 @@ def show_run(live: Run, console: Console) -> None:
         _show(console, tables.winning_settings(run))
         scores = tables.validation(run)
         _show(console, tables.Table(["validation", *scores.header[1:]], scores.rows))
+        for name, meaning in run.record.score_names.items():
+            _say(console, f"{name} is {meaning}.")
         if CEILING in run.baselines:
             _say(console, "The data is simulated, and the ceiling is the score of its true rates.")
         for name in run.better_baselines():
@@ -49,7 +51,7 @@ def show_run(live: Run, console: Console) -> None:
 
 
 def show_evaluation(evaluation: Evaluation, console: Console) -> None:
-    _say(console, "\nOn the test split, as mean ± standard deviation over the seeds:")
+    _say(console, f"\n{tables.evaluation_title(evaluation.document)}:")
     for table in tables.evaluation(evaluation.document).values():
         _show(console, table)
     _say(console, f"\nResults: {evaluation.path}")

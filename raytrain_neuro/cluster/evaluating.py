@@ -1,7 +1,10 @@
 """Carries out `evaluate`: retrains on fresh seeds, and only then opens the test split."""
 
 import shlex
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from raytrain_neuro.cluster.connection import Connection, connected
@@ -10,80 +13,122 @@ from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import InputError, InterruptedRun, RunError
 from raytrain_neuro.results.claim import Claim
 from raytrain_neuro.results.evaluation import Evaluation
-from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.report import write_report
 from raytrain_neuro.results.run import Run
-from raytrain_neuro.runner import evaluation, sizing
+from raytrain_neuro.runner import evaluation, probing, sizing
 from raytrain_neuro.runner.changes import in_run_order
+from raytrain_neuro.runner.comparison import Comparison
 from raytrain_neuro.runner.failures import explained
 from raytrain_neuro.runner.progress import Progress
-from raytrain_neuro.runner.request import Compute, data_flags, normalised_data
+from raytrain_neuro.runner.request import Compute, data_flags, normalised_data, set_flags
 from raytrain_neuro.runner.resolution import earlier_data
 from raytrain_neuro.runner.sessions import find_sources
 from raytrain_neuro.runner.spec import RunSpec
 from raytrain_neuro.runner.stopping import Stop
 from raytrain_neuro.runner.storing import uploaded_afterwards, writing
+from raytrain_neuro.spaces.keys import dotted
 from raytrain_neuro.storage import Storage
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.wording import count
 
 
-def evaluate_run(run: Run, data: Any, seeds: int, runner_up: bool, compute: Compute, progress: Progress) -> Evaluation:
-    space, log = run.space, run.files.logs / "evaluate.log"
+@dataclass(frozen=True)
+class EvaluationRequest:
+    seeds: int
+    folds: int | None
+    runner_up: bool
+    data: Any
+    overrides: Mapping[str, Any]
+    compute: Compute
+
+    def command(self, run: Run) -> str:
+        words = ["raytrain-neuro", "evaluate", str(run.folder), "--seeds", str(self.seeds), *self.compute.flags()]
+        words += [
+            *(["--folds", str(self.folds)] if self.folds else []),
+            *data_flags(self.data),
+            *set_flags(self.overrides),
+        ]
+        return shlex.join([*words, *["--runner-up"] * self.runner_up, *["--trust"] * run.trusted])
+
+
+def _check(run: Run, request: EvaluationRequest) -> None:
     run.winner()
-    chosen = run.ranking()[: 1 + runner_up]
-    if not any(session.rows["test"] for session in run.record.sessions):
-        raise InputError(f"{run.folder} has no test split: it was run with data.test_fraction=0.")
-    words = ["raytrain-neuro", "evaluate", str(run.folder), "--seeds", str(seeds), *compute.flags(), *data_flags(data)]
-    again = shlex.join([*words, *["--runner-up"] * runner_up, *["--trust"] * run.trusted])
+    if request.folds and "data.folds" not in dotted(run.space.config()):
+        raise InputError(f"--folds is for models of spikes, and {run.folder} is a {run.stored_space.task} run.")
+    if request.folds and run.stored_space.values.get("data.min_rate"):
+        raise InputError("--folds needs a run without data.min_rate, which would keep other units in each fold.")
+    if request.folds and request.overrides:
+        raise InputError("--set is for the run's own test split. Run evaluate once with it, and once with --folds.")
+    if not request.folds and not any(session.rows["test"] for session in run.record.sessions):
+        other = " --folds can cross-validate its settings." if "data.folds" in run.stored_space.values else ""
+        raise InputError(f"{run.folder} has no test split: it was run with data.test_fraction=0.{other}")
+
+
+def evaluate_run(run: Run, request: EvaluationRequest, progress: Progress) -> Evaluation:
+    _check(run, request)
+    space = probing.probing_space(run, request.overrides) if request.overrides else run.space
+    again, log, data = request.command(run), run.files.logs / "evaluate.log", request.data
     stop = Stop(resume=again)
-    with explained(again, log):
+    with explained(again, log), tempfile.TemporaryDirectory(prefix="raytrain-neuro-") as scratch:
         progress.doing("fetching and checking the data")
         sources = None
-        if data is not None or not run.prepared():
-            given = (earlier_data(run, space) or []) if data is None else normalised_data(data)
+        if data is not None or request.folds or request.overrides or not run.prepared():
+            given = earlier_data(run, run.space) if data is None else normalised_data(data)
+            if given is None:
+                raise InputError(f"This needs the recordings of {run.folder} again. Give them with --data, or data=.")
             sources = find_sources(space, given, progress)
+        probed = probing.with_targets(run, space, sources or [], Path(scratch)) if request.overrides else None
         try:
             # Its own claim, so that a search which is still running can be evaluated.
-            with (
-                Claim(run.files.evaluation) as claim,
-                uploaded_afterwards(log, stop),
-                connected(log, compute, stop, progress) as connection,
-            ):
-                result = _evaluate(run, chosen, seeds, sources, compute, claim, connection)
+            with Claim(run.files.evaluation) as claim:
+                with uploaded_afterwards(log, stop), connected(log, request.compute, stop, progress) as connection:
+                    comparison, folders = _evaluate(run, request, sources, claim, connection)
+                progress.doing("decoding the targets")
+                if not request.folds and (decoding := probing.probe(run, probed or folders)):
+                    comparison.document["decoding"] = decoding
+                claim.check()
+                result = comparison.write(run)
         except KeyboardInterrupt:
             raise InterruptedRun(None, again, stop.signal or 2) from None
     write_report(run)
     return result
 
 
+def _prepared(
+    run: Run, request: EvaluationRequest, sources: Sequence[Source] | None, connection: Connection
+) -> tuple[list[Storage], list[Storage]]:
+    """The sessions' cache entries, for each fold in turn, and those of them that are still to be uploaded."""
+    from raytrain_neuro.cluster import datasets, nodes
+
+    if sources is None:
+        nodes.check_nodes()
+        return run.cache_entries(), []
+    cache, entries, unstored = Storage.of(request.compute.cache_dir or run.files.cache), [], []
+    for fold in range(request.folds or 1):
+        space = run.space.pinned({"data.folds": request.folds, "data.fold": fold} if request.folds else {})
+        made, new = datasets.prepare_sessions(space, run.files.source_files(), sources, cache, connection)
+        entries += in_run_order(run, made)
+        unstored += new
+    return entries, unstored
+
+
 def _evaluate(
-    run: Run,
-    chosen: Sequence[TrialRecord],
-    seeds: int,
-    sources: Sequence[Source] | None,
-    compute: Compute,
-    claim: Claim,
-    connection: Connection,
-) -> Evaluation:
+    run: Run, request: EvaluationRequest, sources: Sequence[Source] | None, claim: Claim, connection: Connection
+) -> tuple[Comparison, list[Path]]:
     import ray
 
     from raytrain_neuro.cluster import datasets, nodes, remote_tasks, search
     from raytrain_neuro.cluster.groups import WorkerGroups
 
-    stop, progress = connection.stop, connection.progress
-    plan = nodes.plan_for(compute, seeds, connection, independent=True)
-    entries, unstored = run.cache_entries(), list[Storage]()
-    if sources is None:
-        nodes.check_nodes()
-    else:
-        cache = Storage.of(compute.cache_dir or run.files.cache)
-        entries, unstored = datasets.prepare_sessions(run.space, run.files.source_files(), sources, cache, connection)
-        entries = in_run_order(run, entries)
+    stop, progress, seeds, folds = connection.stop, connection.progress, request.seeds, request.folds
+    winner, *others = run.ranking()
+    chosen = [winner, *(one for one in others if one.original != winner.original)][: 1 + request.runner_up]
+    plan = nodes.plan_for(request.compute, total := seeds * (folds or 1), connection, independent=True)
+    entries, unstored = _prepared(run, request, sources, connection)
     folders = [entry.local for entry in entries]
-    seeded = [evaluation.seed_run(run, trial, seeds, entries) for trial in chosen]
+    seeded = [evaluation.seed_run(run, trial, seeds, entries, folds) for trial in chosen]
     specs = [ray.put(RunSpec.of(child)) for child in seeded]
-    if not compute.threads:
+    if not request.compute.threads:
         plan = remote_tasks.with_useful_threads(
             plan, sizing.measure(RunSpec.of(seeded[0])), specs[0], folders, connection
         )
@@ -94,21 +139,29 @@ def _evaluate(
             with writing(child, claim, stop, progress, keep_all=True) as writer:
                 while unstored:
                     writer.submit(unstored.pop().upload)
-                if child.remaining_trials(seeds):
-                    progress.notice(f"Retraining trial {trial.number} on {count(seeds, 'fresh seed')}.")
-                    starts = evaluation.fresh_seeds(run, trial, seeds)
-                    work = search.Search(child, spec, data, plan.threads, starts, seeds)
+                if child.remaining_trials(total):
+                    each = f" for each of {folds} folds" if folds else ""
+                    progress.notice(f"Retraining trial {trial.number} on {count(seeds, 'fresh seed')}{each}.")
+                    starts = evaluation.fresh_seeds(run, trial, seeds, folds)
+                    work = search.Search(child, spec, data, plan.threads, starts, total)
                     search.run_trials(work, WorkerGroups(plan, connection), writer, connection)
             if stop():
                 raise RunError(stop.error) if stop.error else KeyboardInterrupt
         progress.doing("scoring the test split")
-        comparison = evaluation.Comparison(seeded[0], remote_tasks.result(baselines, stop))
+        comparison = Comparison(seeded[0], remote_tasks.result(baselines, stop))
         scoring = remote_tasks.score_on_test.options(num_gpus=plan.gpus, runtime_env=connection.runtime_env)
         for trial, child, spec in zip(chosen, seeded, specs, strict=True):
             child.winner()
-            records = child.files.trial_records()[:seeds]
-            completed = [record for record in records if record.status == "completed"]
-            tasks = [scoring.remote(spec, data, one, checkpoint.dumps(child.weights(one))) for one in completed]
+            records = child.files.trial_records()[:total]
+            models = [
+                [(one.params, checkpoint.dumps(child.weights(one)))] for one in records if one.status == "completed"
+            ]
+            tasks = [scoring.remote(spec, data, model) for model in models]
             comparison.add(trial, records, [remote_tasks.result(task, stop) for task in tasks])
-    claim.check()
-    return comparison.write(run)
+        # Its members have trained on most of every fold.
+        if not folds and (ensemble := run.ensemble):
+            members = [(params, checkpoint.dumps(weights)) for params, weights in run.ensemble_members()]
+            comparison.add_ensemble(
+                ensemble["trials"], remote_tasks.result(scoring.remote(specs[0], data, members), stop)
+            )
+    return comparison, folders

@@ -5,7 +5,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
 from raytrain_neuro.cluster.connection import Connection, connected
 from raytrain_neuro.cluster.private_ray import PrivateRay
@@ -21,6 +20,7 @@ from raytrain_neuro.results.source_copy import own_files
 from raytrain_neuro.runner import sizing
 from raytrain_neuro.runner.changes import in_run_order
 from raytrain_neuro.runner.creation import new_spec, resumed_spec, write_run
+from raytrain_neuro.runner.ensembling import choose_ensemble
 from raytrain_neuro.runner.failures import explained
 from raytrain_neuro.runner.progress import Progress
 from raytrain_neuro.runner.request import Request, as_list
@@ -30,6 +30,10 @@ from raytrain_neuro.runner.sessions import find_sources
 from raytrain_neuro.runner.stopping import OutOfTime, Stop
 from raytrain_neuro.runner.storing import uploaded_afterwards, writing
 from raytrain_neuro.storage import Storage
+from raytrain_neuro.training.task import Task
+
+# Of a time budget, this is kept for choosing the ensemble.
+ENSEMBLE_SHARE = 0.02
 
 
 def launch(request: Request, progress: Progress, private: PrivateRay | None = None) -> Run:
@@ -39,7 +43,10 @@ def launch(request: Request, progress: Progress, private: PrivateRay | None = No
         progress.doing(f"opening {folder.path}")
         resumed = Run(folder.path, trusted=request.trusted) if request.resume and folder.record_file.exists() else None
         resolved = resolve(request, resumed)
-        stop = Stop(request.started, resolved.space.search.time_budget, resume)
+        search, task = resolved.space.search, resolved.space.task_class
+        wanted = search.ensembling or (search.ensemble and folder.ensemble.exists())
+        ensembling = wanted and request.kind == "tune" and task.ensemble is not Task.ensemble
+        stop = Stop(request.started, search.time_budget, resume, ENSEMBLE_SHARE if ensembling else 0)
         try:
             with stop.catching_signals(patiently=False), claimed(folder, resume=request.resume) as claim:
                 if not resumed and folder.record_file.exists():
@@ -58,6 +65,12 @@ def launch(request: Request, progress: Progress, private: PrivateRay | None = No
         if stop.error:
             raise RunError(stop.error)
         run = Run(folder.path, trusted=True) if folder.record_file.exists() else None
+        if run and ensembling and not stop.signal:
+            progress.doing("choosing the ensemble")
+            end = stop.deadline and stop.deadline + ENSEMBLE_SHARE * (search.time_budget or 0)
+            progress.notice(choose_ensemble(run, end))
+        elif run and not search.ensemble:
+            folder.ensemble.delete()
         if run:
             progress.doing("writing the report")
             write_report(run)
@@ -117,13 +130,8 @@ def _train(
                 writer.submit(entry.upload)
             baselines = remote_tasks.Baselines(run, shared_spec, folders, writer, connection)
             if groups:
-                starts, total = first_trials(run), resolved.trials
+                starts, total = run.stored_space.first_trials(), resolved.trials
                 work = search.Search(run, shared_spec, data, plan.threads, starts, total, callbacks, baselines.poll)
                 search.run_trials(work, groups, writer, connection)
             if not stop.error:
                 baselines.finish()
-
-
-def first_trials(run: Run) -> list[dict[str, Any]]:
-    """The search starts from the space's defaults."""
-    return [run.stored_space.defaults()]

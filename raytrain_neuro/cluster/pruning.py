@@ -1,12 +1,13 @@
 """ASHA on the share of a trial's planned steps, with the rungs of earlier commands."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 
 from raytrain_neuro.cluster.searcher import NotPickled
+from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.search.study import Curves
 
@@ -14,12 +15,12 @@ from raytrain_neuro.search.study import Curves
 class RunASHA(NotPickled, FIFOScheduler):
     """Shows ASHA each trial under its number in the run, so that a resumed one keeps its place on the rungs.
 
-    The first `spared` trials set the bar but are never pruned, so a search can't end below its own defaults.
+    The first trial sets the bar but is never pruned, so a search can't end below its own defaults. Nor is a repeat.
     """
 
-    def __init__(self, run: Run, curves: Curves, number_of: Callable[[str], int], spared: int = 0) -> None:
+    def __init__(self, run: Run, curves: Curves, running: Mapping[str, TrialRecord]) -> None:
         super().__init__()
-        rungs, self._number_of, self._spared = run.stored_space.rungs(), number_of, spared
+        rungs, self._running = run.stored_space.rungs(), running
         self._known: set[int] = set()
         self._asha = rungs and ASHAScheduler(
             time_attr="progress",
@@ -42,10 +43,11 @@ class RunASHA(NotPickled, FIFOScheduler):
             self._known.add(number)
             self._asha.on_trial_add(None, trial)
         decision = self._asha.on_trial_result(None, trial, row)
-        return self.CONTINUE if number < self._spared else decision
+        return decision if number else self.CONTINUE
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        return self.decide(self._number_of(trial.trial_id), result)
+        record = self._running[trial.trial_id]
+        return self.decide(record.number, result) if record.repeats is None else self.CONTINUE
 
     def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
         """A trial that patience has ended still sets the bar at the rung that it reached."""

@@ -14,7 +14,6 @@ from raytrain_neuro.cluster.datasets import on_the_driver
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import RunError, describe
 from raytrain_neuro.results.folder import write_json
-from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.writer import RunWriter
 from raytrain_neuro.runner import evaluation
@@ -37,11 +36,11 @@ def beside_the_driver(connection: Connection, function: Callable[..., Any], *arg
 
 
 @ray.remote
-def score_on_test(spec: RunSpec, data: SharedData, trial: TrialRecord, weights: bytes) -> Sums:
+def score_on_test(spec: RunSpec, data: SharedData, members: list[evaluation.Member]) -> Sums:
     """On the GPU that Ray gave this task, if any."""
     device = torch.device(0) if ray.get_gpu_ids() and torch.cuda.is_available() else CPU
     torch.set_num_threads(1)
-    return evaluation.score_on_test(spec, data.store(), trial, weights, device)
+    return evaluation.score_on_test(spec, data.store(), members, device)
 
 
 def with_useful_threads(plan: Plan, size: ModelSize, spec: Any, folders: Any, connection: Connection) -> Plan:

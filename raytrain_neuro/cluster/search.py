@@ -22,6 +22,7 @@ from raytrain_neuro.results.writer import RunWriter
 from raytrain_neuro.runner.plan import Plan
 from raytrain_neuro.runner.progress import SearchStatus
 from raytrain_neuro.runner.trial import last_checkpoint
+from raytrain_neuro.search.budget import Budget
 from raytrain_neuro.search.study import Study
 
 POLL_SECONDS = 1.0
@@ -106,14 +107,27 @@ def run_trials(search: Search, groups: WorkerGroups, writer: RunWriter, connecti
     space, records = run.stored_space, list(writer.records.values())
     progress.doing("reading the earlier trials")
     curves = {number: [r for r in rows if "best" in r] for number, rows in run.files.histories(records).items()}
-    study = Study(space, run.objective.direction, records, curves)
+    study = Study(space, run.objective, records, curves)
     total = search.total or space.search.trials
     open_ended = search.total is None
-    searcher = RunSearcher(study, records, search.starts, total, stop, open_ended=open_ended, capacity=groups.count)
+    share = 0.0 if "train.seed" in space.searched else space.search.retrain_share
+    budget = Budget(time.monotonic(), stop.deadline, share) if stop.deadline and (open_ended or share) else None
+    searcher = RunSearcher(
+        study,
+        records,
+        search.starts,
+        total,
+        stop,
+        open_ended=open_ended,
+        capacity=groups.count,
+        budget=budget,
+        notice=progress.notice,
+    )
     with stop.catching_signals(patiently=True), groups:
         groups.pool.configure.remote([search.spec, search.data], search.threads)
         recorder = _Recorder(search, searcher, groups, writer, connection)
-        progress.begin(SearchStatus(run.objective, search.total, records, space.values["train.epochs"], stop.deadline))
+        epochs, steps = space.values["train.epochs"], space.values.get("train.max_steps")
+        progress.begin(SearchStatus(run.objective, search.total, records, epochs, stop.deadline, steps))
         try:
             with suppress(_OverdueError):
                 _fit(search, searcher, curves, [recorder, *search.callbacks], groups.pool, groups.plan, connection)
@@ -142,7 +156,7 @@ def _fit(
         tune.with_resources(tune.with_parameters(TrialTrainable, pool=pool), tune.PlacementGroupFactory([placement])),
         tune_config=tune.TuneConfig(
             search_alg=searcher,
-            scheduler=RunASHA(search.run, curves, lambda trial_id: running[trial_id].number, len(search.starts)),
+            scheduler=RunASHA(search.run, curves, running),
             num_samples=-1,
             max_concurrent_trials=plan.concurrent,
             reuse_actors=True,

@@ -90,7 +90,7 @@ class _Worker:
         if not (trial := self._trial) or self._collective.rank:
             return None
         known = trial.record.model_dump(include={"number", "params", "objective", "seconds"})
-        return TrialRecord(**known, epochs=trial.loop.epoch, progress=trial.record.progress)
+        return TrialRecord(**known, epochs=trial.loop.epoch, steps=trial.record.steps, progress=trial.record.progress)
 
     def _send(self, update: TrialUpdate, with_result: bool) -> None:
         if with_result:

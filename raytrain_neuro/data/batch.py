@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,6 +50,7 @@ class Batch:
         dtype: The model's floating-point type, to convert inputs to.
         texts: The text columns.
         epoch: Completed epochs.
+        progress: The share of the planned steps that is done.
         step_rows: Samples in the whole optimiser step, over all its sessions and workers.
     """
 
@@ -61,13 +63,25 @@ class Batch:
     dtype: torch.dtype
     epoch: int = 0
     step_rows: int = 0
+    progress: float = 0.0
 
     @classmethod
     def gather(cls, data: SessionData, split: Split, piece: Piece, device: torch.device, dtype: torch.dtype) -> "Batch":
-        arrays = data.gather(split, piece.rows, piece.offsets)
-        texts = {name: arrays.pop(name) for name, column in data.session.columns.items() if column.kind == "text"}
-        tensors = {name: to_device(array, device) for name, array in arrays.items()}
-        return cls(data.session, split, piece, tensors, texts, device, dtype, step_rows=piece.whole)
+        return cls.of(data.gather(split, piece.rows, piece.offsets), data.session, split, piece, device, dtype)
+
+    @classmethod
+    def of(
+        cls,
+        arrays: Mapping[str, np.ndarray],
+        session: Session,
+        split: Split,
+        piece: Piece,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> "Batch":
+        texts = {name: array for name, array in arrays.items() if array.dtype.kind == "U"}
+        tensors = {name: to_device(array, device) for name, array in arrays.items() if name not in texts}
+        return cls(session, split, piece, tensors, texts, device, dtype, step_rows=piece.whole)
 
     def __len__(self) -> int:
         return len(self.piece)

@@ -1,13 +1,14 @@
 """The epoch plan: which rows each step trains on, as a pure function of the seed and the epoch."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from raytrain_neuro.data.keys import Key, keyed_generator
+from raytrain_neuro.data.session import Split
 
 Schedule = Literal["shuffled", "round_robin", "longest", "shortest", "sequential"]
 # The busiest rank may own this many times an even share of the data.
@@ -67,6 +68,15 @@ def tile(extent: Extent, *, cover: bool = False) -> tuple[np.ndarray, np.ndarray
         counts = counts + ((counts > 0) & (extent.lengths % extent.window > 0))
     rows, offsets = _windows(counts, np.zeros_like(counts), extent.window)
     return rows, np.minimum(offsets, extent.lengths[rows] - extent.window)
+
+
+def window_counts(lengths: Mapping[Split, Sequence[int]], window: int) -> dict[Split, int]:
+    """For rows of these lengths, the windows in an epoch of training, and in each other split's exam."""
+    extents = {split: Extent(np.asarray(one, np.int64), window) for split, one in lengths.items()}
+    return {
+        split: int(one.training_windows().sum() if split == "train" else len(tile(one)[0]))
+        for split, one in extents.items()
+    }
 
 
 def assign_sessions(sizes: Sequence[int], ranks: int) -> list[int] | None:

@@ -8,6 +8,8 @@ from raytrain_neuro.data.duplicates import Fingerprint
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+# Columns whose names start so go from a file to its predictions, and never to the model.
+CARRIED = "carried/"
 
 
 class Column(BaseModel):
@@ -24,7 +26,7 @@ class Session(BaseModel):
         index: The session's place in the run, for looking up its part of a model.
         info: JSON values from the task's `read`, such as unit ids and regions.
         window: Bins in a window, where rows run over time.
-        rows: Rows in each split.
+        rows: Rows in each split, and `windows` the windows of an epoch or an exam, where rows run over time.
         notes: What the user should know about how it was read.
         digest: A hash of the raw data, and `extra_digest` of any more that the settings had read with it.
     """
@@ -35,9 +37,13 @@ class Session(BaseModel):
     window: int | None = None
     columns: dict[str, Column] = {}
     rows: dict[Split, int] = {}
+    windows: dict[Split, int] = {}
     notes: list[str] = []
     digest: str = ""
     extra_digest: str = ""
+
+    def sample_count(self, split: Split) -> int:
+        return (self.windows or self.rows)[split]
 
 
 class Block(BaseModel):

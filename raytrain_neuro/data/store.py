@@ -86,6 +86,26 @@ class SessionData:
             for name, column in self.session.columns.items()
         }
 
+    def gather_across(self, split: Split, starts: np.ndarray, bins: int) -> dict[str, np.ndarray]:
+        """As `gather`, for windows at `starts` bins into the rows laid end to end, which may run into the next row."""
+        edges = self.row_edges(split)
+        rows = np.searchsorted(edges, starts, side="right") - 1
+        windows: dict[str, list[np.ndarray]] = {name: [] for name in self.session.columns}
+        for first, start in zip(rows.tolist(), starts.tolist(), strict=True):
+            parts = []
+            for row in range(first, int(np.searchsorted(edges, start + bins))):
+                block = int(np.searchsorted(self._starts[split], row, side="right")) - 1
+                span = slice(max(0, start - edges[row]), start + bins - edges[row])
+                parts.append((self.cache[self.block_paths[split][block]], int(row - self._starts[split][block]), span))
+            for name, column in self.session.columns.items():
+                values = [view.row(name, column, row, span) for view, row, span in parts]
+                windows[name].append(np.concatenate(values) if column.kind == "timed" else values[0])
+        return {name: np.array(values) for name, values in windows.items()}
+
+    def row_edges(self, split: Split) -> np.ndarray:
+        """(rows + 1,) the bin at which each row starts when they are laid end to end, and then their end."""
+        return np.r_[0, np.cumsum(self.extent(split).lengths)]
+
     def chunks(self, split: Split, *, size: int = 256, limit: int | None = None) -> Iterator[dict[str, np.ndarray]]:
         """The split's samples in order, `size` at a time. With `limit`, at most that many, evenly spread."""
         rows, offsets = tile(self.extent(split))
@@ -118,6 +138,11 @@ class Store(Sequence[SessionData]):
             manifest.session.index = index
             self._data.append(SessionData(folder, manifest, self.cache))
         self.sessions: list[Session] = [data.session for data in self._data]
+
+    def part(self, number: int, parts: int) -> "Store":
+        """One of so many equal runs of the sessions, numbered anew."""
+        size = len(self) // parts
+        return Store(self.folders[number * size : (number + 1) * size], self.cache.files)
 
     def __len__(self) -> int:
         return len(self._data)

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from raytrain_neuro.data import blocks
 from raytrain_neuro.data.duplicates import Fingerprint
+from raytrain_neuro.data.plan import window_counts
 from raytrain_neuro.data.session import SPLITS, Block, Column, Manifest, Session, Split
 
 BLOCK_BYTES = 8 << 20
@@ -21,6 +22,7 @@ class SessionWriter:
         notes: Sentences for the user, about anything left out or assumed.
         window: Bins in a window. Set it if any column is timed.
         whole: True when the rows are only to be predicted, so a reader can skip splitting and leave no gaps.
+        trained: With `whole`, the session of this id as the model knows it, and `digest` of the data now read.
         fingerprint: Lets a second copy of the recording be found and left out.
         folder: Where the blocks go. A reader may keep temporary files here.
     """
@@ -31,6 +33,8 @@ class SessionWriter:
         self.window: int | None = None
         self.fingerprint = Fingerprint()
         self.whole = whole
+        self.trained: Session | None = None
+        self.digest = ""
         self.folder = folder
         self._block_bytes = block_bytes
         self._columns: dict[str, Column] = {}
@@ -98,6 +102,7 @@ class SessionWriter:
             window=self.window,
             columns=self._columns,
             rows={split: sum(block.rows for block in self._blocks[split]) for split in SPLITS},
+            windows=window_counts(self._lengths, self.window) if self.window and any(self._lengths.values()) else {},
             notes=self.notes,
             digest=digest,
         )

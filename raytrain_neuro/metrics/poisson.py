@@ -64,6 +64,11 @@ class PoissonMetric(SumMetric):
         null = spikes * (1 - (spikes / self.entries[fired]).log())
         return (null - (self.rates - self.products)[fired]).sum() / (math.log(2) * spikes.sum())
 
+    def by_unit(self) -> torch.Tensor:
+        """Each unit's own bits per spike, which is NaN where it has no spike."""
+        null = self.spikes * (1 - (self.spikes / self.entries).log())
+        return (null - (self.rates - self.products)) / (math.log(2) * self.spikes)
+
     def bits_per_spike_against(self, mean_counts: torch.Tensor) -> torch.Tensor:
         """Over all units, against the given (units,) mean counts a bin, so false spikes for silent units cost."""
         null = self.entries * mean_counts - torch.xlogy(self.spikes, mean_counts)

@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 
 class Evaluation:
-    """Test scores. In each table, `trial` is the search trial whose settings were retrained."""
+    """Test scores. In each table, `trial` is the search trial whose settings were retrained.
+
+    `document` is the whole file, which may also have the scores of the `ensemble` and of `decoding` from its outputs.
+    """
 
     def __init__(self, path: PathLike | Storage) -> None:
         file = Storage.of(path)
@@ -38,7 +41,11 @@ class Evaluation:
 
     @property
     def gains(self) -> "pd.DataFrame":
-        """trial, baseline, gain, low, high: the objective's paired gain, with its 95% bootstrap interval."""
-        trials = self.document["trials"]
-        rows = [[t["trial"], name, g["gain"], g["low"], g["high"]] for t in trials for name, g in t["gains"].items()]
-        return self._table(rows, "trial baseline gain low high")
+        """trial, baseline, gain, low, high, score: the paired gain, with its 95% bootstrap interval."""
+        rows = [
+            [t["trial"], name, g["gain"], g["low"], g["high"], score]
+            for t in self.document["trials"]
+            for score, gains in {self.document["score"]: t["gains"], **t.get("other_gains", {})}.items()
+            for name, g in gains.items()
+        ]
+        return self._table(rows, "trial baseline gain low high score")

@@ -82,6 +82,9 @@ class RunFolder:
         self.tables = {name: (path / f"{name}.csv", path / f"{name}.parquet") for name in ("trials", "history")}
         self.evaluation = path / "evaluation"
         self.test_scores = self.evaluation / "summary.json"
+        self.fold_scores = self.evaluation / "folds.json"
+        self.ensemble = path / "ensemble.json"
+        self.ensemble_weights = path / "ensemble.safetensors"
         self.source = path / "source"
         self.start_weights = path / "start.safetensors"
         self.cache = path / "cache"

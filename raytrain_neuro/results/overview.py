@@ -8,10 +8,11 @@ MOST_NOTES = 8
 
 def data_lines(run: Run) -> list[str]:
     sessions = run.record.sessions
-    rows = {split: sum(session.rows[split] for session in sessions) for split in ("train", "val", "test")}
+    rows = {split: sum(session.sample_count(split) for session in sessions) for split in ("train", "val", "test")}
     units = sum(len(session.info.get("unit_ids", [])) for session in sessions)
     summary = f"Data: {count(len(sessions), 'session')}" + (f", {units:,} units" if units else "")
-    lines = [f"{summary}; rows: {rows['train']:,} training, {rows['val']:,} validation, {rows['test']:,} test."]
+    split = f"{rows['train']:,} training, {rows['val']:,} validation, {rows['test']:,} test"
+    lines = [f"{summary}; {run.record.sample_name}: {split}."]
     holders: dict[str, list[str]] = {}
     for session in sessions:
         for note in session.notes:

@@ -1,6 +1,6 @@
 """The JSON documents of a run folder. docs/run-folder.md is their specification."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,6 +13,8 @@ from raytrain_neuro.training.objective import Objective
 FORMAT_VERSION = 2
 # The simulator's own rates: listed among the baselines, but not one to beat.
 CEILING = "ceiling"
+# The numbers of leading trials that are tried as an ensemble, in this order.
+ENSEMBLE_SIZES = (6, 12, 3)
 Status = Literal["completed", "pruned", "diverged", "failed", "interrupted", "running"]
 
 
@@ -23,6 +25,8 @@ class RunRecord(BaseModel):
         data: The paths that were given. Empty for built-in data, and None for arrays in memory.
         prepared: Each session's cache folder, relative to the run folder if it is inside.
         init_from: The run whose shared weights the trials start from.
+        folds: Set if `sessions` has them all for each fold in turn, and a trial's `data.fold` picks its own.
+        score_names: What a score's short name stands for.
         created: Unix time at which the first command started.
     """
 
@@ -38,6 +42,21 @@ class RunRecord(BaseModel):
     sessions: list[Session]
     notes: list[str] = []
     init_from: str | None = None
+    folds: int | None = None
+    score_names: dict[str, str] = {}
+
+    @property
+    def sample_name(self) -> str:
+        """What `Session.sample_count` counts. Format 1 stored only the rows that windows are cut from."""
+        return "windows" if self.sessions[0].windows else "rows" if self.sessions[0].window else "samples"
+
+    def sessions_of(self, params: Mapping[str, Any]) -> list[Session]:
+        """Those that a trial with these values trains on."""
+        if not self.folds:
+            return self.sessions
+        size = len(self.sessions) // self.folds
+        own = self.sessions[params.get("data.fold", 0) * size :][:size]
+        return [session.model_copy(update={"index": index}) for index, session in enumerate(own)]
 
 
 def migrated(document: dict[str, Any]) -> dict[str, Any]:
@@ -61,6 +80,7 @@ class TrialRecord(BaseModel):
     """trial.json: one search trial's settings and outcome so far.
 
     Attributes:
+        repeats: The trial whose settings this one trains again, on a fresh seed.
         objective: The objective at the best checkpoint.
         progress: The share of the planned steps that is done.
         seconds: Time spent on the trial itself, over all the commands that ran it.
@@ -69,6 +89,7 @@ class TrialRecord(BaseModel):
 
     number: int
     params: dict[str, Any]
+    repeats: int | None = None
     status: Status = "running"
     cause: str | None = None
     objective: float | None = None
@@ -79,6 +100,10 @@ class TrialRecord(BaseModel):
     checkpoints: list[Kept] = []
     scores: dict[str, float | None] = {}
     by_session: dict[str, dict[str, float | None]] = {}
+
+    @property
+    def original(self) -> int:
+        return self.number if self.repeats is None else self.repeats
 
     @property
     def finished(self) -> bool:
@@ -100,11 +125,32 @@ class TrialUpdate:
     restarts: bool = False
 
 
+def mean_objectives(records: Iterable[TrialRecord]) -> dict[int, float]:
+    """By the number of the original, the mean score of a trial and its completed repeats."""
+    scores: dict[int, list[float]] = {}
+    for record in records:
+        if record.objective is not None and (record.repeats is None or record.status == "completed"):
+            scores.setdefault(record.original, []).append(record.objective)
+    return {number: sum(values) / len(values) for number, values in scores.items()}
+
+
 def ranked(records: Iterable[TrialRecord], objective: Objective) -> list[TrialRecord]:
-    """The trials that can win, best first. A tie goes to the one that took fewer steps."""
-    able = [
-        record for record in records if record.objective is not None and record.status not in ("diverged", "failed")
-    ]
-    return sorted(
-        able, key=lambda record: (-round(objective.merit(record.objective or 0), 9), record.steps, record.number)
-    )
+    """The trials that can win, best first: by the mean over their settings' seeds, and then by their own score.
+
+    A tie goes to the one that took fewer steps.
+    """
+    able = [one for one in records if one.objective is not None and one.status not in ("diverged", "failed")]
+    means = mean_objectives(able)
+
+    def key(one: TrialRecord) -> tuple[float, ...]:
+        own = one.objective or 0
+        mean = means.get(one.original, own) if one.repeats is None or one.status == "completed" else own
+        return -round(objective.merit(mean), 9), -round(objective.merit(own), 9), one.steps, one.number
+
+    ranking = sorted(able, key=key)
+    # Unlucky repeats can put a trial in front whose weights are long deleted.
+    if any(one.repeats is not None for one in able) and (
+        first := next((one for one in ranking if one.checkpoints), None)
+    ):
+        return [first, *(one for one in ranking if one is not first)]
+    return ranking

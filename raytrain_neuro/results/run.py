@@ -14,6 +14,7 @@ from raytrain_neuro.errors import InputError, RunError
 from raytrain_neuro.results.folder import RunFolder
 from raytrain_neuro.results.records import CEILING, TrialRecord, ranked
 from raytrain_neuro.results.source_copy import importable
+from raytrain_neuro.results.widening import widened
 from raytrain_neuro.spaces.own_code import possible_references
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.storage import PathLike, Storage
@@ -41,6 +42,16 @@ def opened(run: "Run | PathLike", *, trusted: bool = False) -> "Run":
     return Run(run.folder, trusted=trusted or run.trusted) if isinstance(run, Run) else load_run(run, trusted=trusted)
 
 
+def built_model(members: Sequence[tuple[Task, Weights]]) -> tuple[Task, nn.Module]:
+    """The first one's task, and the one network or the ensemble of several, ready to be evaluated."""
+    models = []
+    for task, weights in members:
+        models.append(task.build_model().to(dtype=weight_type(task.config.train.precision)))
+        models[-1].load_state_dict(weights)
+    task = members[0][0]
+    return task, (models[0] if len(models) == 1 else task.ensemble(models)).eval()
+
+
 class Run:
     """A search or a training run. Each property reads the folder anew."""
 
@@ -63,12 +74,13 @@ class Run:
         rows = [
             {
                 "trial": r.number,
-                **r.model_dump(include={"status", "objective", "epochs", "seconds", "cause"}),
+                **r.model_dump(include={"status", "objective", "epochs", "seconds", "cause", "repeats"}),
                 **r.params,
             }
             for r in self.files.trial_records()
         ]
         columns = ["trial", "status", "objective", "epochs", "seconds", *self.stored_space.searched, "cause"]
+        columns += ["repeats"] if any(row["repeats"] is not None for row in rows) else []
         return pd.DataFrame(rows, columns=columns).astype({"objective": float})
 
     @property
@@ -90,9 +102,14 @@ class Run:
         """Every setting of the winner, by dotted key."""
         return {**self.stored_space.values, **self.winner().params}
 
-    def best_model(self) -> Any:
-        """The winner at its best checkpoint, on the CPU. It needs neither Ray nor the training data."""
-        task, model = self.trained(self.winner())
+    @property
+    def ensemble(self) -> dict[str, Any] | None:
+        """The ensemble's `trials`, their `seconds`, and its validation `scores` and `by_session`, if there is one."""
+        return json.loads(self.files.ensemble.read_bytes()) if self.files.ensemble.exists() else None
+
+    def best_model(self, *, ensemble: bool = True) -> Any:
+        """The run's ensemble, or else its winner, on the CPU. It needs neither Ray nor the training data."""
+        task, model = self.delivered(ensemble=ensemble)
         return task.fitted(model)
 
     def store(self) -> Store:
@@ -115,8 +132,9 @@ class Run:
         raise RunError(f"No trial in {self.folder} has reached its first validation. Give it longer, with --resume.")
 
     def better_baselines(self) -> list[str]:
-        """The baselines that beat the winner on the validation exam."""
-        best, name, merit = self.winner().objective or 0, self.objective.score_name, self.objective.merit
+        """The baselines that beat the delivered model on the validation exam."""
+        name, merit = self.objective.score_name, self.objective.merit
+        best = ensemble["scores"][name] if (ensemble := self.ensemble) else self.winner().objective or 0
         scores = {baseline: entry["scores"].get(name) for baseline, entry in self.baselines.items()}
         return [b for b, score in scores.items() if b != CEILING and score is not None and merit(score) > merit(best)]
 
@@ -133,7 +151,8 @@ class Run:
 
     def task(self, trial: TrialRecord | None = None, sessions: Sequence[Session] | None = None) -> Task:
         space = self.space
-        return space.task_class(space.config(trial.params if trial else None), sessions or self.record.sessions)
+        config = space.config(trial.params if trial else None)
+        return space.task_class(config, sessions or self.record.sessions_of(trial.params if trial else {}))
 
     def weights(self, trial: TrialRecord) -> Weights:
         """The trial's best checkpoint that is whole and free of NaN."""
@@ -151,10 +170,30 @@ class Run:
         raise InputError(f"Trial {trial.number} of {self.folder} has no usable weights: {problem}.")
 
     def trained(self, trial: TrialRecord) -> tuple[Task, nn.Module]:
-        task = self.task(trial)
-        model = task.build_model().to(dtype=weight_type(task.config.train.precision))
-        model.load_state_dict(self.weights(trial))
-        return task, model.eval()
+        return built_model([(self.task(trial), self.weights(trial))])
+
+    def ensemble_members(self) -> list[tuple[dict[str, Any], Weights]]:
+        """Each one's values and weights."""
+        try:
+            stored = checkpoint.load(self.files.ensemble_weights) if self.ensemble else []
+        except checkpoint.DamagedCheckpointError as error:
+            raise InputError(
+                f"{error}. The best single model may still work: --no-ensemble, or ensemble=False."
+            ) from None
+        return [(member["params"], member["weights"]) for member in stored]
+
+    def delivered(self, *, ensemble: bool = True) -> tuple[Task, nn.Module]:
+        members = self.ensemble_members() if ensemble else []
+        tasks = [self.task(TrialRecord(number=0, params=params)) for params, _ in members]
+        return (
+            built_model([(t, m[1]) for t, m in zip(tasks, members, strict=True)])
+            if members
+            else self.trained(self.winner())
+        )
+
+    def searched_space(self) -> Space:
+        """The stored space, with its ranges as the search has widened them."""
+        return widened(self.stored_space, self.files.trial_records(), self.objective)
 
     def remaining_trials(self, total: int | None) -> int:
         records = self.files.trial_records()

@@ -34,6 +34,7 @@ class Snapshot(Run):
         live = run if isinstance(run, Run) else opened(run)
         snapshot = cls(live.folder, trusted=live.trusted)
         snapshot.files = _ReadOnce(live.files.path)
+        snapshot.stored_space = snapshot.searched_space()
         return snapshot
 
     @cached_property

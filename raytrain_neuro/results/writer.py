@@ -10,15 +10,21 @@ from dataclasses import dataclass, field
 
 from raytrain_neuro.errors import StorageError, describe
 from raytrain_neuro.results.folder import history_lines, state_name
-from raytrain_neuro.results.records import Status, TrialRecord, TrialUpdate, ranked
+from raytrain_neuro.results.records import ENSEMBLE_SIZES, Status, TrialRecord, TrialUpdate, ranked
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.tensorboard import scalar_events, settings_events
+from raytrain_neuro.spaces.space import Space
 
 TRIALS_WITH_WEIGHTS = 5
 STATES_KEPT = 2
 RETRY_SECONDS = 120.0
 # Freed when the disk is full, so that the trials can still be marked as interrupted.
 RESERVE_BYTES = 1 << 20
+
+
+def weights_kept(space: Space) -> int:
+    """How many of the best trials keep theirs."""
+    return max(ENSEMBLE_SIZES) if space.search.ensembling else TRIALS_WITH_WEIGHTS
 
 
 @dataclass
@@ -160,8 +166,12 @@ class RunWriter:
     def _delete_old_weights(self, stored: TrialRecord) -> None:
         with self._lock:
             self._with_weights[stored.number] = stored
-            best = ranked(self._with_weights.values(), self._run.objective)[:TRIALS_WITH_WEIGHTS]
-            for number in self._with_weights.keys() - {record.number for record in best}:
+            kept, objective = weights_kept(self._run.stored_space), self._run.objective
+            originals = [record for record in self._with_weights.values() if record.repeats is None]
+            best = [one for one in ranked(self.records.values(), objective) if one.number in self._with_weights][:kept]
+            for number in self._with_weights.keys() - {
+                one.number for one in [*best, *ranked(originals, objective)[:TRIALS_WITH_WEIGHTS]]
+            }:
                 self._queue(self._with_weights.pop(number).model_copy(update={"checkpoints": []}), {}, None)
 
     def flush(self, seconds: float | None = None, *, trials_only: bool = False) -> bool:

@@ -19,9 +19,8 @@ from raytrain_neuro.results.source_copy import own_files, relocated
 from raytrain_neuro.runner.request import Request
 from raytrain_neuro.runner.resolution import ResolvedRequest
 from raytrain_neuro.runner.spec import RunSpec
-from raytrain_neuro.runner.transfer import check_fit, leak_notes, transferable
+from raytrain_neuro.runner.transfer import starting_weights, transfer_notes
 from raytrain_neuro.storage import Storage
-from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.objective import TRAINING_LOSS
 
 PACKAGES = ("raytrain-neuro", "torch", "ray", "optuna", "numpy", "pyarrow", "torchmetrics")
@@ -54,13 +53,11 @@ def new_spec(folder: RunFolder, request: Request, resolved: ResolvedRequest, ent
             raise InputError(f"{name} can't be scored on this data: {reason}.")
     start_weights = None
     if resolved.donor:
-        stored = transferable(resolved.donor)
         with torch.random.fork_rng(devices=[]):
-            model = task.build_model()
-        check_fit(stored, task, model)
+            model, other_task = task.build_model(), resolved.donor.stored_space.task != relocated(space).task
+            start_weights = starting_weights(resolved.donor, task, model, other_task=other_task)
         if task.config.train.freeze_shared and not any(task.session_modules(model, one) for one in store.sessions):
             raise InputError("train.freeze_shared would leave nothing to train: sessions have no parts of their own.")
-        start_weights = checkpoint.dumps(stored)
     if resolved.data is None and resolved.earlier:
         data = resolved.earlier.record.data
     else:
@@ -75,7 +72,8 @@ def new_spec(folder: RunFolder, request: Request, resolved: ResolvedRequest, ent
         data=data,
         prepared=stored_paths(entries, folder),
         sessions=store.sessions,
-        notes=task.notes() + (leak_notes(resolved.donor, task) if resolved.donor else []),
+        notes=task.notes() + (transfer_notes(resolved.donor, task) if resolved.donor else []),
+        score_names=dict(task.score_names),
         init_from=str(resolved.donor.folder) if resolved.donor else None,
     )
     return RunSpec(record, own_files(space), start_weights)

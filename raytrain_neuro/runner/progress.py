@@ -22,6 +22,7 @@ class SearchStatus:
         total: The number of trials, or None if a time budget ends the search.
         epochs: A trial's planned epochs, unless they are searched.
         deadline: By `time.monotonic`.
+        most_steps: Set where steps, and not epochs, may end a trial.
     """
 
     def __init__(
@@ -31,7 +32,9 @@ class SearchStatus:
         earlier: Sequence[TrialRecord],
         epochs: int,
         deadline: float | None = None,
+        most_steps: int | None = None,
     ) -> None:
+        self._most_steps = most_steps
         self.objective, self.total, self._epochs, self._deadline = objective, total, epochs, deadline
         self.running: dict[int, TrialRecord] = {}
         self.best: TrialRecord | None = None
@@ -57,7 +60,10 @@ class SearchStatus:
             self.best = record
 
     def epochs(self, record: TrialRecord) -> str:
-        return f"epoch {record.epochs}/{record.params.get('train.epochs', self._epochs)}"
+        planned = record.params.get("train.epochs", self._epochs)
+        if self._most_steps and record.progress:
+            return f"step {record.steps}/{round(record.steps / record.progress)}"
+        return f"epoch {record.epochs}" + ("" if self._most_steps else f"/{planned}")
 
     def trials(self) -> str:
         return f"{self.done}/{self.total} trials" if self.total else count(self.done, "trial")

@@ -14,6 +14,7 @@ from raytrain_neuro.storage import PathLike, Storage
 
 Data = list[Storage] | Mapping[str, Any]
 LOGGERS = ("wandb", "mlflow")
+FORMATS = ("npz", "nwb")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +56,16 @@ def data_flags(data: Any) -> list[str]:
     return ["--data", *map(str, paths)] if paths else []
 
 
-def check_count(name: str, value: Any) -> None:
-    if value is not None and not (hasattr(value, "__index__") and value >= 1):
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
+def set_flags(overrides: Mapping[str, Any]) -> list[str]:
+    texts = {
+        key: value if isinstance(value, str) else json.dumps(value, default=str) for key, value in overrides.items()
+    }
+    return [word for key, text in texts.items() for word in ("--set", f"{key}={text}")]
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if value is not None and not (hasattr(value, "__index__") and value >= least):
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +81,7 @@ class Request:
     resume: bool = False
     from_run: PathLike | None = None
     init_from: PathLike | None = None
+    warm_start: PathLike | Sequence[PathLike] | None = None
     trusted: bool = False
     callbacks: Sequence[Any] = ()
     log_to: str | Sequence[str] | None = None
@@ -98,11 +107,11 @@ class Request:
         names = ("space", "trials", "time_budget", "seed", "from_run", "init_from")
         words = ["raytrain-neuro", self.kind, *_flags({name: getattr(self, name) for name in names})]
         words += [*self.compute.flags(), "--out", str(out), *data_flags(self.data)]
+        for run in as_list(self.warm_start):
+            words += ["--warm-start", str(run)]
         for name in as_list(self.log_to):
             words += ["--log-to", name]
-        for key, value in (self.overrides or {}).items():
-            words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"]
-        return words + ["--trust"] * self.trusted
+        return words + set_flags(self.overrides or {}) + ["--trust"] * self.trusted
 
 
 def as_list(paths: Any) -> list[Any]:

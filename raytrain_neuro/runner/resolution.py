@@ -1,6 +1,6 @@
 """Works out a request's space and data, from its own options and the runs that it names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +9,14 @@ from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.run import Run, load_run
 from raytrain_neuro.results.source_copy import relocated
 from raytrain_neuro.runner.changes import check_same_space
-from raytrain_neuro.runner.request import Data, Request, normalised_data
-from raytrain_neuro.spaces.load import built_in_spaces, load_space, with_overrides
+from raytrain_neuro.runner.request import Data, Request, as_list, normalised_data
+from raytrain_neuro.spaces.built_in import built_in_spaces
+from raytrain_neuro.spaces.keys import dotted
+from raytrain_neuro.spaces.load import load_space, with_overrides
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.storage import Storage
+
+WARM_STARTS = 3
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,31 @@ def resolve(request: Request, resumed: Run | None) -> ResolvedRequest:
             start = resumed.record.init_from or "no other run"
             raise InputError(f"--init-from: {resumed.folder} was started from {start}. Undo that, or start a new run.")
         check_same_space(resumed, space)
-        if "search.trials" not in request.settings():
-            trials = resumed.stored_space.search.trials
-            space = replace(space, search=space.search.model_copy(update={"trials": trials}))
+        kept = resumed.stored_space.search.model_dump(
+            include={"starts"} if "search.trials" in request.settings() else {"starts", "trials"}
+        )
+        space = replace(space, search=space.search.model_copy(update=kept))
     elif space.values["train.freeze_shared"] and not donor:
         raise InputError("train.freeze_shared needs --init-from, or the frozen weights would be random ones.")
+    elif request.warm_start:
+        space = _warm_started(space, [load_run(run) for run in as_list(request.warm_start)])
     earlier = resumed or template
     data = normalised_data(request.data) if request.data is not None or not earlier else earlier_data(earlier, space)
     return ResolvedRequest(space, data, earlier, donor, None if _spends_budget(request, space) else space.search.trials)
+
+
+def _warm_started(space: Space, runs: Sequence[Run]) -> Space:
+    """The runs' best settings follow the defaults: each run's best, then each one's second, and so on."""
+    starts = []
+    for run in runs:
+        if run.stored_space.task != relocated(space).task:
+            raise InputError(f"--warm-start: {run.folder} is a {run.stored_space.task} run, not {space.task}.")
+        if not (ranking := run.ranking()):
+            raise InputError(f"--warm-start: no trial of {run.folder} has a score.")
+        best = list({one.original: one for one in ranking}.values())[:WARM_STARTS]
+        starts += [(place, space.completed(run.stored_space.values | one.params)) for place, one in enumerate(best)]
+    ordered = [values for _, values in sorted(starts, key=lambda start: start[0])]
+    return replace(space, search=space.search.model_copy(update={"starts": [*ordered, *space.search.starts]}))
 
 
 def _spends_budget(request: Request, space: Space) -> bool:
@@ -64,9 +85,11 @@ def _space(request: Request, template: Run | None, donor: Run | None, resumed: R
         raise InputError("Give --space or --from-run, not both: the run already has its space.")
     if request.space:
         older = {FORMAT_1_KEY: True} if resumed and resumed.stored_space.values.get(FORMAT_1_KEY) else {}
-        space = load_space(request.space, older | settings)
+        space = load_space(request.space, older | settings, format_1=bool(older))
     elif base := template or resumed or donor:
-        space = base.space if base is resumed else replace(base.space, values=base.space.values | base.winner().params)
+        space = base.space
+        if base is not resumed:
+            space = replace(space, values=space.values | base.winner().params, searched=base.searched_space().searched)
         # A budget belongs to the command that gave it.
         dropped: dict[str, Any] = {"search.time_budget": None}
         if base is not resumed:
@@ -93,10 +116,15 @@ def _space(request: Request, template: Run | None, donor: Run | None, resumed: R
 
 def _shaped_like(donor: Run, space: Space, settings: Mapping[str, Any]) -> Space:
     """The donor's weights fit only its own network, so its model settings replace the space's."""
-    if donor.stored_space.task != relocated(space).task:
-        raise InputError(f"--init-from: {donor.folder} is a {donor.stored_space.task} run, not {space.task}.")
-    winner = donor.space.values | donor.winner().params
-    shape = {key: value for key, value in winner.items() if key.startswith("model.") and not key.endswith("dropout")}
+    task = donor.task(donor.winner())
+    if donor.stored_space.task == relocated(space).task:
+        values = dotted(task.config).items()
+        shape = {key: one for key, one in values if key.startswith("model.") and not key.endswith("dropout")}
+        shape |= task.kept_settings()
+    elif not (shape := space.task_class.inherited_settings(task) or {}):
+        raise InputError(
+            f"--init-from: {donor.folder} is a {donor.stored_space.task} run, which {space.task} can't use."
+        )
     return with_overrides(space, {key: value for key, value in shape.items() if key not in settings})
 
 

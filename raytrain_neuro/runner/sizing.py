@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import InputError, describe, is_out_of_memory
 from raytrain_neuro.results.run import Run
-from raytrain_neuro.results.writer import STATES_KEPT, TRIALS_WITH_WEIGHTS
+from raytrain_neuro.results.writer import STATES_KEPT, weights_kept
 from raytrain_neuro.runner.spec import RunSpec
 from raytrain_neuro.training.loop import Loop
 from raytrain_neuro.training.task import Task
@@ -45,7 +45,7 @@ class ModelSize:
         if self.problem:  # The trials will record this, and other settings may work.
             return f"Model: the default one can't be built ({self.problem})."
         space = run.stored_space
-        kept = min(space.search.trials, TRIALS_WITH_WEIGHTS + concurrent) * space.values["train.keep_best"]
+        kept = min(space.search.trials, weights_kept(space) + concurrent) * space.values["train.keep_best"]
         disk = 4 * self.parameters * (kept + concurrent * (STATES_KEPT + 1) * COPIES_IN_A_STATE)
         free = disk if run.files.path.scheme else shutil.disk_usage(run.folder).free
         warning = f" Only {size(free)} is free there." if free < disk else ""
@@ -80,7 +80,7 @@ def useful_threads(spec: RunSpec, store: Store) -> int:
     quiet = {"callbacks": [], "validate_untrained": False, "batches_per_step": 1}
     task.config = task.config.model_copy(update={"train": task.config.train.model_copy(update=quiet)})
     try:
-        loop = Loop(task, store)
+        loop = Loop(task, spec.data_for({}, store))
         with FlopCounterMode(display=False) as counter:
             loop.train_step()
     except Exception:  # The trials will record it.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from raytrain_neuro.data.store import Store
 from raytrain_neuro.results.records import RunRecord
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.source_copy import importable, unpacked
@@ -36,4 +37,7 @@ class RunSpec:
 
     def task(self, params: Mapping[str, Any] | None = None) -> Task:
         space = importable(self.stored_space, unpacked(self.source))
-        return space.task_class(space.config(params), self.record.sessions)
+        return space.task_class(space.config(params), self.record.sessions_of(params or {}))
+
+    def data_for(self, params: Mapping[str, Any], store: Store) -> Store:
+        return store.part(params.get("data.fold", 0), self.record.folds) if self.record.folds else store

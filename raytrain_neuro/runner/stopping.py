@@ -37,10 +37,13 @@ class Stop:
         resume: The command that goes on afterwards.
     """
 
-    def __init__(self, started: float = 0.0, budget: float | None = None, resume: str = "") -> None:
+    def __init__(
+        self, started: float = 0.0, budget: float | None = None, resume: str = "", kept_share: float = 0.0
+    ) -> None:
+        """`kept_share` of the budget is left for work after the trials, beyond the closing."""
         self.resume = resume
         self._closing = min(CLOSING_SECONDS, budget / 4) if budget else CLOSING_SECONDS
-        self.deadline = started + budget - self._closing if budget else None
+        self.deadline = started + budget * (1 - kept_share) - self._closing if budget else None
         self.signal: int | None = None
         self.error: str | None = None
         self._asked: float | None = None

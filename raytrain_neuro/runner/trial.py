@@ -1,13 +1,13 @@
 """Runs one trial's loop, and collects what its folder should hold. It reads and writes no storage itself."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 import torch
 
-from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.data.store import Store
 from raytrain_neuro.results.folder import TrialFolder, state_name
 from raytrain_neuro.results.records import Kept, TrialRecord, TrialUpdate
 from raytrain_neuro.runner.spec import RunSpec
@@ -43,7 +43,7 @@ class Trial:
         spec: RunSpec,
         record: TrialRecord,
         state: bytes | None,
-        data: Sequence[SessionData],
+        store: Store,
         send: Callable[[TrialUpdate, bool], None],
         *,
         device: torch.device = CPU,
@@ -51,9 +51,9 @@ class Trial:
     ) -> None:
         self._clock = self._saved_at = time.monotonic()
         self._send = send
-        self.record = TrialRecord(number=record.number, params=record.params)
+        self.record = TrialRecord(number=record.number, params=record.params, repeats=record.repeats)
         start = partial(start_from_weights, spec.start_weights) if spec.start_weights else None
-        objective = spec.stored_space.search.objective
+        objective, data = spec.stored_space.search.objective, spec.data_for(record.params, store)
         self.loop = Loop(
             spec.task(record.params), data, objective=objective, device=device, collective=collective, start_from=start
         )

@@ -1,6 +1,7 @@
 """A run's Optuna study, rebuilt from the trials' records so that no crash can leave the two in disagreement."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,9 +12,12 @@ from optuna.trial import TrialState
 
 from raytrain_neuro.data.keys import keyed_seed
 from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.search.sampler import STEPS, CurveSampler
+from raytrain_neuro.results.widening import widened
+from raytrain_neuro.search.budget import shortened
+from raytrain_neuro.search.sampler import STEPS
+from raytrain_neuro.search.samplers import AdjustedSampler
 from raytrain_neuro.spaces.space import Space
-from raytrain_neuro.training.objective import Direction
+from raytrain_neuro.training.objective import Objective
 
 NAME = "raytrain-neuro"
 # By trial number, the rows of its history that have a `best` score.
@@ -34,46 +38,85 @@ class _Journal(BaseJournalBackend):
 
 
 class Study:
-    """Knows trials by their number in the run."""
+    """Knows trials by their number in the run.
 
-    def __init__(self, space: Space, direction: Direction, records: Sequence[TrialRecord], curves: Curves) -> None:
+    Attributes:
+        space: With its ranges as they are now.
+        longest_trial: In seconds. A suggestion that would take longer gets fewer steps, where those are searched.
+    """
+
+    def __init__(self, space: Space, objective: Objective, records: Sequence[TrialRecord], curves: Curves) -> None:
+        self._written, self.objective = space, objective
+        self.records = {record.number: record for record in records}
+        self._curves = {record.number: list(curves[record.number]) for record in records}
+        self.longest_trial = math.inf
+        self._rebuild(widened(space, records, objective))
+
+    def _rebuild(self, space: Space) -> None:
+        """Optuna's samplers drop a key whose range has changed, so they get a study in which it never did."""
         # A resumed search with the first one's seed would suggest the same trials again.
-        seed = keyed_seed(space.values["train.seed"], "sampler", len(records)) % 2**32
-        self._searched, self._journal = space.searched, _Journal()
+        seed = keyed_seed(space.values["train.seed"], "sampler", len(self.records)) % 2**32
+        self.space, self._journal = space, _Journal()
         self.optuna = optuna.create_study(
             storage=JournalStorage(self._journal),
-            sampler=CurveSampler(space.rungs(), seed=seed, random_trials=space.search.random_trials),
+            sampler=AdjustedSampler(space, seed, self._affordable),
             study_name=NAME,
-            direction="maximize" if direction == "max" else "minimize",
+            direction="maximize" if self.objective.direction == "max" else "minimize",
         )
         self._open: dict[int, tuple[optuna.Trial, set[int]]] = {}
-        for record in records:
-            self.ask(record.number, record.params)
-            for row in curves[record.number]:
-                self.report(record.number, row)
+        for number, record in self.records.items():
+            self._start(number, record.params)
+            for row in self._curves[number]:
+                self._report(number, row)
             if record.finished:
-                self.tell(record.number, record.status, record.objective)
+                self.tell(record)
 
-    def ask(self, number: int, fixed: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def _affordable(self, params: dict[str, Any]) -> dict[str, Any]:
+        return (
+            params
+            if math.isinf(self.longest_trial)
+            else shortened(params, self.space, list(self.records.values()), self.longest_trial)
+        )
+
+    def ask(self, number: int, fixed: Mapping[str, Any] | None = None) -> TrialRecord:
+        if (space := widened(self._written, list(self.records.values()), self.objective)) != self.space:
+            self._rebuild(space)
+        self.records[number], self._curves[number] = TrialRecord(number=number, params=self._start(number, fixed)), []
+        return self.records[number]
+
+    def add(self, record: TrialRecord) -> None:
+        """A trial whose values were chosen elsewhere."""
+        self.ask(record.number, record.params)
+        self.records[record.number] = record
+
+    def _start(self, number: int, fixed: Mapping[str, Any] | None) -> dict[str, Any]:
         if fixed:
             self.optuna.enqueue_trial(dict(fixed))
-        trial = self.optuna.ask()
+        trial, values = self.optuna.ask(), dict(self.space.values)
         self._open[number] = (trial, set())
-        return {key: dimension.suggest(trial, key) for key, dimension in self._searched.items()}
+        for key, dimension in sorted(self.space.searched.items(), key=lambda entry: bool(entry[1].when)):
+            if dimension.applies(values):
+                values[key] = dimension.suggest(trial, key)
+        return {key: values[key] for key in self.space.searched}
 
     def report(self, number: int, row: Mapping[str, float]) -> None:
+        self._curves[number].append({"progress": row["progress"], "best": row["best"]})
+        self._report(number, row)
+
+    def _report(self, number: int, row: Mapping[str, float]) -> None:
         trial, reported = self._open[number]
         if (step := round(row["progress"] * STEPS)) not in reported:
             reported.add(step)
             trial.report(row["best"], step)
 
-    def tell(self, number: int, status: str, objective: float | None) -> None:
-        trial, _ = self._open.pop(number)
-        trial.set_user_attr("status", status)
-        if status == "completed":
-            self.optuna.tell(trial, objective)
+    def tell(self, record: TrialRecord) -> None:
+        self.records[record.number] = record
+        trial, _ = self._open.pop(record.number)
+        trial.set_user_attr("status", record.status)
+        if record.status == "completed":
+            self.optuna.tell(trial, record.objective)
         else:
-            self.optuna.tell(trial, state=TrialState.FAIL if status == "failed" else TrialState.PRUNED)
+            self.optuna.tell(trial, state=TrialState.FAIL if record.status == "failed" else TrialState.PRUNED)
 
     def journal(self) -> bytes:
         """In the format of Optuna's `JournalFileBackend`."""

@@ -1,14 +1,23 @@
 """One searched key: a range or a list of choices."""
 
-from typing import Any, Self
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
-from pydantic import PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from raytrain_neuro.section import Section
 
+_Values = Annotated[list[Any], BeforeValidator(lambda one: one if isinstance(one, list) else [one])]
+
 
 class Dimension(Section):
-    """`default` is the first trial's value, and the one that `train` uses."""
+    """`default` is the first trial's value, and the one that `train` uses.
+
+    Attributes:
+        limits: How far the range may be widened.
+        when: The key is searched only where each of these other keys has one of its values.
+    """
 
     default: Any = None
     low: float | None = None
@@ -17,11 +26,13 @@ class Dimension(Section):
     integer: bool = False
     step: PositiveFloat | None = None
     choices: list[Any] | None = None
+    limits: tuple[float, float] | None = None
+    when: dict[str, _Values] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _is_a_range_or_choices(self) -> Self:
         if self.choices is not None:
-            if self.low is not None or self.high is not None or self.log or self.step:
+            if self.low is not None or self.high is not None or self.log or self.step or self.limits:
                 raise ValueError("give either choices or a range, not both")
             if not self.choices or any(isinstance(choice, list | dict) for choice in self.choices):
                 raise ValueError("choices must list at least one number, word, true, false or null")
@@ -33,6 +44,10 @@ class Dimension(Section):
             raise ValueError("a log range needs low above 0, and no step")
         elif self.integer and any(value != int(value) for value in (self.low, self.high, self.step or 1)):
             raise ValueError("this key takes whole numbers, so low, high and step must be whole")
+        elif self.limits and not (self.limits[0] <= self.low and self.high <= self.limits[1]):
+            raise ValueError("limits must hold the range")
+        elif self.limits and (self.step or (self.log and self.limits[0] <= 0)):
+            raise ValueError("limits need a range with no step, and above 0 for a log range")
         return self
 
     def extremes(self) -> list[Any]:
@@ -48,6 +63,26 @@ class Dimension(Section):
             return False
         steps = (value - self.low) / self.step if self.step else 0
         return abs(steps - round(steps)) < 1e-8
+
+    def applies(self, values: Mapping[str, Any]) -> bool:
+        return all(values[key] in allowed for key, allowed in self.when.items())
+
+    def share(self, value: float) -> float:
+        """How far through the range a value is, on the range's own scale."""
+        low, high = self.extremes()
+        return math.log(value / low) / math.log(high / low) if self.log else (value - low) / (high - low)
+
+    def at(self, share: float) -> float:
+        low, high = self.extremes()
+        return low * (high / low) ** share if self.log else low + (high - low) * share
+
+    def nearest(self, value: float) -> Any:
+        """The range's closest value, or with a step its closest one below."""
+        low, high = self.extremes()
+        value = min(max(value, low), high)
+        if self.step:
+            value = low + math.floor((value - low) / self.step + 1e-9) * self.step
+        return round(value) if self.integer else value
 
     def middle(self) -> Any:
         if self.low is None or self.high is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from raytrain_neuro.errors import InputError, suggest
 from raytrain_neuro.spaces import keys
+from raytrain_neuro.spaces.built_in import BUILT_IN_FOLDER, built_in_spaces
 from raytrain_neuro.spaces.checks import check_space
 from raytrain_neuro.spaces.dimension import Dimension
 from raytrain_neuro.spaces.own_code import anchored
@@ -16,23 +17,17 @@ from raytrain_neuro.spaces.yaml_text import read_yaml
 from raytrain_neuro.tasks.registry import task_class
 from raytrain_neuro.training.plugins import look_in
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package in a wheel, beside it in a checkout.
-BUILT_IN_FOLDER = next(
-    path for path in (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces") if path.is_dir()
-)
 MAX_EXTENDS = 10
 Layer = tuple[str, Mapping[Any, Any]]
 
 
-def built_in_spaces() -> list[str]:
-    return sorted(path.stem for path in BUILT_IN_FOLDER.glob("*.yaml"))
-
-
-def load_space(space: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Space:
-    path = _find(str(space), Path())
+def load_space(
+    space: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, format_1: bool = False
+) -> Space:
+    """With `format_1`, a built-in name means the space as runs of that format had it."""
+    path = _find(str(space), Path(), format_1)
     look_in(Path.cwd())
-    layers = _layers(path, MAX_EXTENDS)
+    layers = _layers(path, MAX_EXTENDS, format_1)
     tasks = [document["task"] for _, document in layers if "task" in document]
     if not tasks:
         raise InputError(f"{path}: needs `task:` (such as mtm) or `extends:` (a space to start from).")
@@ -47,9 +42,10 @@ def with_overrides(space: Space, overrides: Mapping[str, Any]) -> Space:
     return _build(space.name, space.task, [(f"the space {space.name}", document)], overrides)
 
 
-def _find(name: str, folder: Path) -> Path:
+def _find(name: str, folder: Path, format_1: bool) -> Path:
     if name in built_in_spaces():
-        return BUILT_IN_FOLDER / f"{name}.yaml"
+        older = BUILT_IN_FOLDER / "format-1" / f"{name}.yaml"
+        return older if format_1 and older.is_file() else BUILT_IN_FOLDER / older.name
     path = folder / Path(name).expanduser()
     if path.is_file():
         return path
@@ -58,7 +54,7 @@ def _find(name: str, folder: Path) -> Path:
     raise InputError(f"There is no space {name!r}. {suggest(name, built_in_spaces())}")
 
 
-def _layers(path: Path, allowance: int) -> list[Layer]:
+def _layers(path: Path, allowance: int, format_1: bool) -> list[Layer]:
     """The documents that make up a space, the most basic first."""
     document = read_yaml(path)
     if not isinstance(document, dict):
@@ -71,8 +67,8 @@ def _layers(path: Path, allowance: int) -> list[Layer]:
     }
     document = anchored(document, path.parent)
     with _blaming(str(path)):
-        base = _find(str(document.pop("extends")), path.parent) if "extends" in document else None
-    return [*(_layers(base, allowance - 1) if base else []), (str(path), document)]
+        base = _find(str(document.pop("extends")), path.parent, format_1) if "extends" in document else None
+    return [*(_layers(base, allowance - 1, format_1) if base else []), (str(path), document)]
 
 
 @contextmanager

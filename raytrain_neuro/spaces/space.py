@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -29,6 +29,14 @@ class SearchConfig(Section):
     first_rung: float = Field(default=0.1, gt=0, lt=1)
     reduction_factor: float = Field(default=3.0, gt=1)
     baselines: bool = True
+    sampler: Literal["curves", "tpe", "gp", "random"] = "curves"
+    starts: list[dict[str, Any]] = Field(default_factory=list)
+    retrain_share: float = Field(default=0.0, ge=0, lt=1)
+    ensemble: bool | Literal["auto"] = False
+
+    @property
+    def ensembling(self) -> bool:
+        return self.time_budget is not None if self.ensemble == "auto" else self.ensemble
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,22 @@ class Space:
     def defaults(self) -> dict[str, Any]:
         """The first trial's values for the searched keys."""
         return {key: self.values[key] for key in self.searched}
+
+    def completed(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """A value for every searched key: its default where `params` has none that fits, or the key doesn't apply."""
+        found = self.defaults()
+        for key, dimension in self.searched.items():
+            if key in params and dimension.holds(params[key]):
+                found[key] = params[key]
+            elif dimension.choices is None and isinstance(params.get(key), int | float):
+                found[key] = dimension.nearest(params[key])
+        values = self.values | found
+        return {key: found[key] if one.applies(values) else self.values[key] for key, one in self.searched.items()}
+
+    def first_trials(self) -> list[dict[str, Any]]:
+        """The defaults, and then each of `search.starts` that is something new."""
+        every = [self.completed(start) for start in [{}, *self.search.starts]]
+        return [params for place, params in enumerate(every) if params not in every[:place]]
 
     def config(self, params: Mapping[str, Any] | None = None) -> TaskConfig:
         return validated(self.task_class.Config, {**self.values, **(params or {})})

@@ -6,6 +6,7 @@ from raytrain_neuro.training.task import Task
 
 BUILT_IN = {
     "mtm": "raytrain_neuro.tasks.mtm.task:MtmTask",
+    "decode": "raytrain_neuro.tasks.decode.task:DecodeTask",
     "vision": "raytrain_neuro.tasks.vision.task:VisionTask",
     "cells": "raytrain_neuro.tasks.cells.task:CellsTask",
     "snn": "raytrain_neuro.tasks.snn.task:SnnTask",

@@ -23,6 +23,7 @@ class TrainConfig(Section):
 
     seed: NonNegativeInt = 0
     epochs: PositiveInt = 20
+    max_steps: PositiveInt | None = None
     batch_size: PositiveInt = 16
     base_lr: PositiveFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.0

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from raytrain_neuro.data.batch import Batch
@@ -77,10 +78,10 @@ class Exam:
         return self._scores()
 
     def sums(self, model: Any, session: str, groups: int = 1) -> torch.Tensor:
-        """(groups, states) packed sums, for runs of a session's consecutive rows. A row stays in one group."""
+        """(groups, states) packed sums, for runs of a session's samples. Rows stay whole if they are enough."""
         piece, metrics = self.piece(session), self._metrics[session]
         rows = self.data[session].session.rows[self._split]
-        group = piece.rows * min(groups, rows) // rows
+        group = piece.rows * groups // rows if rows >= groups else np.arange(len(piece)) * groups // len(piece)
         edges = [0, *((group[1:] != group[:-1]).nonzero()[0] + 1).tolist(), len(piece)]
         packed = []
         for start, stop in itertools.pairwise(edges):

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -82,7 +83,7 @@ class Loop:
         )
         self._plan = (0, self._planner.epoch(0))
         self.steps_per_epoch = len(self._plan[1])
-        self.total_steps = self.steps_per_epoch * train.epochs
+        self.total_steps = min(self.steps_per_epoch * train.epochs, train.max_steps or sys.maxsize)
         if not self.total_steps:
             raise InputError("No session has a training sample.")
         self._owners = self._shard_data()
@@ -201,7 +202,7 @@ class Loop:
         for piece in shard(step, collective.rank, collective.ranks, self._owners):
             for part in piece.parts(train.micro_batch):
                 batch = Batch.gather(self._data[part.session], "train", part, self.device, self._precision.dtype)
-                batch.epoch, batch.step_rows = epoch, sum(map(len, step))
+                batch.epoch, batch.step_rows, batch.progress = epoch, sum(map(len, step)), self.step / self.total_steps
                 batches.append(self._transforms(batch))
         self._stepper.step(batches, [self._data[index].session for index in sorted({p.session for p in step})])
         self.step += 1

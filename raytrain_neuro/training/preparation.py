@@ -12,7 +12,7 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from raytrain_neuro.data.session import Manifest
+from raytrain_neuro.data.session import Manifest, Session
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import MANIFEST, STATISTICS, Store
 from raytrain_neuro.data.writer import SessionWriter
@@ -29,8 +29,19 @@ def cache_key(
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def prepare(task: type[Task], config: TaskConfig, source: Source, cache: Path, *, whole: bool = False) -> Path:
-    """The folder in `cache` that holds the prepared session, made now unless it is there already."""
+def prepare(
+    task: type[Task],
+    config: TaskConfig,
+    source: Source,
+    cache: Path,
+    *,
+    whole: bool = False,
+    trained: Session | None = None,
+) -> Path:
+    """The folder in `cache` that holds the prepared session, made now unless it is there already.
+
+    `trained` is no part of the cache's key, so it needs a cache of its own.
+    """
     digest, extra = source.digest(), source.extra_digest()
     folder = cache / cache_key(task, config, source, (digest, extra), whole=whole)
     if is_whole(folder):
@@ -39,6 +50,7 @@ def prepare(task: type[Task], config: TaskConfig, source: Source, cache: Path, *
     scratch.mkdir(parents=True)
     try:
         writer = SessionWriter(scratch, whole=whole)
+        writer.trained, writer.digest = trained, digest
         task.read(source, config, writer)
         manifest = writer.close(source.id, digest)
         manifest.session.extra_digest = extra

@@ -1,13 +1,16 @@
 """The base of every task that trains on spike recordings."""
 
+from dataclasses import replace
 from typing import ClassVar, TypeVar
 
+from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.discovery import find_sources
-from raytrain_neuro.data.spikes.sessions import write_session
+from raytrain_neuro.data.spikes.writing import write_session
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.training.config import TaskConfig
+from raytrain_neuro.training.outputs import OutputLayout
 from raytrain_neuro.training.task import Data, Task
 
 
@@ -34,3 +37,6 @@ class SpikeTask(Task[ConfigT]):
     @classmethod
     def read(cls, source: Source, config: ConfigT, writer: SessionWriter) -> None:
         write_session(source, config.data, writer)
+
+    def output_layout(self, session: Session) -> OutputLayout:
+        return replace(super().output_layout(session), carried=["counts"], units={"counts": "spikes"})

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,11 @@ from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.training.config import TaskConfig
 from raytrain_neuro.training.objective import Direction
+from raytrain_neuro.training.outputs import Methods, OutputLayout, Rows
+
+if TYPE_CHECKING:
+    from raytrain_neuro.figures.outputs import TaskFigure
+    from raytrain_neuro.training.samples import Samples
 
 ConfigT = TypeVar("ConfigT", bound=TaskConfig)
 Metrics = Mapping[str, Metric]
@@ -59,12 +64,16 @@ class Task(ABC, Generic[ConfigT]):
         objectives: The scores that may rank trials, each with its direction. The first is the default.
         data_version: Raise this when `read` or `statistics` changes, so that cached sessions are made again.
         resizable: Shared weights whose first axis follows the data. Transfer copies the rows that both models have.
+        score_names: What a score's short name stands for.
+        also_compared: Beside the objective, the scores whose gains over the baselines `evaluate` gives.
     """
 
     Config: ClassVar[type[TaskConfig]] = TaskConfig
     objectives: ClassVar[Mapping[str, Direction]]
     data_version: ClassVar[int] = 1
     resizable: ClassVar[tuple[str, ...]] = ()
+    score_names: ClassVar[Mapping[str, str]] = {}
+    also_compared: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: ConfigT, sessions: Sequence[Session]) -> None:
         """Raise InputError here for sessions that don't suit the settings, or each other."""
@@ -143,9 +152,53 @@ class Task(ABC, Generic[ConfigT]):
         """The parts of the network that belong to one session. Transfer keeps the rest."""
         return []
 
+    @classmethod
+    def inherited_settings(cls, donor: "Task") -> dict[str, Any] | None:
+        """The settings that let a run of another task give its weights to this one, or None if none can."""
+        return None
+
+    def kept_settings(self) -> dict[str, Any]:
+        """Beyond the `model.` keys, what a run of this task must keep to start from this model's weights."""
+        return {}
+
+    def pretrained_part(self, model: Any) -> tuple["Task", nn.Module]:
+        """Where another task's weights go: that task on these sessions, and its network inside `model`."""
+        raise NotImplementedError
+
+    def ensemble(self, models: Sequence[Any]) -> nn.Module:
+        """The average of networks that may differ in their settings, for `examine`, `predict` and `fitted`."""
+        raise NotImplementedError
+
+    def probe(self, model: Any, data: SessionData) -> dict[str, dict[str, float]]:
+        """For `evaluate`: the test scores of decoding a session's `data.targets`, by what they are decoded from."""
+        return {}
+
     def predict(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
         """The outputs that the `predict` command writes, each (samples, ...)."""
         raise InputError(f"{type(self).__name__} has no `predict` method.")
+
+    def output_layout(self, session: Session) -> OutputLayout:
+        """By default, columns are named by unit, or else by the task's `classes`, if it has them."""
+        units, classes = session.info.get("unit_ids", []), list(getattr(self, "classes", []))
+        lists = {"unit_ids": units, "regions": session.info.get("regions"), "classes": classes}
+        about = {name: np.array(values, str) for name, values in lists.items() if values}
+
+        def finish(rows: Rows) -> Rows:
+            return rows | {"class_name": about["classes"][rows["class"]]} if classes and "class" in rows else rows
+
+        return OutputLayout(units or classes, about=about, finish=finish)
+
+    def figures(self, samples: "Samples") -> dict[str, "TaskFigure"]:
+        """The report's figures of the outputs, by kind. By default one, chosen by the outputs' names."""
+        from raytrain_neuro.figures.outputs import TaskFigure, by_output_names
+
+        classes = getattr(self, "classes", [])
+        caption = "Evenly spread validation samples, from the session with the median score."
+        return {"predictions": TaskFigure("Predictions", caption, lambda: by_output_names(samples.spread(), classes))}
+
+    def methods(self) -> Methods:
+        """The model and its score, for the report's methods paragraph."""
+        return Methods()
 
     def fitted(self, model: Any) -> Any:
         """What `run.best_model()` returns for a trained network: by default, the network."""

@@ -19,11 +19,11 @@ from tests.loops import TOY, tiny
 def remembered(run):
     records = run.files.trial_records()
     curves = {number: [row for row in rows if "best" in row] for number, rows in run.files.histories(records).items()}
-    return records, curves, Study(run.stored_space, "min", records, curves)
+    return records, curves, Study(run.stored_space, run.objective, records, curves)
 
 
-def asha(run, spared=0):
-    scheduler = RunASHA(run, remembered(run)[1], int, spared)
+def asha(run):
+    scheduler = RunASHA(run, remembered(run)[1], {})
     return lambda number, progress, error: scheduler.decide(number, {"progress": progress, "best": error})
 
 
@@ -73,7 +73,7 @@ def test_a_validation_that_falls_on_a_rung_is_compared_there(tmp_path, first, fa
 
 
 def test_the_default_trial_is_never_pruned(tmp_path):
-    decision = asha(new_run(tmp_path, TOY), spared=1)
+    decision = asha(new_run(tmp_path, TOY))
     assert [decision(n, 0.5, error) for n, error in ((1, 0), (0, 9), (2, 9))] == ["CONTINUE", "CONTINUE", "STOP"]
 
 

@@ -16,8 +16,14 @@ from tests.fixtures.make import TASKS
 from tests.local_run import finish, open_trial, prepare_entries
 from tests.loops import TESTS
 
+STORED = [
+    f"format-{version}/{task}"
+    for version in range(1, FORMAT_VERSION + 1)
+    for task in TASKS[: 4 if version == 1 else None]
+]
 
-@pytest.fixture(params=[f"format-{version + 1}/{task}" for version in range(FORMAT_VERSION) for task in TASKS])
+
+@pytest.fixture(params=STORED)
 def run(request, tmp_path):
     return load_run(shutil.copytree(TESTS / "fixtures" / request.param, tmp_path / "run"))
 

@@ -52,7 +52,7 @@ def hostile(tmp_path_factory):
 
 def test_a_search_has_every_figure_and_a_command_that_a_shell_reads_back(hostile):
     run, text = hostile
-    assert set(figures(text)) == {draw.__name__ for draw in page.PLOTS}
+    assert set(figures(text)) >= {"predictions", *(draw.__name__ for draw in page.PLOTS)}
     command = shlex.split(html.unescape(re.search(r'<pre id="command">(.*?)</pre>', text)[1]))
     first = [word for word in run.record.command if word not in ("--out", str(run.folder))]
     assert command == [*first, "--trials", str(run.stored_space.search.trials)]
@@ -74,7 +74,7 @@ def test_a_browser_shows_it_with_no_error_or_outside_request(hostile, tmp_path):
     probe = "[[...document.images].map(image => image.naturalWidth), document.body.textContent]"
     seen = visit(run.files.report.local, probe, tmp_path / "profile")
     widths, text = seen.value
-    assert len(widths) == len(page.PLOTS) and all(widths)
+    assert len(widths) == len(page.PLOTS) + 4 and all(widths)
     assert all(name in text for name in (*SESSIONS[:2], *REGIONS, run.folder.name))
     assert seen.messages == []
     assert [address for address in seen.requests if not address.startswith("data:")] == [

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from raytrain_neuro import InputError, predict
 from raytrain_neuro.cli.main import main
-from raytrain_neuro.runner.prediction import files
+from raytrain_neuro.runner.prediction import spool
 from raytrain_neuro.runner.prediction.destination import file_stems
-from raytrain_neuro.runner.prediction.outputs import _windows
 from tests.local_run import local_run
 from tests.spike_files import write_every_format
 
@@ -33,18 +32,10 @@ def arrays(paths):
 @pytest.fixture(scope="module")
 def spikes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("spikes")
-    for name in ("day1", "day2"):
-        np.savez(folder / f"{name}.npz", **recording())
+    for seed, name in enumerate(("day1", "day2")):
+        np.savez(folder / f"{name}.npz", **recording(seed=seed))
     overrides = {"data.min_rate": 0.1, "data.sessions": "day?"}
     return local_run(folder / "run", TINY / "mtm.yaml", data=folder, overrides=overrides)
-
-
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=6), st.integers(1, 12), st.integers(0, 14))
-def test_windows_give_each_bin_once_and_with_its_context(lengths, window, context):
-    windows = _windows(np.array(lengths), window, context).tolist()
-    bins = [(row, offset + place) for row, offset, size, given in windows for place in range(given, size)]
-    assert bins == [(row, place) for row, length in enumerate(lengths) for place in range(length)]
-    assert all(given >= min(context, window - 1) for _, offset, _, given in windows if offset)
 
 
 @given(st.lists(st.text(max_size=300) | st.sampled_from(["A", "a", "..", "NUL", "../x", "x/y", "x_y"]), unique=True))
@@ -65,30 +56,49 @@ def test_the_command_writes_every_bin_once_for_numpy_and_pandas(spikes, capsys):
     assert stored["unit_ids"].tolist() == ["a", "time", "c", "=d"] and stored["session"] == "day1"
     np.testing.assert_array_equal(table[[f"rates/{unit}" for unit in stored["unit_ids"]]], stored["rates"])
     np.testing.assert_array_equal(table.time, stored["time"])
-    # With four units, each pass hides one. The last window reaches back, and gives only its new bins.
-    for start, kept in ((0, 10), (323, 3)):
+    # With four units, each pass hides one. The first and last bins are in one window alone.
+    for start, alone in ((0, slice(5)), (323, slice(7, 10))):
         window = recording()["counts"][None, start : start + 10]
-        direct = spikes.best_model().predict(window, session="day1", hidden=UNITS == "c")[0, -kept:, 3]
-        np.testing.assert_allclose(stored["rates"][start + 10 - kept : start + 10, 2], np.exp(direct) / 0.02, rtol=1e-4)
+        direct = spikes.best_model().predict(window, session="day1", hidden=UNITS == "c")[0, alone, 3]
+        np.testing.assert_allclose(stored["rates"][start:][alone, 2], np.exp(direct) / 0.02, rtol=1e-4)
+    in_memory = spikes.best_model().outputs(recording()["counts"], session="day1")
+    for name in ("rates", "denoised"):
+        np.testing.assert_allclose(in_memory[name][:, UNITS != "quiet"], stored[name], rtol=1e-4)
+    np.testing.assert_allclose(in_memory["latents"], stored["latents"], atol=1e-4)
+    np.testing.assert_array_equal(stored["counts"], recording()["counts"][:, UNITS != "quiet"])
+    trained = spikes.store()[0]
+    for split in ("train", "val", "test"):
+        assert np.sum(stored["split"] == split) == trained.extent(split).lengths.sum()
 
 
 def test_units_are_matched_by_id_and_row_groups_change_nothing(spikes, tmp_path, monkeypatch):
     data, order = recording(1500), [4, 0, 3, 1]
     plain = arrays(predict(spikes, data={"day2": data}, out=tmp_path / "plain"))
-    monkeypatch.setattr(files, "GROUP_BYTES", 1)
+    monkeypatch.setattr(spool, "GROUP_BYTES", 1)
     shuffled = data | {"counts": data["counts"][:, order], "unit_ids": UNITS[order]}
     paths = predict(spikes, data={"day2": shuffled}, out=tmp_path / "shuffled")
     np.testing.assert_array_equal(arrays(paths)["rates"], plain["rates"])
     np.testing.assert_array_equal(pd.read_parquet(paths[1])["rates/a"], plain["rates"][:, 0])
 
 
-def test_trials_shorter_than_a_window_are_predicted_too(spikes, tmp_path):
+def test_short_trials_and_the_time_between_them_are_predicted_too(tmp_path):
+    run = local_run(
+        tmp_path / "run",
+        TINY / "mtm.yaml",
+        data={"day1": recording(600) | {"counts": recording(600)["counts"].reshape(-1, 10, 5)}},
+    )
     random = np.random.default_rng(0)
     data = {"spike_times": np.sort(random.uniform(0, 5, 500)), "spike_units": random.choice(UNITS, 500)}
     data["trials"] = np.array([[1, 1.5], [2, 2.06], [3, 3.02], [4, 4.2]])
-    stored = arrays(predict(spikes, data={"day1": data}, out=tmp_path))
-    assert np.bincount(stored["sample"]).tolist() == [25, 3, 1, 10]
-    np.testing.assert_allclose(stored["time"][25:29], [2, 2.02, 2.04, 3])
+    stored = arrays(predict(run, data={"day1": data}, out=tmp_path))
+    inside = stored["trial"] >= 0
+    assert (
+        np.bincount(stored["sample"][inside]).tolist()
+        == np.bincount(stored["trial"][inside]).tolist()
+        == [25, 3, 1, 10]
+    )
+    np.testing.assert_allclose(stored["time"][inside][25:29], [2, 2.02, 2.04, 3])
+    assert len(stored["time"]) > 4.8 / 0.02 and set(stored["split"]) == {"none"}
     assert np.isfinite(stored["rates"]).all()
 
 
@@ -113,7 +123,7 @@ def test_what_doesnt_fit_the_model_is_refused(spikes, tmp_path, options, message
 def test_every_spike_format_is_predicted_with_no_time_twice(tmp_path):
     (folder := tmp_path / "data").mkdir()
     write_every_format(folder)
-    overrides = {"data.file_bin_size": 0.02, "train.epochs": 1}
+    overrides = {"data.file_bin_size": 0.02, "train.epochs": 1, "data.keep_duplicates": True}
     run = local_run(tmp_path / "run", TINY / "mtm.yaml", data=folder, overrides=overrides)
     for data, path in zip(run.store(), predict(run)[1::2], strict=True):
         table = pd.read_parquet(path)
@@ -162,8 +172,8 @@ def test_vision_agrees_with_best_model(tmp_path, frames):
     overrides = {"data.window_frames": 9, "data.skip_frames": 2}
     run = local_run(tmp_path / "run", TINY / "vision.yaml", data={"v": data}, overrides=overrides)
     stored = arrays(predict(run, data={"v": data}))
-    first = (slice(None), slice(9)) if frames else ...
-    direct = run.best_model().predict(data[kind][first], session="v")
+    window, first = ((slice(None), slice(9)), (slice(None), slice(5))) if frames else (..., ...)
+    direct = run.best_model().predict(data[kind][window], session="v")[first]  # Later frames are blended.
     np.testing.assert_allclose(stored["responses"].reshape(20, *frames, 8)[first], direct, rtol=1e-4)
     with pytest.raises(InputError, match="images of shape"):
         predict(run, data={"v": data | {kind: data[kind][..., :6]}}, out=tmp_path / "out")

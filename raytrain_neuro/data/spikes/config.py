@@ -1,15 +1,15 @@
 """The settings that turn spike recordings into rows of counts."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from raytrain_neuro.data.config import DataConfig
 
-DEFAULT_WINDOW = 1.0
-Names = Annotated[
-    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value), Field(min_length=1)
-]
+DEFAULT_BIN_SIZE, DEFAULT_WINDOW = 0.02, 1.0
+_Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
+Names = Annotated[list[str], _Listed, Field(min_length=1)]
+TargetKind = Literal["auto", "continuous", "angle", "class"]
 Span = Annotated[list[float], Field(min_length=2, max_length=2)]
 TimeUnit = Literal["s", "ms", "us", "samples"]
 
@@ -17,7 +17,12 @@ TimeUnit = Literal["s", "ms", "us", "samples"]
 class SpikeDataConfig(DataConfig):
     """Times are in seconds and rates in Hz. docs/data.md explains each key."""
 
-    bin_size: float = Field(default=0.02, ge=1e-4, le=60)
+    # True where rows are for decoding: only labelled data is kept, and short rows are padded to a window.
+    supervised: ClassVar[bool] = False
+    # True where a file of counts keeps its own bins, whatever `bin_size` is.
+    use_file_bins: ClassVar[bool] = False
+
+    bin_size: float = Field(default=DEFAULT_BIN_SIZE, ge=1e-4, le=60)
     window: float | None = Field(default=None, gt=0, le=3600)
 
     sessions: Names | None = None
@@ -32,9 +37,15 @@ class SpikeDataConfig(DataConfig):
     align_to: str | None = None
     align_window: Span | None = None
     use_file_splits: bool = True
+    gap: NonNegativeFloat | None = None
+    train_fraction: float = Field(default=1.0, gt=0, le=1)
+    folds: int | None = Field(default=None, ge=2)
+    fold: NonNegativeInt = 0
 
     signals: Names | None = None
     trial_columns: Names | None = None
+    targets: Names | None = None
+    target_kinds: Annotated[list[TargetKind], _Listed, Field(min_length=1)] | None = None
 
     spikes: str | None = None
     axes: Names | None = None
@@ -47,14 +58,18 @@ class SpikeDataConfig(DataConfig):
     drop_invalid_times: bool = False
 
     @model_validator(mode="after")
-    def _hold_a_bin(self) -> Self:
-        if self.window is not None and self.window < self.bin_size:
+    def _agree(self) -> Self:
+        if self.window is not None and self.window < (self.bin_size or 0):
             raise ValueError(f"a window of {self.window:g} s is shorter than one bin of {self.bin_size:g} s")
         for name, span in (("time_range", self.time_range), ("align_window", self.align_window)):
-            if span and span[1] - span[0] < (self.window or self.bin_size) - 1e-9:
+            if span and span[1] - span[0] < (self.window or self.bin_size or 0) - 1e-9:
                 raise ValueError(f"{name} is [start, end] in seconds, and must hold a window")
         if self.align_window and not self.align_to:
             raise ValueError("align_window needs align_to, the trial column with the event's times")
+        if self.target_kinds and len(self.target_kinds) not in (1, len(self.targets or ())):
+            raise ValueError("target_kinds needs one kind for all the targets, or one for each")
+        if self.fold >= (self.folds or 1):
+            raise ValueError("fold counts from 0, and must be less than folds")
         return self
 
     @property

@@ -1,6 +1,6 @@
 """Decides a session's rows: where each starts, how long it is, and which split has it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,15 +10,21 @@ from raytrain_neuro.data.spikes import intervals, limits
 from raytrain_neuro.data.spikes.config import DEFAULT_WINDOW, SpikeDataConfig
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
-from raytrain_neuro.data.spikes.splits import TRAIN, assign_splits
+from raytrain_neuro.data.spikes.splits import TRAIN, stratified_splits
 from raytrain_neuro.errors import InputError
 
 ROW_BINS = 4096
 # The user is told of any cause that costs more than this share of the data.
 NOTABLE_LOSS = 0.05
 SHORTER = "A shorter data.window loses less"
+PAST_THE_END = f"past a trial's last window. {SHORTER}"
 # Intervals this few and this long are a session's phases, not its trials.
 PHASES, PHASE_SECONDS = 10, 60.0
+# A decoder's default window in continuous data: seconds, and at least this many bins.
+DECODING_WINDOW, DECODING_BINS = 4.0, 40
+# Continuous data is dealt into the splits in about so many blocks. Behaviour varies more between them than BPS does.
+BLOCKS, DECODING_BLOCKS, BLOCKS_A_FOLD = 20, 40, 4
+ClassesOf = Callable[[Segments], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -28,14 +34,66 @@ class Layout:
     rows: Segments
     window: int
     trials: bool
+    within_trials: bool
+
+
+def _one_class(rows: Segments) -> np.ndarray:
+    return np.zeros(len(rows), np.int64)
 
 
 def lay_out(
-    recording: Recording, observed: np.ndarray, config: SpikeDataConfig, notes: list[str], *, whole: bool = False
+    recording: Recording,
+    observed: np.ndarray,
+    config: SpikeDataConfig,
+    notes: list[str],
+    *,
+    classes_of: ClassesOf = _one_class,
+    whole_trials: bool = False,
 ) -> Layout:
-    """Rows of observed time. With `whole`, nothing is held out and all are in the test split."""
+    """Rows of observed time. `whole_trials` makes the default window long enough for a trial."""
     own_clocks, recorded = "clock_zero" in recording.trials, intervals.duration(observed)
     trials = None if _splits_replace_trials(recording, config) else recording.windows
+    spans, pieces, origins = observed_pieces(recording, trials, observed, config, notes)
+    used = intervals.duration(pieces)
+    if used < recorded * (1 - NOTABLE_LOSS) and not (config.trial_filter or config.align_to or own_clocks):
+        notes.append(f"Only its trials are used: {used:,.0f} of {recorded:,.0f} s. data.intervals=all uses the rest.")
+    kind = "stretches" if trials is None else "trials"
+    chosen = config.epochs or config.time_range or config.supervised
+    if (outside := len(spans) - len(np.unique(origins))) and not chosen:
+        notes.append(f"{outside} of {len(spans)} {kind} are left out: no spikes were being recorded then.")
+    by_trial = trials is not None and (bool(config.align_to) or not _are_phases(pieces, origins, config, notes))
+    window = _window(intervals.whole_bins(pieces, config.bin_size), by_trial, whole_trials, config, notes)
+
+    own = {} if config.folds else _own_splits(recording.splits, notes)
+    parts, claimed = [], 0.0
+    for split, domain in (own or {"train": observed}).items():
+        inside, index = intervals.clip(pieces, domain)
+        bins, claimed = intervals.whole_bins(inside, config.bin_size), claimed + intervals.duration(inside)
+        parts.append(Segments(inside[:, 0], bins, origins[index], np.full(len(bins), SPLITS.index(split))))
+    remedy = "data.use_file_splits=false" + (" with data.intervals=all" if trials is not recording.windows else "")
+    _note_loss(used - claimed, used, f"lie in none of the file's splits. {remedy} uses them", notes)
+    shortest = 1 if config.supervised else window
+    rows = _long_enough(Segments.join(parts), shortest, config, kind, notes, other_tables=not own_clocks)
+    if by_trial:
+        rows = _one_split_a_trial(rows)
+    before, rows = rows.bins.sum(), _hold_out(rows, window, by_trial, recording.id, classes_of, config, notes)
+    held = rows.bins[rows.splits != TRAIN]
+    smaller_gap = SHORTER if config.gap is None else "A smaller data.gap loses less"
+    for lost, total, cause in (
+        (before - rows.bins.sum(), before, f"are gaps that keep the splits apart. {smaller_gap}"),
+        (np.sum(held % shortest), held.sum(), f"that are held out go unscored, being {PAST_THE_END}"),
+    ):
+        _note_loss(lost * config.bin_size, total * config.bin_size, cause, notes)
+    rows = _earliest(rows, shortest, by_trial, config.train_fraction)
+    rows = rows.cut(max(1, ROW_BINS // window) * window, window, config.bin_size)
+    aligned = by_trial and np.allclose(rows.starts, spans[rows.origins, 0], rtol=0, atol=config.bin_size / 100)
+    return Layout(rows, window, bool(aligned), trials is not None)
+
+
+def observed_pieces(
+    recording: Recording, trials: np.ndarray | None, observed: np.ndarray, config: SpikeDataConfig, notes: list[str]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The trials or else the observed stretches, their parts that were observed, and which one each part is of."""
     spans = observed if trials is None else _separate_trials(trials, notes, aligned=bool(config.align_to))
     pieces, origins = intervals.clip(spans, observed)
     if not len(pieces):
@@ -45,37 +103,8 @@ def lay_out(
             "none of its trials lies in the time that was recorded or chosen. Check that they are on the spikes' "
             "clock, or set data.intervals to another table or to `all`."
         )
-    limits.check_size((used := intervals.duration(pieces)) / config.bin_size, len(recording.units))
-    if used < recorded * (1 - NOTABLE_LOSS) and not (config.trial_filter or config.align_to or own_clocks):
-        notes.append(f"Only its trials are used: {used:,.0f} of {recorded:,.0f} s. data.intervals=all uses the rest.")
-    kind = "stretches" if trials is None else "trials"
-    if (outside := len(spans) - len(np.unique(origins))) and not (config.epochs or config.time_range):
-        notes.append(f"{outside} of {len(spans)} {kind} are left out: no spikes were being recorded then.")
-    by_trial = trials is not None and (bool(config.align_to) or not _are_phases(pieces, origins, config, notes))
-    window = _window(intervals.whole_bins(pieces, config.bin_size), by_trial, config, notes)
-
-    own = {} if whole else _own_splits(recording.splits, notes)
-    parts, claimed = [], 0.0
-    for split, domain in (own or {"test" if whole else "train": observed}).items():
-        inside, index = intervals.clip(pieces, domain)
-        bins, claimed = intervals.whole_bins(inside, config.bin_size), claimed + intervals.duration(inside)
-        parts.append(Segments(inside[:, 0], bins, origins[index], np.full(len(bins), SPLITS.index(split))))
-    remedy = "data.use_file_splits=false" + (" with data.intervals=all" if trials is not recording.windows else "")
-    _note_loss(used - claimed, used, f"lie in none of the file's splits. {remedy} uses them", notes)
-    rows = _long_enough(Segments.join(parts), window, config, kind, notes, other_tables=not own_clocks)
-    if by_trial:
-        rows = _one_split_a_trial(rows)
-    if not whole:
-        before, rows = rows.bins.sum(), _hold_out(rows, window, by_trial, recording.id, config, notes)
-        held = rows.bins[rows.splits != TRAIN]
-        for lost, total, cause in (
-            (before - rows.bins.sum(), before, "are gaps that keep the splits apart"),
-            (np.sum(held % window), held.sum(), "that are held out go unscored, being past a trial's last window"),
-        ):
-            _note_loss(lost * config.bin_size, total * config.bin_size, f"{cause}. {SHORTER}", notes)
-    rows = rows.cut(max(1, ROW_BINS // window) * window, window, config.bin_size)
-    aligned = by_trial and np.allclose(rows.starts, spans[rows.origins, 0], rtol=0, atol=config.bin_size / 100)
-    return Layout(rows, window, bool(aligned))
+    limits.check_size(intervals.duration(pieces) / config.bin_size, len(recording.units))
+    return spans, pieces, origins
 
 
 def _note_loss(lost: float, total: float, cause: str, notes: list[str]) -> None:
@@ -85,7 +114,8 @@ def _note_loss(lost: float, total: float, cause: str, notes: list[str]) -> None:
 
 def _splits_replace_trials(recording: Recording, config: SpikeDataConfig) -> bool:
     """A training split that runs on between the trials says that this time is meant to be trained on."""
-    if recording.windows is None or not recording.plain_trials or config.needs_trials or config.read_as_format_1:
+    chosen = config.needs_trials or config.supervised or config.read_as_format_1
+    if recording.windows is None or not recording.plain_trials or chosen:
         return False
     train = intervals.intersect(recording.observed, intervals.merge(recording.splits.get("train", intervals.NONE)))
     return intervals.duration(intervals.subtract(train, recording.windows)) > NOTABLE_LOSS * intervals.duration(train)
@@ -113,11 +143,16 @@ def _are_phases(pieces: np.ndarray, origins: np.ndarray, config: SpikeDataConfig
     return False
 
 
-def _window(bins: np.ndarray, by_trial: bool, config: SpikeDataConfig, notes: list[str]) -> int:
+def _window(bins: np.ndarray, by_trial: bool, whole_trials: bool, config: SpikeDataConfig, notes: list[str]) -> int:
     seconds = config.window or DEFAULT_WINDOW
     window = max(1, int(seconds / config.bin_size + 1e-6))
     if config.window is None and config.align_window:
         return int(intervals.whole_bins(np.array([config.align_window]), config.bin_size)[0])
+    if config.window is None and config.supervised:
+        # One overlong trial shouldn't have all the others padded.
+        longest = bins[bins <= 2 * np.quantile(bins, 0.9)].max() if by_trial else bins.max()
+        usual = max(round(DECODING_WINDOW / config.bin_size), DECODING_BINS)
+        return max(1, int(longest if whole_trials and by_trial else min(longest, usual)))
     if config.window is None:
         # A few aborted trials shouldn't shorten everyone's window.
         fitting = np.quantile(bins, 0.1, method="lower") if by_trial else bins.max()
@@ -171,7 +206,13 @@ def _one_split_a_trial(rows: Segments) -> Segments:
 
 
 def _hold_out(
-    rows: Segments, window: int, by_trial: bool, session_id: str, config: SpikeDataConfig, notes: list[str]
+    rows: Segments,
+    window: int,
+    by_trial: bool,
+    session_id: str,
+    classes_of: ClassesOf,
+    config: SpikeDataConfig,
+    notes: list[str],
 ) -> Segments:
     """Take the splits that the file lacks from its training part."""
     train, held = rows[rows.splits == TRAIN], rows[rows.splits != TRAIN]
@@ -185,15 +226,28 @@ def _hold_out(
         if fraction and SPLITS.index(name) not in held.splits
     }
     key = ("split", config.split_seed, session_id)
+    fold = (config.fold, config.folds) if config.folds else None
     if by_trial:
-        trials, index = np.unique(train.origins, return_inverse=True)
-        train = replace(train, splits=assign_splits(len(trials), shares, key)[index])
+        _, first, index = np.unique(train.origins, return_index=True, return_inverse=True)
+        splits = stratified_splits(classes_of(train[first]), shares, key, fold, interleave=True)
+        train = replace(train, splits=splits[index])
     else:
-        blocks = train.blocks(window, config.bin_size)
-        train = replace(blocks, splits=assign_splits(len(blocks), shares, key)).close_gaps(config.bin_size)
+        gap = window if config.gap is None else round(config.gap / config.bin_size)
+        wanted = max(DECODING_BLOCKS if config.supervised else BLOCKS, BLOCKS_A_FOLD * (config.folds or 1))
+        blocks = train.blocks(window, config.bin_size, gap, wanted)
+        splits = stratified_splits(classes_of(blocks), shares, key, fold, interleave=False)
+        train = replace(blocks, splits=splits).close_gaps(config.bin_size)
     for name in shares:
         if SPLITS.index(name) not in train.splits:
             notes.append(f"It is too short for a {name} split, so it adds nothing to the {name} score.")
         elif len(held):
             notes.append(f"The {name} split is set aside from the file's training part.")
     return Segments.join([train, held])
+
+
+def _earliest(rows: Segments, shortest: int, by_trial: bool, share: float) -> Segments:
+    """Keep only the first `share` of the training data, as a day's calibration would."""
+    train = np.where(rows.splits == TRAIN, rows.bins, 0)
+    room = max(round(share * train.sum()), shortest) - (np.cumsum(train) - train)
+    bins = rows.bins if by_trial else np.where(train > 0, np.minimum(rows.bins, room), rows.bins)
+    return replace(rows, bins=bins)[(train == 0) | (room >= shortest)]

@@ -32,11 +32,12 @@ def contents_of(source: Source, config: SpikeDataConfig) -> Contents:
 
 def named_content(source: Source, config: SpikeDataConfig) -> Iterator[bytes]:
     """The values of the signals and tables that the settings depend on."""
-    if config.signals or config.epochs or config.trial_filter or config.align_to or config.trial_columns:
+    named = [*(config.signals or ()), *(name.removeprefix("signals/") for name in config.targets or ())]
+    if named or config.epochs or config.trial_filter or config.align_to or config.trial_columns:
         with reading(source):
             contents = contents_of(source, config)
-            for signal in contents.signals() if config.signals else ():
-                if signal.name in (config.signals or ()):
+            for signal in contents.signals() if named else ():
+                if signal.name in named:
                     yield signal.timestamps.tobytes() + signal.values.tobytes() + repr(signal.measured).encode()
             trial_table = choices.first_of(
                 contents.tables, [config.intervals] if config.intervals else choices.TRIAL_TABLES
@@ -69,7 +70,7 @@ def load(source: Source, config: SpikeDataConfig) -> Recording:
             observed=_snapped(_chosen_time(observed, contents, config, seconds), activity),
             trials=interval_frame(intervals.NONE) if table is None else table,
             notes=notes,
-            bin_size=config.bin_size,
+            bin_size=_bin_size(contents, config),
             activity=activity,
             list_signals=partial(_signals, source, contents, seconds),
             plain_trials=choices.TRIAL_TABLES[0] not in contents.tables,
@@ -94,6 +95,10 @@ def load(source: Source, config: SpikeDataConfig) -> Recording:
         if isinstance(activity, BinnedCounts) and (rates := contents.true_rates) is not None:
             recording.true_rates = replace(activity, slabs=lambda: [rates])
         return recording
+
+
+def _bin_size(contents: Contents, config: SpikeDataConfig) -> float:
+    return contents.spikes.bin_size if config.use_file_bins and isinstance(contents.spikes, Counts) else config.bin_size
 
 
 def _activity(contents: Contents, config: SpikeDataConfig) -> SpikeTimes | BinnedCounts:

@@ -76,6 +76,13 @@ class Recording:
         """By name."""
         return self.list_signals()
 
+    def trials_at(self, starts: np.ndarray) -> np.ndarray:
+        """The place in `trials` of the latest one whose window has begun at each of these bins."""
+        assert self.windows is not None
+        order = np.lexsort(self.windows.T[::-1])
+        order = order[self.windows[order, 1] > self.windows[order, 0]]
+        return order[np.searchsorted(self.windows[order, 0], starts + self.bin_size / 100) - 1]
+
     def spike_times(self) -> dict[str, np.ndarray]:
         """Each unit's sorted times, by its id. This loads every spike of the file."""
         if not isinstance(self.activity, SpikeTimes):

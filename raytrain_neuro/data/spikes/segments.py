@@ -7,7 +7,6 @@ import numpy as np
 
 from raytrain_neuro.data.spikes import intervals
 
-BLOCKS_WANTED = 20
 MAX_BLOCKS = 100_000
 BLOCK_WINDOWS = 30
 
@@ -47,11 +46,11 @@ class Segments:
         bins = np.where(places == counts[parents] - 1, pieces.bins - offsets, length)
         return replace(pieces, starts=pieces.starts + offsets * bin_size, bins=bins)
 
-    def blocks(self, window: int, bin_size: float) -> "Segments":
-        """Blocks to assign to the splits, a window apart. Each one's origin is the segment that it was cut from."""
+    def blocks(self, window: int, bin_size: float, gap: int, wanted: int) -> "Segments":
+        """Blocks to assign to the splits, `gap` bins apart. Each one's origin is the segment that it was cut from."""
         windows = int(self.bins.sum()) // window
-        length = max(1, min(round(windows / BLOCKS_WANTED), BLOCK_WINDOWS), windows // MAX_BLOCKS) * window
-        return replace(self, origins=np.arange(len(self))).cut(length, window, bin_size, gap=window)
+        length = max(1, min(round(windows / wanted), BLOCK_WINDOWS), windows // MAX_BLOCKS) * window
+        return replace(self, origins=np.arange(len(self))).cut(length, window, bin_size, gap=gap)
 
     def close_gaps(self, bin_size: float) -> "Segments":
         """Join neighbours with the same origin and split, taking back the time between them."""

@@ -26,6 +26,7 @@ class Signal:
         unit: As the file gives it, or "".
         measured: (intervals, 2) seconds outside which the values don't count, if the file says.
         on_change: True for a device that records only when its value changes, so that a wait is no gap.
+        labels, known_period: Set if the values are known to be labels, or angles of this period.
     """
 
     name: str
@@ -34,6 +35,8 @@ class Signal:
     unit: str = ""
     measured: np.ndarray | None = None
     on_change: bool = False
+    labels: bool = False
+    known_period: float | None = None
 
     def __repr__(self) -> str:
         return f"Signal({self.name!r}, shape={self.shape}, unit={self.unit!r})"
@@ -71,7 +74,7 @@ class Signal:
         usual = float(np.median(steps[steps > 0])) if steps.any() else 0.0
         counted = np.ones(len(times), bool) if self.measured is None else intervals.holds(self.measured, times)
         gaps = steps > (math.inf if self.on_change else GAP_STEPS * usual)
-        return [_Column(times, column[order], counted, gaps) for column in values.T]
+        return [_Column(times, column[order], counted, gaps, self) for column in values.T]
 
     def resample(self, starts: np.ndarray, bin_size: float) -> np.ndarray:
         """(bins, ...) values for the bins that begin at `starts`, and NaN where it wasn't measured.
@@ -93,13 +96,15 @@ class Signal:
 class _Column:
     """The samples that have a value. `stretches` numbers their runs, which gaps and missing values end."""
 
-    def __init__(self, times: np.ndarray, values: np.ndarray, counted: np.ndarray, gaps: np.ndarray) -> None:
+    def __init__(
+        self, times: np.ndarray, values: np.ndarray, counted: np.ndarray, gaps: np.ndarray, of: Signal
+    ) -> None:
         kept = counted & np.isfinite(values)
-        self._discrete = values.dtype.kind in "biu"
+        self._discrete = of.labels or values.dtype.kind in "biu"
         self._stretches = np.cumsum(np.r_[False, gaps][: len(kept)] | ~kept)[kept]
         self._times, self._values = times[kept], values[kept].astype(np.float64)
-        self.period = _period(self._values)
-        if self.period and not self._discrete:
+        self.period = of.known_period or _period(self._values)
+        if self.period and len(self._values) and not self._discrete:
             self._lowest = -self.period / 2 if self._values.min() < -self.period / 4 else 0.0
             self._values = np.unwrap(self._values, period=self.period)
         self._sums = np.r_[0, np.cumsum(self._values - self._values[:1])]

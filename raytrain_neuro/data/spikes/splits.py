@@ -27,3 +27,20 @@ def assign_splits(count: int, shares: Mapping[Split, float], key: Key) -> np.nda
             edges = np.arange(size + 1) * len(free) // size
             splits[free[keyed_generator(*key, name).integers(edges[:-1], edges[1:])]] = SPLITS.index(name)
     return splits
+
+
+def stratified_splits(
+    classes: np.ndarray, shares: Mapping[Split, float], key: Key, fold: tuple[int, int] | None, *, interleave: bool
+) -> np.ndarray:
+    """As `assign_splits`, with each class shared out evenly.
+
+    With `fold`, as (number, of how many), the test split is that fold: items spread evenly, or one run of them.
+    """
+    order, splits = np.argsort(classes, kind="stable"), np.full(len(classes), SPLITS.index("test"))
+    if fold:
+        number, folds = fold
+        places = np.arange(len(order)) % folds if interleave or classes.any() else order * folds // len(order)
+        order = order[(places != number) | (len(order) == 1)]
+        shares = {"val": shares.get("val", 0) * len(classes) / len(order)}
+    splits[order] = assign_splits(len(order), shares, key)
+    return splits

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_neuro.data.duplicates import originals
-from raytrain_neuro.data.plan import Extent, tile
+from raytrain_neuro.data.plan import window_counts
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.spikes import trials
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
@@ -31,8 +31,7 @@ def inspect_sessions(data: Sequence[Path] | Mapping[str, Any], config: SpikeData
 
 def _describe(design: Design, config: SpikeDataConfig) -> dict[str, Any]:
     recording, rows, window = design.recording, design.layout.rows, design.layout.window
-    extents = {split: Extent(rows.bins[rows.splits == number], window) for number, split in enumerate(SPLITS)}
-    windows = {split: len(tile(extents[split])[0]) for split in SPLITS[1:]}
+    lengths = {split: rows.bins[rows.splits == number].tolist() for number, split in enumerate(SPLITS)}
     return {
         "units": len(recording.units),
         "spikes": int(recording.units.spikes.sum()),
@@ -42,7 +41,7 @@ def _describe(design: Design, config: SpikeDataConfig) -> dict[str, Any]:
         "signals": {name: {"shape": list(one.shape), "unit": one.unit} for name, one in recording.signals.items()},
         "trial_columns": trials.trial_columns(recording.trials),
         "kept_units": len(design.units),
-        "window": round(window * config.bin_size, 9),
-        "windows": {"train": int(extents["train"].training_windows().sum())} | windows,
+        "window": round(window * recording.bin_size, 9),
+        "windows": window_counts(lengths, window),
         "warnings": design.notes,
     }

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from raytrain_neuro.results.plots import style
-from raytrain_neuro.results.plots.style import NothingToPlotError, label, plot
+from raytrain_neuro.figures import style
+from raytrain_neuro.figures.style import NothingToPlotError, label
+from raytrain_neuro.results.plots.trials import baseline_looks, plot, ranking
 from raytrain_neuro.results.records import CEILING, TrialRecord
 from raytrain_neuro.results.snapshot import Snapshot, score_family
 
@@ -17,7 +18,7 @@ Row = tuple[float | None, Mapping[str, float | None]]
 
 
 def _winner(run: Snapshot) -> TrialRecord:
-    winner = style.ranking(run)[0]
+    winner = ranking(run)[0]
     if not winner.scores:
         raise NothingToPlotError("This run has no validation data.")
     return winner
@@ -56,7 +57,7 @@ def _dots(run: Snapshot, names: Sequence[str], rows: Sequence[Row], meaning: str
     axes, places = figure.subplots(), np.arange(1, len(rows) + 1)
     ours = np.array([score for score, _ in rows], float)
     axes.plot(ours, places, "o", color=style.WINNER, markersize=8 if named else 3, zorder=4, label="winner")
-    for baseline, (colour, marker) in style.baseline_looks(run).items():
+    for baseline, (colour, marker) in baseline_looks(run).items():
         theirs = np.array([others[baseline] for _, others in rows], float)
         if np.isfinite(theirs).any():
             size = (12 if baseline == CEILING else 7) if named else 2.5

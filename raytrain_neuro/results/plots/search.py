@@ -7,15 +7,16 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from raytrain_neuro.figures import style
+from raytrain_neuro.figures.style import NothingToPlotError, label
 from raytrain_neuro.results.comparison import run_names, warn_of_differences
-from raytrain_neuro.results.plots import style
-from raytrain_neuro.results.plots.style import NothingToPlotError, label, plot
+from raytrain_neuro.results.plots.trials import STATUSES, baseline_looks, plot, ranking, scatter_trials
 from raytrain_neuro.results.snapshot import RunLike, Snapshot
 
 
 def best_so_far(run: Snapshot) -> tuple[np.ndarray, np.ndarray]:
     """At each validation, the seconds that all trials had used together, and the leader's score."""
-    able = {trial.number for trial in style.ranking(run)}
+    able = {trial.number for trial in ranking(run)}
     rows = run.history.reindex(columns=["trial", "seconds", "time", "best"]).sort_values("time", kind="stable")
     used: dict[int, float] = {}
     scores: dict[int, float] = {}
@@ -37,7 +38,7 @@ def _time_unit(seconds: float) -> tuple[str, float]:
 
 
 def _baseline_lines(axes: Axes, run: Snapshot) -> None:
-    for name, (colour, _) in style.baseline_looks(run).items():
+    for name, (colour, _) in baseline_looks(run).items():
         if (score := run.baselines[name]["scores"].get(run.objective.score_name)) is not None:
             axes.axhline(score, color=colour, linewidth=1.1, linestyle=(0, (4, 3)), label=label(name))
 
@@ -72,7 +73,7 @@ def learning_curves(run: Snapshot) -> Figure:
     curves = {number: curve[[clock, name]].to_numpy(float) for number, curve in rows.groupby("trial")}
     figure = style.new_figure()
     axes = figure.subplots()
-    for status, (colour, marker) in style.STATUSES.items():
+    for status, (colour, marker) in STATUSES.items():
         if chosen := [curve for number, curve in curves.items() if endings[number] == status]:
             won, gap = status == "winner", np.full((1, 2), np.nan)
             joined = np.vstack([part for curve in chosen for part in (curve, gap)])
@@ -104,11 +105,11 @@ def _ignore_outliers(axes: Axes, scores: np.ndarray, higher_is_better: bool) -> 
 @plot
 def score_against_cost(run: Snapshot) -> Figure:
     """Each trial's score against its time. A line joins the trials that no quicker one beats."""
-    ranked = style.ranking(run)
+    ranked = ranking(run)
     unit, scale = _time_unit(max(trial.seconds for trial in ranked))
     figure = style.new_figure()
     axes = figure.subplots()
-    style.scatter_trials(axes, ranked, lambda trial: trial.seconds / scale)
+    scatter_trials(axes, ranked, lambda trial: trial.seconds / scale)
     front = ranked[:1]
     for trial in ranked:
         if trial.seconds < front[0].seconds:

@@ -7,8 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
-from raytrain_neuro.results.plots import style
-from raytrain_neuro.results.plots.style import NothingToPlotError, label, plot
+from raytrain_neuro.figures import style
+from raytrain_neuro.figures.style import NothingToPlotError, label
+from raytrain_neuro.results.plots.trials import plot, ranking, scatter_trials
 from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.snapshot import Snapshot
 from raytrain_neuro.spaces.dimension import Dimension
@@ -28,7 +29,7 @@ def _searched(run: Snapshot) -> dict[str, Dimension]:
 
 def importance_shares(run: Snapshot) -> dict[str, float]:
     """Optuna's PED-ANOVA importances, largest first. A pruned trial counts with the best score that it reached."""
-    searched, ranked = _searched(run), style.ranking(run)
+    searched, ranked = _searched(run), ranking(run)
     if len(ranked) < FEWEST_TRIALS or len({trial.objective for trial in ranked}) == 1:
         raise NothingToPlotError(f"Importances need {FEWEST_TRIALS} trials with a score, and not all the same.")
     with warnings.catch_warnings():
@@ -69,7 +70,7 @@ def importances(run: Snapshot) -> Figure:
 @plot
 def slices(run: Snapshot) -> Figure:
     """The trials' scores against each searched setting, over its whole range."""
-    searched, ranked = _searched(run), style.ranking(run)
+    searched, ranked = _searched(run), ranking(run)
     rows = math.ceil(len(searched) / MOST_COLUMNS)
     figure = style.new_figure(style.FULL, 2.1 * rows + 0.5)
     grid = figure.add_gridspec(rows, math.ceil(len(searched) / rows))
@@ -89,7 +90,7 @@ def _slice(axes: Axes, ranked: list[TrialRecord], key: str, dimension: Dimension
     axes.set_xlabel(label(key))
     ends = dimension.extremes()
     if dimension.choices is not None:
-        style.scatter_trials(axes, ranked, lambda trial: ends.index(trial.params[key]))
+        scatter_trials(axes, ranked, lambda trial: ends.index(trial.params[key]))
         names = [label("null" if choice is None else brief(choice), max(6, 40 // len(ends))) for choice in ends]
         axes.set_xticks(range(len(ends)), names)
         axes.set_xlim(-0.5, len(ends) - 0.5)
@@ -102,6 +103,6 @@ def _slice(axes: Axes, ranked: list[TrialRecord], key: str, dimension: Dimension
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     else:
         axes.locator_params(axis="x", nbins=4, integer=dimension.integer)
-    style.scatter_trials(axes, ranked, lambda trial: trial.params[key])
+    scatter_trials(axes, ranked, lambda trial: trial.params[key])
     for end in ends:
         axes.axvline(end, color=style.MUTED, linewidth=0.8, linestyle=":")

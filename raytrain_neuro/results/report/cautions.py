@@ -34,6 +34,7 @@ def cautions(run: Snapshot) -> list[str]:
     if not ranking:
         return [*found, "No trial has given a model."]
     winner = ranking[0]
+    found += [note for note in run.record.notes if run.record.init_from and "weights" in note]
     if not run.validated:
         found.append("There is no validation data, so the score is the training loss and says nothing of new data.")
     for name in run.better_baselines():
@@ -41,7 +42,7 @@ def cautions(run: Snapshot) -> list[str]:
         found.append(f"The winner loses to the baseline “{name}”: {winner.objective:.4f} against {theirs:.4f}.")
     # A lone trial has the defaults, which no score chose.
     for key, dimension in run.stored_space.searched.items() if len(ranking) > 1 else ():
-        if side := edge(dimension, winner.params[key]):
+        if dimension.applies(run.best_config) and (side := edge(dimension, winner.params[key])):
             found.append(
                 f"The winner's {key} ({brief(winner.params[key])}) is at the {side} edge of its range. "
                 "A wider range may do better."

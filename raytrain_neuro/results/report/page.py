@@ -9,6 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,17 @@ import jinja2
 from matplotlib.figure import Figure
 
 from raytrain_neuro.errors import InputError, describe
+from raytrain_neuro.figures import style
+from raytrain_neuro.figures.outputs import TaskFigure
 from raytrain_neuro.results.overview import data_lines
-from raytrain_neuro.results.plots import outputs, scores, search, settings, style
+from raytrain_neuro.results.plots import outputs, scores, search, settings
 from raytrain_neuro.results.records import CEILING
 from raytrain_neuro.results.report import tables
 from raytrain_neuro.results.report.cautions import cautions
+from raytrain_neuro.results.report.gains import outlook, search_gains
+from raytrain_neuro.results.report.methods import methods
 from raytrain_neuro.results.snapshot import Snapshot, score_family
+from raytrain_neuro.storage import Storage
 from raytrain_neuro.wording import count, printable
 
 PLOTS: list[Callable[[Snapshot], Figure]] = [
@@ -32,7 +38,6 @@ PLOTS: list[Callable[[Snapshot], Figure]] = [
     settings.slices,
     scores.scores_by_mode,
     scores.scores_by_session,
-    outputs.predictions,
 ]
 ONLY_FOR_SEARCHES = (search.score_against_cost, settings.importances, settings.slices)
 
@@ -46,11 +51,11 @@ class Picture:
     reason: str = ""
 
 
-def _picture(draw: Callable[[Snapshot], Figure], run: Snapshot) -> Picture:
+def _picture(draw: Callable[[], Figure]) -> Picture:
     try:
         with warnings.catch_warnings(), style.styled():
             warnings.simplefilter("ignore")  # Such as of glyphs that matplotlib lacks, which the browser will draw.
-            figure, svg = draw(run), io.BytesIO()
+            figure, svg = draw(), io.BytesIO()
             if layout := figure.get_layout_engine():  # Left to savefig, this would draw the figure twice.
                 layout.execute(figure)
                 figure.set_layout_engine(None)
@@ -61,6 +66,13 @@ def _picture(draw: Callable[[Snapshot], Figure], run: Snapshot) -> Picture:
         return Picture(reason=f"It couldn't be drawn ({describe(error)}).")
     address = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
     return Picture(address, wide=figure.get_figwidth() > style.HALF)
+
+
+def _task_figures(run: Snapshot) -> list[TaskFigure]:
+    try:
+        return list(outputs.task_figures(run).values())
+    except Exception:  # Drawing fails in the same way, which puts the reason in the figure's place.
+        return [TaskFigure("Predictions", "", partial(outputs.predictions, run))]
 
 
 def _duration(seconds: float) -> str:
@@ -78,8 +90,12 @@ def _headlines(run: Snapshot, evaluation: dict[str, Any] | None) -> list[tuple[s
     records, name, cards = run.files.trial_records(), run.objective.score_name, []
     if ranking := run.ranking():
         better = "higher" if run.objective.direction == "max" else "lower"
-        title = f"{'validation' if run.validated else 'training'} {name}"
+        title = f"{'validation' if run.validated else 'training'} {run.record.score_names.get(name, name)}"
         cards.append((title, tables.score(ranking[0].objective), f"trial {ranking[0].number}; {better} is better"))
+    if ensemble := run.ensemble:
+        cards.append(
+            ("ensemble", tables.score(ensemble["scores"][name]), f"the mean of {len(ensemble['trials'])} trials")
+        )
     rivals = {other: entry["scores"].get(name) for other, entry in run.baselines.items() if other != CEILING}
     if known := {other: score for other, score in rivals.items() if score is not None}:
         best = max(known, key=lambda other: run.objective.merit(known[other]))
@@ -95,9 +111,8 @@ def _headlines(run: Snapshot, evaluation: dict[str, Any] | None) -> list[tuple[s
     return [*cards, ("compute", _duration(sum(record.seconds for record in records)), "summed over the trials")]
 
 
-def _evaluation(run: Snapshot) -> tuple[dict[str, Any] | None, dict[str, tables.Table], list[str]]:
+def _evaluation(run: Snapshot, path: Storage) -> tuple[dict[str, Any] | None, dict[str, tables.Table], list[str]]:
     """The test results, their tables, and any caution about them."""
-    path = run.files.test_scores
     if not path.exists():
         return None, {}, []
     try:
@@ -135,7 +150,9 @@ def render(run: Snapshot) -> str:
         lstrip_blocks=True,
     )
     environment.filters["text"] = printable
-    document, test, test_cautions = _evaluation(run)
+    document, test, test_cautions = _evaluation(run, run.files.test_scores)
+    folds, fold_tables, fold_cautions = _evaluation(run, run.files.fold_scores)
+    evaluations = [(one, shown) for one, shown in ((document, test), (folds, fold_tables)) if one]
     won, (summary, *notes) = bool(run.ranking()), data_lines(run)
     pointless: list[object] = [] if run.record.kind == "tune" else [*ONLY_FOR_SEARCHES]
     if won and len(score_family(run.objective.score_name, run.winner().scores)) == 1:
@@ -146,12 +163,16 @@ def render(run: Snapshot) -> str:
         space=run.stored_space,
         started=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(run.record.created)),
         headlines=_headlines(run, document),
-        cautions=cautions(run) + test_cautions,
-        pictures={draw.__name__: _picture(draw, run) for draw in PLOTS if draw not in pointless},
+        cautions=list(dict.fromkeys(cautions(run) + test_cautions + fold_cautions)),
+        search_gains=search_gains(run),
+        outlook=outlook(run),
+        task_figures=[(one, _picture(one.draw)) for one in _task_figures(run)],
+        methods=methods(run, [one for one, _ in evaluations]) if won else None,
+        pictures={draw.__name__: _picture(partial(draw, run)) for draw in PLOTS if draw not in pointless},
         winning_settings=tables.winning_settings(run) if won else None,
         validation=tables.validation(run) if won else None,
         has_ceiling=CEILING in run.baselines,
-        test=test,
+        tests=[(tables.evaluation_title(one), shown) for one, shown in evaluations],
         trials=tables.trials(run),
         failures=tables.failures(run),
         sessions=tables.sessions(run),

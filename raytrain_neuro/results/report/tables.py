@@ -1,6 +1,6 @@
 """A run's tables as plain text, for the report and the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,19 +46,25 @@ def winning_settings(run: Snapshot) -> Table:
     for key, dimension in run.stored_space.searched.items():
         value = run.winner().params[key]
         side = edge(dimension, value) if len(run.ranking()) > 1 else None
-        shown = setting(value) + (f" ({side} edge)" if side else "")
+        shown = (
+            setting(value) + (f" ({side} edge)" if side else "") if dimension.applies(run.best_config) else "not used"
+        )
         rows.append([key, shown, setting(run.stored_space.values[key]), _range(dimension)])
     return Table(["setting", "winner", "default", "searched"], rows)
+
+
+def _shown_scores(objective: str, scores: Mapping[str, Any]) -> list[str]:
+    names = score_family(objective, scores)
+    return names if len(names) > 1 else list(dict.fromkeys([*names, *scores]))[:MOST_SCORES]
 
 
 def validation(run: Snapshot) -> Table:
     ours = run.winner().scores
     if not ours:
         return Table([], [])
-    names = score_family(run.objective.score_name, ours)
-    if len(names) == 1:
-        names = list(dict.fromkeys([*names, *ours]))[:MOST_SCORES]
-    models = [("winner", ours), *((name, entry["scores"]) for name, entry in run.baselines.items())]
+    names = _shown_scores(run.objective.score_name, ours)
+    others = ({"ensemble": run.ensemble} if run.ensemble else {}) | run.baselines
+    models = [("winner", ours), *((name, entry["scores"]) for name, entry in others.items())]
     return Table(["model", *names], [[model, *(score(row.get(name)) for name in names)] for model, row in models], 1)
 
 
@@ -68,7 +74,7 @@ def trials(run: Snapshot) -> Table:
     rows = [
         [
             r.number,
-            r.status,
+            r.status + ("" if r.repeats is None else f" (repeats {r.repeats})"),
             score(r.objective),
             r.epochs,
             f"{r.seconds:.1f}",
@@ -94,14 +100,18 @@ def sessions(run: Snapshot) -> Table:
         [
             one.id,
             len(one.info.get("unit_ids", [])) or "-",
-            " / ".join(f"{one.rows[split]:,}" for split in ("train", "val", "test")),
+            " / ".join(f"{one.sample_count(split):,}" for split in ("train", "val", "test")),
             score(scores.get(one.id, {}).get(run.objective.score_name)),
             ", ".join(sorted(filter(None, set(one.info.get("regions", []))))),
             " ".join(one.notes),
         ]
         for one in run.record.sessions
     ]
-    return Table(["session", "units", "rows: train / val / test", "score", "regions", "notes"], rows, prose=True)
+    return Table(
+        ["session", "units", f"{run.record.sample_name}: train / val / test", "score", "regions", "notes"],
+        rows,
+        prose=True,
+    )
 
 
 def all_settings(run: Snapshot) -> Table:
@@ -112,22 +122,38 @@ def all_settings(run: Snapshot) -> Table:
     return Table(["setting", "value"], rows, prose=True)
 
 
+def evaluation_title(document: dict[str, Any]) -> str:
+    if not document.get("folds"):
+        return "On the test split, as mean ± standard deviation over the seeds"
+    return f"Cross-validated in {document['folds']} folds, with settings that were chosen on part of this data"
+
+
+def _decoding(probes: dict[str, Any]) -> Table:
+    names = list(next(iter(probes.values()))["scores"]) if probes else []
+    rows = [[source, *(score(entry["scores"].get(name)) for name in names)] for source, entry in probes.items()]
+    return Table(["targets decoded from", *names], rows)
+
+
 def evaluation(document: dict[str, Any]) -> dict[str, Table]:
-    """The tables of evaluation/summary.json."""
+    """The tables of evaluation/summary.json or folds.json."""
     name, retrained, baselines = document["score"], document["trials"], document["baselines"]
-    names, titles = score_family(name, retrained[0]["scores"]), [f"trial {one['trial']}" for one in retrained]
-    scores = [[f"trial {one['trial']}", *(spread(one["scores"].get(n)) for n in names)] for one in retrained]
+    models = {f"trial {one['trial']}": one for one in retrained}
+    models |= {"ensemble": document["ensemble"]} if "ensemble" in document else {}
+    names, titles = _shown_scores(name, retrained[0]["scores"]), list(models)
+    scores = [[title, *(spread(one["scores"].get(n)) for n in names)] for title, one in models.items()]
     scores += [[other, *(score(entry["scores"].get(n)) for n in names)] for other, entry in baselines.items()]
     by_session = [
-        [session, *(spread(one["by_session"][session].get(name)) for one in retrained)]
+        [session, *(spread(one["by_session"][session].get(name)) for one in models.values())]
         + [score(entry["by_session"][session].get(name)) for entry in baselines.values()]
         for session in retrained[0]["by_session"]
     ]
     gains = [
-        [f"trial {one['trial']} over {other}", score(gain["gain"]), f"{score(gain['low'])} to {score(gain['high'])}"]
-        for one in retrained
-        for other, gain in one["gains"].items()
+        [f"{title} over {other}", measure, score(gain["gain"]), f"{score(gain['low'])} to {score(gain['high'])}"]
+        for title, one in models.items()
+        for measure, by_baseline in {name: one["gains"], **one.get("other_gains", {})}.items()
+        for other, gain in by_baseline.items()
     ]
+    resampled = document["resampled"].replace("rows", "blocks")
     lost = [
         [one["trial"], seed["seed"], seed["status"], seed["cause"] or ""]
         for one in retrained
@@ -136,7 +162,8 @@ def evaluation(document: dict[str, Any]) -> dict[str, Table]:
     ]
     return {
         "scores": Table(["model", *names], scores, 1),
-        "gains": Table(["paired gain", name, f"95% interval, over {document['resampled']}"], gains),
+        "gains": Table(["paired gain", "in", "gain", f"95% interval, over {resampled}"], gains),
+        "decoding": _decoding(document.get("decoding", {})),
         "by_session": Table(["session", *titles, *baselines], by_session),
         "lost": Table(["trial", "seed left out of the means", "status", "cause"], lost, prose=True),
     }

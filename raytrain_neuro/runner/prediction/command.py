@@ -3,30 +3,36 @@
 import logging
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 
-from raytrain_neuro.data.source import check_unique_ids
-from raytrain_neuro.data.store import Store
+from raytrain_neuro.data.source import Source, check_unique_ids
+from raytrain_neuro.data.store import SessionData, Store
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.run import Run
-from raytrain_neuro.runner.prediction.destination import Destination, file_stems
-from raytrain_neuro.runner.prediction.files import write_files
+from raytrain_neuro.runner.prediction.destination import check_free, file_stems, mark_of
+from raytrain_neuro.runner.prediction.files import write_arrays, write_table
 from raytrain_neuro.runner.prediction.matching import Match, unknown_session
-from raytrain_neuro.runner.prediction.outputs import session_outputs
-from raytrain_neuro.runner.request import local_data, normalised_data
+from raytrain_neuro.runner.prediction.outputs import TrialMeans, session_outputs
+from raytrain_neuro.runner.prediction.spool import Spool
+from raytrain_neuro.runner.request import FORMATS, local_data, normalised_data
 from raytrain_neuro.runner.resolution import earlier_data
 from raytrain_neuro.spaces.load import with_overrides
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.storage import PathLike, Storage
 from raytrain_neuro.training.preparation import prepare
+from raytrain_neuro.training.task import Task
 from raytrain_neuro.wording import printable
 
 # These decide what the model sees, or the splits, instead of how a file is read.
 FIXED_BY_THE_RUN = (
     *("bin_size", "window", "min_rate", "val_fraction", "test_fraction", "split_seed"),
+    *("targets", "target_kinds", "gap", "train_fraction", "folds", "fold"),
     *("image_height", "behaviour", "window_frames", "skip_frames", "response_start", "response_end"),
 )
 CACHE_BYTES = 64 << 20
@@ -45,7 +51,13 @@ def _reading_space(run: Run, overrides: Mapping[str, Any], *, own_data: bool) ->
     return with_overrides(space, overrides) if overrides else space
 
 
-def predict(run: Run, data: Any, out: PathLike | None, overrides: Mapping[str, Any]) -> list[Path | str]:
+def predict(
+    run: Run, data: Any, out: PathLike | None, overrides: Mapping[str, Any], file_format: str, *, ensemble: bool
+) -> list[Path | str]:
+    if file_format not in FORMATS:
+        raise InputError(f"--format must be {' or '.join(FORMATS)}, not {file_format!r}.")
+    if file_format == "nwb" and not all("bin_size" in session.info for session in run.record.sessions):
+        raise InputError("--format nwb is for models of spikes, whose outputs have times.")
     space = _reading_space(run, overrides, own_data=data is None)
     given = earlier_data(run, space) if data is None else normalised_data(data)
     if given is None:
@@ -62,31 +74,64 @@ def predict(run: Run, data: Any, out: PathLike | None, overrides: Mapping[str, A
     if data is None:  # The run may have skipped some files, and its folders may have gained others.
         sources = [source for source in sources if source.id in known]
     with torch.random.fork_rng(devices=[]):
-        task, model = run.trained(run.winner())
+        task, model = run.delivered(ensemble=ensemble)
     if all("unit_ids" in session.info and task.session_modules(model, session) for session in known.values()):
         for source in sources:
             if source.id not in known:
                 raise unknown_session(run, source.id)
-    # With a window of one bin the spike readers leave out no short trial. The windows are cut afterwards.
-    binned = "data.window" in space.values and "data.bin_size" in space.values
-    config = space.config({"data.window": space.values["data.bin_size"]} if binned else None)
     paths: list[Path | str] = []
     for source, stem in zip(sources, file_stems([source.id for source in sources]), strict=True):
         with tempfile.TemporaryDirectory(prefix="raytrain-neuro-", ignore_cleanup_errors=True) as scratch:
-            prepared = prepare(space.task_class, config, source, Path(scratch), whole=True)
+            prepared = prepare(
+                space.task_class, space.config(), source, Path(scratch), whole=True, trained=known.get(source.id)
+            )
             session = Store([prepared], capacity=CACHE_BYTES)[0]
             if not any(session.session.rows.values()):
                 raise InputError(f"{source}: has nothing to predict. Leave it out of --data.")
             for note in session.session.notes:
                 if source.id not in known or note not in known[source.id].notes:
                     logging.getLogger("raytrain_neuro").warning(printable(f"{source.id}: {note}"))
-            match = Match.of(run, session.session)
-            destination = Destination.claim(folder, stem, run, session.session)
             try:
-                write_files(session_outputs(task, model, session, match), task, match.session, destination, prepared)
+                paths += _write(run, task, model, source, session, folder / stem, file_format, prepared)
             except LookupError as error:
                 if source.id in known:
                     raise
                 raise unknown_session(run, source.id) from error  # The task looked for this session's own part.
-            paths += [destination.arrays.public, destination.table.public]
     return paths
+
+
+def _write(
+    run: Run,
+    task: Task,
+    model: nn.Module,
+    source: Source,
+    data: SessionData,
+    stem: Storage,
+    file_format: str,
+    scratch: Path,
+) -> list[Path | str]:
+    """No file appears unless all the outputs were made."""
+    match, info, mark = Match.of(run, data.session), data.session.info, mark_of(run, data.session)
+    layout = task.output_layout(match.session)
+    both = layout.by_trial and layout.by_bin
+    suffixes = ["nwb"] if file_format == "nwb" else ["npz", "parquet", *(["trials.parquet"] if both else [])]
+    files = [stem.parent / f"{stem.name}.{suffix}" for suffix in suffixes]
+    for file in files:
+        check_free(file, mark)
+    means = TrialMeans(layout, info.get("trial_count", 0), info.get("bin_size", 0))
+    batches = map(means.without, session_outputs(task, model, data, match))
+    bins = Spool((layout.finish(rows) if layout.by_bin else {} for rows in batches), scratch)
+    trials = means.rows() if layout.by_trial else {}
+    with ExitStack() as stack:
+        first, *tables = (stack.enter_context(file.writing()) for file in files)
+        if file_format == "nwb":
+            from raytrain_neuro.runner.prediction.nwb import write_nwb  # pynwb takes seconds to import.
+
+            write_nwb(first, bins, trials, layout, source, match.session, mark)
+        else:
+            write_arrays(first, bins, {**trials, "session": np.array(source.id), **layout.about}, mark)
+            for table, groups in zip(
+                tables, [*([bins.groups()] if layout.by_bin else []), iter([trials])], strict=False
+            ):
+                write_table(table, groups, layout, mark)
+    return [file.public for file in files]

@@ -1,4 +1,4 @@
-"""Names a session's two files, and makes sure that writing them loses nothing."""
+"""Names a session's files, and makes sure that writing them loses nothing."""
 
 import hashlib
 import json
@@ -6,8 +6,8 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import h5py
 import pyarrow.parquet
 
 from raytrain_neuro.data.session import Session
@@ -34,25 +34,17 @@ def file_stems(ids: Sequence[str]) -> list[str]:
     return stems
 
 
-@dataclass(frozen=True)
-class Destination:
-    """`mark` is stored in both files, and says which run and recording they came from."""
+def mark_of(run: Run, session: Session) -> bytes:
+    """Stored in each file, to say which run and recording it came from."""
+    return json.dumps({"run": run.record.created, "data": session.digest}).encode()
 
-    arrays: Storage
-    table: Storage
-    mark: bytes
 
-    @classmethod
-    def claim(cls, folder: Storage, stem: str, run: Run, session: Session) -> "Destination":
-        """Only the same run's predictions for the same recording may be replaced."""
-        mark = json.dumps({"run": run.record.created, "data": session.digest}).encode()
-        destination = cls(folder / f"{stem}.npz", folder / f"{stem}.parquet", mark)
-        for path in (destination.arrays, destination.table):
-            if (path.exists() or path.local.is_symlink()) and _mark_in(path) != mark:
-                raise InputError(
-                    f"{path} exists, and isn't this run's prediction for the same data. Move it, or give another --out."
-                )
-        return destination
+def check_free(path: Storage, mark: bytes) -> None:
+    """Only the same run's predictions for the same recording may be replaced."""
+    if (path.exists() or path.local.is_symlink()) and _mark_in(path) != mark:
+        raise InputError(
+            f"{path} exists, and isn't this run's prediction for the same data. Move it, or give another --out."
+        )
 
 
 def _mark_in(path: Storage) -> bytes | None:
@@ -60,7 +52,10 @@ def _mark_in(path: Storage) -> bytes | None:
     try:
         if local.suffix == ".parquet":
             return (pyarrow.parquet.read_schema(local).metadata or {}).get(MARK_KEY)
+        if local.suffix == ".nwb":
+            with h5py.File(local) as file:
+                return bytes(file["general/notes"][()])
         with zipfile.ZipFile(local) as archive:
             return archive.comment
-    except (OSError, ValueError, zipfile.BadZipFile):
+    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile):
         return None

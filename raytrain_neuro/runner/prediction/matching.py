@@ -38,11 +38,16 @@ class Match:
             return cls(known.model_copy(update={"info": known.info | new.info, "columns": new.columns}))
         units, read = _unit_places(known, new), len(new.info["unit_ids"])
         unit_columns = []
+        answers = {"true_rates", "recorded", *known.info.get("targets", ())}
         for name, column in known.columns.items():
             found = new.columns[name].shape if name in new.columns else None
-            if name != "behaviour" and column.shape == (len(units),) and found == (read,):
+            if (
+                name not in ("behaviour", *known.info.get("targets", ()))
+                and column.shape == (len(units),)
+                and found == (read,)
+            ):
                 unit_columns.append(name)
-            elif found != column.shape and column.kind != "text" and name != "true_rates":
+            elif found != column.shape and column.kind != "text" and name not in answers:
                 has = f"no {name}" if found is None else f"{name} of shape {found}"
                 raise InputError(f"Session {new.id} has {has}, but was trained with {name} of shape {column.shape}.")
         return cls(known, units, tuple(unit_columns))

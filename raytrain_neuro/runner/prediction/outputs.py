@@ -1,6 +1,5 @@
 """Runs a model over all of a session, a batch at a time, so that each sample or bin comes out once."""
 
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,59 +7,87 @@ import torch
 from torch import nn
 
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.data.plan import Extent, Piece, tile
-from raytrain_neuro.data.session import SPLITS, Split
+from raytrain_neuro.data.plan import Piece
+from raytrain_neuro.data.session import CARRIED, SPLITS, Split
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.runner.prediction.matching import Match
+from raytrain_neuro.training.blending import predict_spans
 from raytrain_neuro.training.exam import CPU
+from raytrain_neuro.training.outputs import OutputLayout, Rows
 from raytrain_neuro.training.precision import weight_type
 from raytrain_neuro.training.task import Task
 from raytrain_neuro.training.transforms import Transforms
 
-# Arrays of one length: first those that say which sample or bin each row is, and then the outputs.
-Rows = dict[str, np.ndarray]
-
-
-def _windows(lengths: np.ndarray, window: int, context: int) -> np.ndarray:
-    """(windows, 4): row, offset, bins, and how many of the first bins an earlier window has given already.
-
-    Windows overlap by `context` bins. A row shorter than a window is one short window.
-    """
-    context = min(context, window - 1)
-    rows, offsets = tile(Extent(np.maximum(lengths, window) - context, window - context), cover=True)
-    given = np.where(offsets == 0, 0, np.roll(offsets, 1) + window - offsets)
-    return np.column_stack([rows, offsets, np.minimum(lengths[rows], window), given])
+SPLIT_NAMES = np.array([*SPLITS, "none"])
+# The columns that say which sample or bin a row is.
+LABELS = ("split", "sample", "id", "bin", "time", "trial")
 
 
 def session_outputs(task: Task, model: nn.Module, data: SessionData, match: Match) -> Iterator[Rows]:
-    config, window = task.config, match.session.window
-    transforms, dtype = Transforms(config.exam.transforms), weight_type(config.train.precision)
     # A lab's own reader may deal its rows into splits even when asked for the whole.
     splits: list[Split] = [split for split in SPLITS if data.session.rows[split]]
     for split in splits:
-        windows = _windows(data.extent(split).lengths, window or 1, getattr(config.data, "skip_frames", 0))
-        key = ("exam", config.exam.seed, match.session.id, split)
-        piece = Piece(match.session.index, windows[:, 0], windows[:, 1], key, 0, len(windows))
-        changes = np.flatnonzero(np.diff(windows[:, 2])) + 1
-        for start, stop in itertools.pairwise([0, *changes.tolist(), len(windows)]):
-            for part in piece.cut(start, stop).parts(config.exam.batch_size):
-                bins, given = int(windows[start, 2]), windows[part.start : part.start + len(part), 3]
-                data.session.window = bins if window else None
-                batch = transforms(match.apply(Batch.gather(data, split, part, CPU, dtype)))
-                with torch.no_grad():
-                    outputs = {name: values.numpy() for name, values in task.predict(model, batch).items()}
-                labels: Rows = {"split": np.full(len(part), split)} if len(splits) > 1 else {}
-                labels |= {"sample": part.rows} | ({"id": batch.texts["id"]} if "id" in batch.texts else {})
-                yield _by_bin(batch, labels, outputs, bins, given) if window else labels | outputs
+        for rows in (_by_bin if match.session.window else _by_sample)(task, model, data, split, match):
+            yield ({"split": np.full(len(rows["sample"]), split)} if len(splits) > 1 else {}) | rows
 
 
-def _by_bin(batch: Batch, labels: Rows, outputs: Rows, bins: int, given: np.ndarray) -> Rows:
-    """A row for each new bin. An output that doesn't run over time is repeated for its window's bins."""
-    windows, places = np.nonzero(np.arange(bins) >= given[:, None])
-    rows = {name: values[windows] for name, values in labels.items()}
-    rows["bin"] = batch.piece.offsets[windows] + places
-    if "start" in batch.tensors and "bin_size" in batch.session.info:
-        rows["time"] = batch["start"].numpy()[windows] + rows["bin"] * batch.session.info["bin_size"]
-    for name, values in outputs.items():
-        rows[name] = values[windows, places] if values.shape[1:2] == (bins,) else values[windows]
-    return rows
+def _by_sample(task: Task, model: nn.Module, data: SessionData, split: Split, match: Match) -> Iterator[Rows]:
+    config, rows = task.config, np.arange(data.session.rows[split])
+    transforms, dtype = Transforms(config.exam.transforms), weight_type(config.train.precision)
+    piece = Piece(
+        match.session.index, rows, 0 * rows, ("exam", config.exam.seed, match.session.id, split), 0, len(rows)
+    )
+    for part in piece.parts(config.exam.batch_size):
+        batch = transforms(match.apply(Batch.gather(data, split, part, CPU, dtype)))
+        with torch.no_grad():
+            outputs = {name: values.numpy() for name, values in task.predict(model, batch).items()}
+        yield {"sample": part.rows} | ({"id": batch.texts["id"]} if "id" in batch.texts else {}) | outputs
+
+
+def _by_bin(task: Task, model: nn.Module, data: SessionData, split: Split, match: Match) -> Iterator[Rows]:
+    edges, info = data.row_edges(split), data.session.info
+    ends = edges[[*info["stretches"], -1]] if "stretches" in info else edges
+    spans = np.column_stack([ends[:-1], ends[1:]])
+    for bins, made in predict_spans(task, model, data, split, spans, known=match.session, matched=match.apply):
+        rows = np.searchsorted(edges, bins, side="right") - 1
+        distinct, places = np.unique(rows, return_inverse=True)
+        fixed = data.gather_across(split, edges[distinct], 1)
+        labels = {"sample": fixed.get(f"{CARRIED}sample", distinct)[places]}
+        labels |= {"id": fixed["id"][places]} if "id" in fixed else {}
+        labels["bin"] = bins - edges[rows]
+        if "start" in fixed and "bin_size" in info:
+            labels["time"] = fixed["start"][places] + labels["bin"] * info["bin_size"]
+        if f"{CARRIED}split" in made:
+            labels |= {"split": SPLIT_NAMES[made.pop(f"{CARRIED}split")], "trial": made.pop(f"{CARRIED}trial")}
+        carried = {name.removeprefix(CARRIED): made.pop(name) for name in list(made) if name.startswith(CARRIED)}
+        yield labels | made | {name: values for name, values in carried.items() if name not in made}
+
+
+class TrialMeans:
+    """Takes the outputs that belong to whole trials out of the rows of bins, and averages them."""
+
+    def __init__(self, layout: OutputLayout, trials: int, bin_size: float) -> None:
+        self._layout, self._bin_size = layout, bin_size
+        self._bins, self._sums = np.zeros(trials), Rows()
+        self._starts, self._ends = np.full((2, trials), np.nan)
+        self._splits = np.full(trials, SPLIT_NAMES[-1], SPLIT_NAMES.dtype)
+
+    def without(self, rows: Rows) -> Rows:
+        if self._layout.by_trial:
+            inside = rows["trial"] >= 0
+            trials, times = rows["trial"][inside], rows["time"][inside]
+            np.add.at(self._bins, trials, 1)
+            np.fmin.at(self._starts, trials, times)
+            np.fmax.at(self._ends, trials, times + self._bin_size)
+            used = rows["split"][inside] != SPLIT_NAMES[-1]
+            self._splits[trials[used]] = rows["split"][inside][used]
+            for name in self._layout.by_trial:
+                sums = self._sums.setdefault(name, np.zeros((len(self._bins), *rows[name].shape[1:])))
+                np.add.at(sums, trials, rows.pop(name)[inside])
+        return rows
+
+    def rows(self) -> Rows:
+        """A row for each of the file's trials. One that wasn't observed has NaN."""
+        bins = np.where(self._bins > 0, self._bins, np.nan)
+        labels = {"trial": np.arange(len(bins)), "time": self._starts, "end": self._ends, "split": self._splits}
+        return labels | self._layout.finish({name: (sums.T / bins).T for name, sums in self._sums.items()})

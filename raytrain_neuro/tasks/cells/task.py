@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from torch import nn
 
 from raytrain_neuro.data.batch import Batch
@@ -15,6 +16,7 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
+from raytrain_neuro.figures.outputs import TaskFigure, embedding
 from raytrain_neuro.tasks.cells import exam
 from raytrain_neuro.tasks.cells.baseline import fit_no_latent
 from raytrain_neuro.tasks.cells.cells import Cells, measurements, panel_key
@@ -23,6 +25,7 @@ from raytrain_neuro.tasks.cells.fitted import FittedCells
 from raytrain_neuro.tasks.cells.losses import cell_losses
 from raytrain_neuro.tasks.cells.model import Autoencoder
 from raytrain_neuro.tasks.cells.statistics import FeatureSums, feature_sums
+from raytrain_neuro.training.samples import Samples
 from raytrain_neuro.training.task import Data, Direction, Loss, Metrics, Phase, Task
 
 COMPARABLE = {
@@ -30,6 +33,8 @@ COMPARABLE = {
     DENSITIES: "a density of levels",
     ERRORS: "no likelihood",
 }
+
+SESSIONS_SHOWN = 6
 
 
 class CellsTask(Task[CellsConfig]):
@@ -168,6 +173,13 @@ class CellsTask(Task[CellsConfig]):
                 "To match features by name, or to use fewer modalities, call run.best_model().predict."
             )
         return {"embedding": model.panels[key].encode(measurements(batch))[0]}
+
+    def figures(self, samples: Samples) -> dict[str, TaskFigure]:
+        def draw() -> Figure:
+            alike = [one for one in samples.others if one.info["modalities"] == samples.session.info["modalities"]]
+            return embedding([samples.spread(session=one) for one in [samples.session, *alike][:SESSIONS_SHOWN]])
+
+        return {"predictions": TaskFigure("Embedding", "Validation cells, coloured by session and batch.", draw)}
 
     def fitted(self, model: Autoencoder) -> FittedCells:
         return FittedCells(model, self.config, self.sessions)

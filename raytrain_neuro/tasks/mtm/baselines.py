@@ -1,4 +1,4 @@
-"""Classical models of one session, which answer the same questions as the network."""
+"""Classical models of one session, which get the same masked batches as the network."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,11 +9,11 @@ import torch
 
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.metrics.poisson import BitsPerSpike
+from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
 from raytrain_neuro.tasks.mtm.masks import Mask
-from raytrain_neuro.tasks.mtm.question import Question
 from raytrain_neuro.tasks.mtm.statistics import principal_axes, smooth, training_sample
 
-Answer = Callable[[Question], torch.Tensor]
+Answer = Callable[[MaskedBatch], torch.Tensor]
 GLM_COMPONENTS = 24
 GLM_SMOOTHING = (1.5, 3.0, 6.0)
 GLM_PENALTIES = (240.0, 60.0, 15.0)
@@ -25,7 +25,7 @@ class TrueRates:
 
 def fixed_rates(rates: torch.Tensor) -> Answer:
     """Answers with (bins or 1, units) rates, whatever it is shown."""
-    return lambda question: question.wanted(rates.log().expand_as(question.counts))
+    return lambda masked: masked.wanted(rates.log().expand_as(masked.counts))
 
 
 def trial_average(train: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
@@ -73,18 +73,18 @@ class SmoothedGlm:
             for sigma, penalty in itertools.product(GLM_SMOOTHING, GLM_PENALTIES):
                 metric = BitsPerSpike(val.shape[2])
                 for mask, answers in fits.items():
-                    question = Question(0, val, mask)
-                    metric.update(answers[sigma][penalty](question), question.wanted(val), question.units)
+                    masked = MaskedBatch(0, val, mask)
+                    metric.update(answers[sigma][penalty](masked), masked.wanted(val), masked.units)
                 losses[sigma, penalty] = float(metric.loss())
             sigma, penalty = self._settings[mode] = min(losses, key=losses.__getitem__)
             self._fitted |= {mask: answers[sigma][penalty] for mask, answers in fits.items()}
 
-    def __call__(self, question: Question) -> torch.Tensor:
-        mask = question.mask
+    def __call__(self, masked: MaskedBatch) -> torch.Tensor:
+        mask = masked.mask
         if mask not in self._fitted:
             sigma, penalty = self._settings.get(mask.mode, (3.0, 60.0))
             self._fitted[mask] = self._fit(mask, sigma, [penalty])[penalty]
-        return self._fitted[mask](question)
+        return self._fitted[mask](masked)
 
     def _fit(self, mask: Mask, sigma: float, penalties: Sequence[float]) -> dict[float, Answer]:
         seen = torch.from_numpy(np.flatnonzero(~mask.hidden[0, 0]))
@@ -103,8 +103,8 @@ class SmoothedGlm:
         def design(values: torch.Tensor) -> torch.Tensor:
             return torch.nn.functional.pad((values - centre) @ projection, (1, 0), value=1.0)
 
-        def answer(weights: torch.Tensor, question: Question) -> torch.Tensor:
-            values = smoothed(question.counts)
+        def answer(weights: torch.Tensor, masked: MaskedBatch) -> torch.Tensor:
+            values = smoothed(masked.counts)
             return (design(values[:, -1:].expand(-1, ahead, -1) if ahead else values) @ weights).clamp(max=8)
 
         # A forecast is learnt from every bin and those that follow it, not from the window's end alone.

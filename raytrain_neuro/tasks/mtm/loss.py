@@ -9,9 +9,9 @@ from torch import nn
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.metrics.poisson import fast_exp, stirling
+from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
 from raytrain_neuro.tasks.mtm.masks import Mask
 from raytrain_neuro.tasks.mtm.model import MtmModel
-from raytrain_neuro.tasks.mtm.question import Question
 from raytrain_neuro.training.task import Loss
 
 # Of a batch's entries, about this share is scored. It keeps both divisors on one scale.
@@ -43,12 +43,12 @@ def masked_loss(model: nn.Module, batch: Batch, mask: Mask, *, equal_entries: bo
     With `equal_entries` the divisor is the batch's size instead, so that every scored entry weighs the same.
     """
     counts = batch["counts"].to(batch.dtype)
-    question = Question(batch.session.index, counts, mask)
-    log_rates = model(question).to(batch.dtype)
+    masked = MaskedBatch(batch.session.index, counts, mask)
+    log_rates = model(masked).to(batch.dtype)
     hidden = mask.hidden[:, mask.first_bin :, slice(None) if mask.units is None else mask.units]
-    targets, scored = question.wanted(counts), None
+    targets, scored = masked.wanted(counts), None
     if not hidden.all():
-        scored = 1 - question.wanted(question.visible)
+        scored = 1 - masked.wanted(masked.visible)
         targets = targets * scored
     with torch.autocast(batch.device.type, enabled=False):
         total = _PoissonSum.apply(log_rates, targets, scored) + stirling(targets)

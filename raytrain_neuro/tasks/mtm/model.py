@@ -1,5 +1,6 @@
 """The MtM network: a stitcher and a readout a session, around a shared transformer."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import nn
 
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.tasks.mtm.config import MODES, ModelConfig
-from raytrain_neuro.tasks.mtm.question import Question
+from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
 from raytrain_neuro.tasks.mtm.stitcher import Smoothing, Stitcher
 from raytrain_neuro.tasks.mtm.transformer import Layer, drop
 
@@ -55,42 +56,53 @@ class MtmModel(nn.Module):
         assert isinstance(parts, SessionParts)
         return parts
 
-    def forward(self, question: Question) -> torch.Tensor:
-        readout = self.parts(question.session).readout
+    def forward(self, masked: MaskedBatch) -> torch.Tensor:
+        readout = self.parts(masked.session).readout
         weight, bias = (
-            part if question.units is None else part.index_select(0, question.units)
+            part if masked.units is None else part.index_select(0, masked.units)
             for part in (readout.weight, readout.bias)
         )
-        return F.linear(self.latents(question), weight, bias)
+        return F.linear(self.latents(masked), weight, bias)
 
-    def latents(self, question: Question) -> torch.Tensor:
+    def latents(self, masked: MaskedBatch) -> torch.Tensor:
         """(windows, bins to predict, width): what the readout sees."""
-        config, parts = self.config, self.parts(question.session)
-        channels = parts.stitcher(question)
+        config, parts = self.config, self.parts(masked.session)
+        channels = parts.stitcher(masked)
         windows, bins, _ = channels.shape
-        tokens = self.embed(self.smoothing(channels, question.visible) if self.smoothing else channels)
+        tokens = self.embed(self.smoothing(channels, masked.visible) if self.smoothing else channels)
         tokens = drop(tokens, config.dropout if self.training else 0.0, each_token=config.dropout_style == "token")
         positions: torch.Tensor = self.positions[:bins]
         if parts.positions is not None:
             positions = positions + parts.positions[:bins]
-        prefix = torch.stack([parts.token, self.mode_tokens[MODES.index(question.mask.mode)]])
+        prefix = torch.stack([parts.token, self.mode_tokens[MODES.index(masked.mask.mode)]])
         tokens = torch.cat([prefix.expand(windows, -1, -1), tokens + positions], dim=1)
-        first = len(prefix) + question.mask.first_bin
+        first = len(prefix) + masked.mask.first_bin
         for number, layer in enumerate(self.layers, 1):
             tokens = layer(tokens, first if number == len(self.layers) else 0)
         return self.norm(tokens if self.layers else tokens[:, first:])
 
 
 class OwnNetwork(nn.Module):
-    """Puts MtM's questions to a lab's network, which gives log-rates for every bin and unit."""
+    """Gives MtM's masked batches to a lab's network, which gives log-rates for every bin and unit."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
-    def forward(self, question: Question) -> torch.Tensor:
-        hidden = (question.visible == 0).expand_as(question.counts)
-        log_rates = self.network(question.counts, hidden, question.session, question.mask.mode)
+    def forward(self, masked: MaskedBatch) -> torch.Tensor:
+        hidden = (masked.visible == 0).expand_as(masked.counts)
+        log_rates = self.network(masked.counts, hidden, masked.session, masked.mask.mode)
         if log_rates.shape != hidden.shape:
             raise ValueError(f"model.network must return {tuple(hidden.shape)}, not {tuple(log_rates.shape)}.")
-        return question.wanted(log_rates)
+        return masked.wanted(log_rates)
+
+
+class MtmEnsemble(nn.Module):
+    """The mean of its members' rates."""
+
+    def __init__(self, members: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def forward(self, masked: MaskedBatch) -> torch.Tensor:
+        return torch.stack([member(masked) for member in self.members]).logsumexp(0) - math.log(len(self.members))

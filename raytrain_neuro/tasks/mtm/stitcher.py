@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from raytrain_neuro.tasks.mtm.config import ModelConfig
-from raytrain_neuro.tasks.mtm.question import Question
+from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
 
 # The prior's weight on the strongest component, against 1 for seeing all the units. Weaker ones get more.
 PRIOR = 0.1
@@ -54,23 +54,23 @@ class Stitcher(nn.Module):
             self.linear.bias.zero_()
             self.axes[:corrected], self.gains[:corrected] = axes[:corrected], gains[:corrected]
 
-    def forward(self, question: Question) -> torch.Tensor:
+    def forward(self, masked: MaskedBatch) -> torch.Tensor:
         """(windows, bins, channels)."""
         if not self._config.scale_inputs:
-            channels = question.project(self.linear.weight)
+            channels = masked.project(self.linear.weight)
         else:
             # Scaling and centring are linear, so they are applied to the weights and not to every count.
             weight = self.linear.weight * self.scale
-            channels = question.project(weight, roots=True) - F.linear(question.visible * self.centre, weight)
-        if len(self.axes) and not question.mask.first_bin:
+            channels = masked.project(weight, roots=True) - F.linear(masked.visible * self.centre, weight)
+        if len(self.axes) and not masked.mask.first_bin:
             leading, rest = channels.tensor_split([len(self.axes)], dim=2)
-            channels = torch.cat([leading @ self._correction(question), rest], dim=2)
+            channels = torch.cat([leading @ self._correction(masked), rest], dim=2)
         return channels + self.linear.bias
 
     @torch.no_grad()
-    def _correction(self, question: Question) -> torch.Tensor:
+    def _correction(self, masked: MaskedBatch) -> torch.Tensor:
         """(windows or 1, channels, channels), which is the identity when every unit is visible."""
-        axes, visible = question.narrow(self.axes), question.narrow(question.visible).amax(1, keepdim=True)
+        axes, visible = masked.narrow(self.axes), masked.narrow(masked.visible).amax(1, keepdim=True)
         with torch.autocast(visible.device.type, enabled=False):
             seen = (axes * visible) @ axes.T
             prior = PRIOR * (self.gains / self.gains[0]).square()

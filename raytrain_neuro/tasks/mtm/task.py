@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -12,17 +13,24 @@ from torch import nn
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.figures.outputs import TaskFigure
 from raytrain_neuro.metrics.poisson import BitsPerSpike
 from raytrain_neuro.tasks.mtm.baselines import TrueRates, session_baselines
 from raytrain_neuro.tasks.mtm.config import MODES, MtmConfig
+from raytrain_neuro.tasks.mtm.figures import mtm_figures
 from raytrain_neuro.tasks.mtm.fitted import FittedMtm
 from raytrain_neuro.tasks.mtm.loss import masked_loss, readout_penalty
+from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch, square_roots
 from raytrain_neuro.tasks.mtm.masks import Mask, Masker
-from raytrain_neuro.tasks.mtm.model import MtmModel, OwnNetwork
+from raytrain_neuro.tasks.mtm.methods import mtm_methods
+from raytrain_neuro.tasks.mtm.model import MtmEnsemble, MtmModel, OwnNetwork
 from raytrain_neuro.tasks.mtm.optimiser import build_optimiser
-from raytrain_neuro.tasks.mtm.question import Question, square_roots
+from raytrain_neuro.tasks.mtm.outputs import model_outputs
+from raytrain_neuro.tasks.mtm.probe import probe_scores
 from raytrain_neuro.tasks.mtm.scores import SessionScores, summarise_modes
 from raytrain_neuro.tasks.mtm.statistics import session_statistics
+from raytrain_neuro.training.outputs import Methods, OutputLayout
+from raytrain_neuro.training.samples import Samples
 from raytrain_neuro.training.spike_task import SpikeTask
 from raytrain_neuro.training.task import Direction, Loss, Phase
 
@@ -32,6 +40,7 @@ _SCORES: dict[str, Direction] = {"bps": "max", "d2": "max", "loss": "min"}
 class MtmTask(SpikeTask[MtmConfig]):
     Config = MtmConfig
     resizable = ("positions",)
+    score_names: ClassVar[Mapping[str, str]] = {"bps": "bits per spike (BPS)"}
     objectives: ClassVar[Mapping[str, Direction]] = _SCORES | {
         f"{score}_{mode}": direction for score, direction in _SCORES.items() for mode in MODES
     }
@@ -56,9 +65,8 @@ class MtmTask(SpikeTask[MtmConfig]):
 
     def notes(self) -> list[str]:
         plain = [session.id for session in self.sessions if not self._maskers[session.index].regions]
-        return [f"The region modes are left out for sessions with fewer than two regions: {', '.join(plain)}."] * bool(
-            plain
-        )
+        note = f"The region modes are left out for sessions with fewer than two regions: {', '.join(plain)}."
+        return [note] if plain else []
 
     def build_model(self) -> nn.Module:
         if self.config.model.network:
@@ -98,10 +106,10 @@ class MtmTask(SpikeTask[MtmConfig]):
         # Another model may keep a tensor from here and train with it, which inference mode forbids.
         with torch.inference_mode() if isinstance(model, MtmModel) else nullcontext():
             for mask in self.exam_masks(batch.session, complete=batch.split == "test"):
-                question = Question(batch.session.index, counts, mask, roots)
+                masked = MaskedBatch(batch.session.index, counts, mask, roots)
                 true = isinstance(model, TrueRates)
-                log_rates = question.wanted(batch["true_rates"].log()) if true else model(question)
-                metrics[mask.mode].update(log_rates, question.wanted(counts), question.units)
+                log_rates = masked.wanted(batch["true_rates"].log()) if true else model(masked)
+                metrics[mask.mode].update(log_rates, masked.wanted(counts), masked.units)
 
     def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         return summarise_modes([self._scores[session].of(by_mode) for session, by_mode in metrics.items()])
@@ -114,19 +122,30 @@ class MtmTask(SpikeTask[MtmConfig]):
         return session_baselines(data, self.exam_masks(data.session, complete=False))
 
     def session_modules(self, model: nn.Module, session: Session) -> list[nn.Module]:
-        return [model.parts(session.index)] if isinstance(model, MtmModel) else []
+        members = model.members if isinstance(model, MtmEnsemble) else [model]
+        return [member.parts(session.index) for member in members if isinstance(member, MtmModel)]
+
+    def ensemble(self, models: Sequence[nn.Module]) -> nn.Module:
+        return MtmEnsemble(models)
+
+    def probe(self, model: nn.Module, data: SessionData) -> dict[str, dict[str, float]]:
+        return probe_scores(self, model, data)
+
+    def outputs(self, model: nn.Module, counts: torch.Tensor, session: Session) -> dict[str, torch.Tensor]:
+        return model_outputs(model, counts, session, self.exam_masks(session, complete=True))
 
     def predict(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
-        """`rates` in spikes a second, each unit's from a pass that hid it, and `latents` averaged over the passes."""
-        counts = batch["counts"].to(batch.dtype)
-        rates, latents = torch.empty_like(counts), []
-        for mask in self.exam_masks(batch.session, complete=True):
-            if mask.mode == "neuron":
-                question = Question(batch.session.index, counts, mask)
-                rates[..., question.units] = model(question).exp() / batch.session.info["bin_size"]
-                if isinstance(model, MtmModel):
-                    latents.append(model.latents(question))
-        return {"rates": rates} | ({"latents": torch.stack(latents).mean(0)} if latents else {})
+        return self.outputs(model, batch["counts"].to(batch.dtype), batch.session)
+
+    def output_layout(self, session: Session) -> OutputLayout:
+        layout = super().output_layout(session)
+        return replace(layout, units={**layout.units, "rates": "spikes/s", "denoised": "spikes/s"})
+
+    def figures(self, samples: Samples) -> dict[str, TaskFigure]:
+        return mtm_figures(samples)
+
+    def methods(self) -> Methods:
+        return mtm_methods(self.config)
 
     def fitted(self, model: nn.Module) -> FittedMtm:
-        return FittedMtm(model, self.sessions)
+        return FittedMtm(model, self.sessions, partial(self.outputs, model))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -27,6 +28,7 @@ from raytrain_neuro.tasks.vision.fitted import FittedVision
 from raytrain_neuro.tasks.vision.losses import entry_losses
 from raytrain_neuro.tasks.vision.model import VisionModel
 from raytrain_neuro.tasks.vision.scales import Prediction
+from raytrain_neuro.training.outputs import OutputLayout
 from raytrain_neuro.training.task import Data, Direction, Loss, Metrics, Phase, Task
 
 
@@ -126,6 +128,9 @@ class VisionTask(Task[VisionConfig]):
     def predict(self, model: VisionModel, batch: Batch) -> dict[str, torch.Tensor]:
         prediction = model.respond(batch)
         return {"responses": prediction.rates * prediction.std}
+
+    def output_layout(self, session: Session) -> OutputLayout:
+        return replace(super().output_layout(session), warm_up=self.config.data.skip_frames)
 
     def fitted(self, model: VisionModel) -> FittedVision:
         return FittedVision(self, model)

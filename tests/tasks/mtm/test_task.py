@@ -14,8 +14,8 @@ from raytrain_neuro.spaces.load import load_space
 from raytrain_neuro.tasks.mtm.baselines import fit_poisson
 from raytrain_neuro.tasks.mtm.config import MODES, MaskingConfig
 from raytrain_neuro.tasks.mtm.loss import masked_loss
+from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
 from raytrain_neuro.tasks.mtm.masks import Mask, Masker
-from raytrain_neuro.tasks.mtm.question import Question
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.local import local_store
 from raytrain_neuro.training.modules import shared_modules
@@ -107,10 +107,10 @@ def test_predict_gives_what_the_exam_scored(trained):
     counts = torch.poisson(torch.ones(2, 10, len(session.info["regions"])))
     model = trained.task.fitted(trained.model.eval())
     for mask in trained.task.exam_masks(session, complete=False):
-        question = Question(1, counts, mask)
+        masked = MaskedBatch(1, counts, mask)
         hidden = np.broadcast_to(mask.hidden[0], counts.shape[1:])
         answer = torch.from_numpy(model.predict(counts.numpy(), session=session.id, hidden=hidden, mode=mask.mode))
-        torch.testing.assert_close(question.wanted(answer), trained.model(question), atol=1e-4, rtol=0)
+        torch.testing.assert_close(masked.wanted(answer), trained.model(masked), atol=1e-4, rtol=0)
     with pytest.raises(InputError, match="counts must be"):
         model.predict(np.zeros((2, 10, 3)), session=session.id, hidden=np.zeros(3, bool))
 
@@ -132,10 +132,10 @@ def test_shortcuts_give_the_answers_and_gradients_of_a_whole_pass_over_zeroed_co
     torch.nn.init.normal_(loop.model.parts(0).readout.weight)
     batch, mask = batch_and_mask(loop, cache, mode, per_window=per_window)
     counts = batch["counts"].double()
-    question = Question(0, counts.masked_fill(torch.from_numpy(mask.hidden), 7), mask)
+    masked = MaskedBatch(0, counts.masked_fill(torch.from_numpy(mask.hidden), 7), mask)
     everywhere = np.broadcast_to(mask.hidden, (len(counts), *mask.hidden.shape[1:])).copy()
-    whole = Question(0, counts.masked_fill(torch.from_numpy(mask.hidden), 0), Mask(mode, everywhere))
-    answers = loop.model(question), question.wanted(loop.model(whole))
+    whole = MaskedBatch(0, counts.masked_fill(torch.from_numpy(mask.hidden), 0), Mask(mode, everywhere))
+    answers = loop.model(masked), masked.wanted(loop.model(whole))
     # The mask correction's axes are float32, so with every unit seen it is the identity only to that precision.
     torch.testing.assert_close(*answers, rtol=1e-4, atol=1e-5)
     weights = [*loop.model.parts(0).stitcher.parameters(), *loop.model.layers.parameters()]
@@ -157,10 +157,10 @@ def test_a_mask_that_hides_no_unit_gives_nothing_to_learn_from(cache, mode, per_
 def test_the_loss_and_its_gradient_are_torchs_over_scored_entries(trained, cache, mode, per_window):
     batch, mask = batch_and_mask(trained, cache, mode, per_window=per_window)
     log_rates = torch.randn(batch["counts"].shape, dtype=torch.float64, requires_grad=True)
-    loss = masked_loss(lambda question: question.wanted(log_rates), batch, mask)
-    question = Question(0, batch["counts"].double(), mask)
-    scored = question.wanted(torch.from_numpy(mask.hidden).expand_as(log_rates))
-    pairs = question.wanted(log_rates)[scored], question.wanted(batch["counts"].double())[scored]
+    loss = masked_loss(lambda masked: masked.wanted(log_rates), batch, mask)
+    masked = MaskedBatch(0, batch["counts"].double(), mask)
+    scored = masked.wanted(torch.from_numpy(mask.hidden).expand_as(log_rates))
+    pairs = masked.wanted(log_rates)[scored], masked.wanted(batch["counts"].double())[scored]
     reference = torch.nn.functional.poisson_nll_loss(*pairs, full=True)
     torch.testing.assert_close(loss.sum / loss.count, reference)
     torch.testing.assert_close(

@@ -1,4 +1,4 @@
-"""What a spike model is asked. This is the one place where hidden counts are removed."""
+"""Counts under a mask. This is the one place where hidden counts are removed."""
 
 from functools import cached_property
 
@@ -13,7 +13,7 @@ def square_roots(counts: torch.Tensor) -> torch.Tensor:
     return counts.rsqrt().reciprocal_()  # On a CPU, sqrt is several times slower on zeros.
 
 
-class Question:
+class MaskedBatch:
     """A model answers with log-rates for the entries that `wanted` selects.
 
     Attributes:
@@ -22,7 +22,7 @@ class Question:
     """
 
     def __init__(self, session: int, counts: torch.Tensor, mask: Mask, roots: torch.Tensor | None = None) -> None:
-        """Questions about the same counts can share their `square_roots`."""
+        """Masks of the same counts can share their `square_roots`."""
         self.session, self.mask = session, mask
         self.visible = to_device(~mask.hidden, counts.device).to(counts.dtype)
         self.units, self._within = (

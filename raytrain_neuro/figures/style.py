@@ -1,39 +1,24 @@
 """The look that all figures share. It applies only while one is built or drawn, so the user's own style stays."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import wraps
-from itertools import cycle
-from typing import Any, Concatenate, ParamSpec
+from typing import Any
 
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from raytrain_neuro.errors import InputError
-from raytrain_neuro.results.records import CEILING, TrialRecord
-from raytrain_neuro.results.snapshot import RunLike, Snapshot
 from raytrain_neuro.wording import printable
-
-Options = ParamSpec("Options")
 
 INK, MUTED, RULE = "#1c2530", "#5d6b7a", "#e6eaef"
 WINNER, COMPLETED, PRUNED, BROKEN = "#1257c4", "#7c9cc6", "#e3a03c", "#cc3b3b"
-# Colour and marker, so that a figure also reads in grey.
-STATUSES = {
-    "winner": (WINNER, "*"),
-    "completed": (COMPLETED, "o"),
-    "pruned": (PRUNED, "X"),
-    "running": ("#49a99a", ">"),
-    "interrupted": ("#49a99a", "s"),
-    "diverged": (BROKEN, "v"),
-    "failed": (BROKEN, "P"),
-}
-BASELINES = [("#8d97a3", "s"), ("#b06ab3", "D"), ("#2f9e77", "^"), ("#b5763a", "v"), ("#d4608a", "P")]
 SERIES = [WINNER, PRUNED, "#2f9e77", "#b06ab3", BROKEN, "#49b6d6", "#8d97a3", "#7a5230", "#a3b52c", INK]
 HALF, FULL = 5.4, 11.2
 
+# Journals refuse the default, Type 3.
+_FONTS: Any = {"pdf.fonttype": 42, "ps.fonttype": 42}
 _STYLE: dict[str, Any] = {
     "font.sans-serif": ["Inter", "Helvetica Neue", "Arial", "DejaVu Sans"],
     "font.size": 9.5,
@@ -68,7 +53,7 @@ class NothingToPlotError(InputError):
 
 @contextmanager
 def styled() -> Iterator[None]:
-    with matplotlib.style.context(["default", _STYLE]):
+    with matplotlib.style.context(["default", _STYLE, _FONTS]):
         yield
 
 
@@ -79,21 +64,14 @@ class StyledFigure(Figure):
         with styled():
             super().draw(renderer)
 
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with matplotlib.rc_context(_FONTS):
+            super().savefig(*arguments, **options)
+
     def _repr_png_(self) -> bytes:
         picture = io.BytesIO()
         self.savefig(picture, format="png", dpi=110)
         return picture.getvalue()
-
-
-def plot(draw: Callable[Concatenate[Snapshot, Options], Figure]) -> Callable[Concatenate[RunLike, Options], Figure]:
-    """Lets a figure's function take a run or its folder, and gives it the style."""
-
-    @wraps(draw)
-    def drawn(run: RunLike, /, *arguments: Options.args, **options: Options.kwargs) -> Figure:
-        with styled():
-            return draw(Snapshot.of(run), *arguments, **options)
-
-    return drawn
 
 
 def new_figure(width: float = HALF, height: float = 3.5) -> Figure:
@@ -114,31 +92,3 @@ def add_legend(figure: Figure, axes: Axes, columns: int = 4) -> None:
     entries = dict(zip(names, handles, strict=True))
     if entries:
         figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=columns)
-
-
-def ranking(run: Snapshot) -> list[TrialRecord]:
-    if not (ranked := run.ranking()):
-        raise NothingToPlotError("No trial has a score.")
-    return ranked
-
-
-def baseline_looks(run: Snapshot) -> dict[str, tuple[str, str]]:
-    """Each baseline's colour and marker."""
-    looks = cycle(BASELINES)
-    return {name: (INK, "_") if name == CEILING else next(looks) for name in run.baselines}
-
-
-def scatter_trials(axes: Axes, ranked: list[TrialRecord], place: Callable[[TrialRecord], float]) -> None:
-    """Each trial's score above its `place`, marked by how it ended."""
-    for status, (colour, marker) in STATUSES.items():
-        won = status == "winner"
-        if trials := ranked[:1] if won else [trial for trial in ranked[1:] if trial.status == status]:
-            points: Any = [place(trial) for trial in trials], [trial.objective for trial in trials]
-            look: dict[str, Any] = {
-                "color": colour,
-                "marker": marker,
-                "markersize": 14 if won else 7,
-                "zorder": 4 if won else 3,
-            }
-            axes.plot(*points, linestyle="", markeredgecolor="white", markeredgewidth=0.6, label=status, **look)
-    axes.margins(0.07, 0.1)

@@ -1,6 +1,6 @@
 """One figure for each kind of output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -8,10 +8,20 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.results.plots import style
-from raytrain_neuro.results.plots.style import NothingToPlotError, label
+from raytrain_neuro.figures import style
+from raytrain_neuro.figures.style import NothingToPlotError, label
+from raytrain_neuro.wording import brief
 
 TRACES, MOST_ROWS, MOST_NAMED = 3, 100, 20
+
+
+@dataclass(frozen=True)
+class TaskFigure:
+    """One of a task's figures. `draw` raises InputError if the run doesn't hold what it shows."""
+
+    title: str
+    caption: str
+    draw: Callable[[], Figure]
 
 
 @dataclass(frozen=True)
@@ -64,12 +74,12 @@ def rates_over_spikes(sample: Sample) -> Figure:
         axes.locator_params(axis="y", nbins=3)
     for axes in figure.axes:
         axes.grid(False)
-        axes.set(xlim=(0, seconds), xticks=[])
+        axes.set_xlim(0, seconds)
         for edge in range(1, windows):
             axes.axvline(edge * seconds / windows, color="white" if axes is raster else style.RULE, linewidth=2)
     for axes in (raster, figure.axes[-1]):
-        axes.set_xlabel(f"time: {windows} separate windows of {seconds / windows:.3g} s")
-    figure.axes[1].legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderpad=0, borderaxespad=0.3)
+        axes.set_xlabel("time (s)" + (f", over {windows} separate windows" if windows > 1 else ""))
+    style.add_legend(figure, figure.axes[1])
     return figure
 
 
@@ -124,22 +134,36 @@ def embedding(samples: Sequence[Sample]) -> Figure:
     return figure
 
 
-def confusion(sample: Sample, classes: Sequence[str]) -> Figure:
-    places = {name: place for place, name in enumerate(classes)}
+def confusion(truths: np.ndarray, guesses: np.ndarray, classes: Sequence[object], title: str) -> Figure:
+    """`truths` and `guesses` are places in `classes`."""
     table = np.zeros((len(classes), len(classes)), int)
-    for truth, guess in zip(sample.inputs["label"], sample.outputs["class"], strict=True):
-        table[places[truth], guess] += 1
+    np.add.at(table, (truths, guesses), 1)
     figure = style.new_figure(height=4.6)
     axes = figure.subplots()
     shares = table / table.sum(1, keepdims=True).clip(1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
     if len(classes) <= MOST_NAMED:
-        names = [label(name, 16) for name in classes]
-        axes.set_xticks(range(len(names)), names, rotation=90 if max(map(len, names)) > 3 else 0)
+        names = [label(brief(name), 16) for name in classes]
+        axes.set_xticks(range(len(names)), names, rotation=90 if max(map(len, names)) * len(names) > 40 else 0)
         axes.set_yticks(range(len(names)), names)
         for row, column in zip(*np.nonzero(table), strict=True):
             colour = "white" if shares[row, column] > 0.55 else style.INK
             axes.text(column, row, str(table[row, column]), ha="center", va="center", color=colour, size=8)
-    axes.set(xlabel="predicted class", ylabel="true class", title=f"{sample.title}: {table.sum()} samples")
+    axes.set(xlabel="predicted class", ylabel="true class", title=title)
     axes.grid(False)
     return figure
+
+
+def by_output_names(sample: Sample, classes: Sequence[str]) -> Figure:
+    """The figure that the names of a task's outputs call for."""
+    if "embedding" in sample.outputs:
+        return embedding([sample])
+    if "rates" in sample.outputs and "counts" in sample.inputs and "bin_size" in sample.session.info:
+        return rates_over_spikes(sample)
+    if "class" in sample.outputs and classes:
+        truths = np.array([list(classes).index(name) for name in sample.inputs["label"]])
+        return confusion(truths, sample.outputs["class"], classes, f"{sample.title}: {len(truths)} samples")
+    for name, values in sample.outputs.items():
+        if name in sample.inputs and sample.inputs[name].shape == values.shape:
+            return predicted_against_observed(sample, name)
+    raise NothingToPlotError("None of the task's outputs is named like a column of its data, to be compared with it.")

@@ -1,0 +1,66 @@
+"""Chooses the part of a recording that a decoder can learn from, and sorts it by class for the splits."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from raytrain_neuro.data.spikes import intervals
+from raytrain_neuro.data.spikes.config import SpikeDataConfig
+from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.segments import Segments
+from raytrain_neuro.data.spikes.targets import TargetValues
+from raytrain_neuro.errors import InputError
+
+# A shorter gap in the targets is kept, because its spikes are context for the bins around it.
+KEPT_GAP_SECONDS = 5.0
+
+
+def _known(values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.isfinite(values).reshape(len(values), -1).all(axis=1))
+
+
+def _known_bins(targets: Iterable[TargetValues], starts: np.ndarray, bin_size: float) -> np.ndarray:
+    known = [_known(one.of_bins(starts, bin_size)) for one in targets if not one.target.per_trial]
+    return np.any([np.zeros(len(starts), bool), *known], axis=0)
+
+
+def labelled_time(
+    recording: Recording, observed: np.ndarray, targets: Mapping[str, TargetValues], config: SpikeDataConfig
+) -> np.ndarray:
+    """The observed time in which a target is known. The recording's trials are dropped if nothing calls for them."""
+    per_trial = [one.values for one in targets.values() if isinstance(one.values, np.ndarray)]
+    names, size = " or ".join(targets), config.bin_size
+    if not (per_trial or config.needs_trials or "clock_zero" in recording.trials):
+        recording.windows = None
+    spans = observed if recording.windows is None else np.nan_to_num(recording.windows)
+    owners, places = intervals.repeat(intervals.whole_bins(spans, size).clip(0))
+    starts = spans[owners, 0] + places * size
+    known = _known_bins(targets.values(), starts, size)
+    if recording.windows is not None:
+        labelled = np.any([np.isin(np.arange(len(spans)), owners[known]), *map(_known, per_trial)], axis=0)
+        if unlabelled := int(np.sum(~labelled & np.isfinite(recording.windows).all(axis=1))):
+            recording.notes.append(f"{unlabelled} of {len(spans)} trials are left out: they have no {names}.")
+        kept = intervals.intersect(observed, intervals.merge(recording.windows[labelled]))
+    else:
+        reach = intervals.merge(starts[known, None] + [0, size + KEPT_GAP_SECONDS]) - [0, KEPT_GAP_SECONDS]
+        kept = intervals.intersect(observed, reach)
+        if (used := intervals.duration(kept)) < 0.95 * (total := intervals.duration(observed)):
+            recording.notes.append(f"Only the time with {names} is used: {used:,.0f} of {total:,.0f} s.")
+    if not len(kept):
+        raise InputError(f"has no {names} while its spikes were recorded. Check that both are on one clock.")
+    return kept
+
+
+def classes_of(rows: Segments, recording: Recording, targets: Mapping[str, TargetValues]) -> np.ndarray:
+    """A number for each row that is the same where the rows' classes are. A signal's is its commonest."""
+    columns, size = [np.zeros(len(rows))], recording.bin_size
+    for one in targets.values():
+        if one.target.classes and one.target.per_trial:
+            columns.append(np.nan_to_num(one.of_rows(rows, recording), nan=-1))
+        elif one.target.classes:
+            owners, places = intervals.repeat(rows.bins)
+            values = one.of_bins(rows.starts[owners] + places * size, size)
+            table = np.zeros((len(rows), len(one.target.classes)))
+            np.add.at(table, (owners[known := np.isfinite(values)], values[known].astype(np.int64)), 1)
+            columns.append(table.argmax(axis=1))
+    return np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1]

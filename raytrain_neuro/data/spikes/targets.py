@@ -1,0 +1,177 @@
+"""What is to be decoded: a signal or a trial column, as numbers with NaN where it is missing."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from pydantic import BaseModel
+
+from raytrain_neuro.data.spikes import choices, trials
+from raytrain_neuro.data.spikes.config import SpikeDataConfig, TargetKind
+from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.segments import Segments
+from raytrain_neuro.data.spikes.signals import Signal
+from raytrain_neuro.data.spikes.spelling import labels
+from raytrain_neuro.errors import InputError, suggest
+
+Label = bool | int | float | str
+# Numbers are taken for classes if there are this few different ones, and they repeat.
+INFERRED_CLASSES, REPEATS = 16, 3
+MOST_CLASSES, MOST_COLUMNS = 1000, 1000
+ANGLE_NAME = re.compile(r"angle|dir(ection)?\b|heading|theta", re.IGNORECASE)
+
+
+class Target(BaseModel):
+    """How one session's target is stored. A class is its index in `classes`.
+
+    Attributes:
+        shape: Of one value.
+        period, lowest: An angle runs from `lowest` to `lowest + period`.
+    """
+
+    kind: Literal["continuous", "angle", "class"]
+    per_trial: bool
+    shape: tuple[int, ...] = ()
+    unit: str = ""
+    classes: list[Label] = []
+    period: float = 0.0
+    lowest: float = 0.0
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def width(self) -> int:
+        """Of a model's estimate: a probability for each class, a cosine and a sine for each angle, or the columns."""
+        return len(self.classes) or self.columns * (2 if self.kind == "angle" else 1)
+
+    def __str__(self) -> str:
+        kind = {"class": f"one of {len(self.classes)} classes", "angle": "an angle", "continuous": "a continuous value"}
+        columns = f" of {self.columns} columns" if self.columns > 1 else ""
+        return f"{kind[self.kind]}{columns} for each {'trial' if self.per_trial else 'bin'}"
+
+
+@dataclass(frozen=True)
+class TargetValues:
+    """`values` is a signal, or a (trials, ...) array."""
+
+    target: Target
+    values: Signal | np.ndarray
+
+    def of_bins(self, starts: np.ndarray, bin_size: float) -> np.ndarray:
+        assert isinstance(self.values, Signal)
+        values = self.values.resample(starts, bin_size).reshape(len(starts), *self.target.shape)
+        return _class_indices(values, self.target.classes) if self.target.classes else values
+
+    def of_rows(self, rows: Segments, recording: Recording) -> np.ndarray:
+        assert isinstance(self.values, np.ndarray)
+        return np.asarray(self.values[recording.trials_at(rows.starts)])
+
+
+def candidates(recording: Recording) -> str:
+    lists = {"signals": list(recording.signals), "trial columns": trials.trial_columns(recording.trials)}
+    return " ".join(f"Its {kind} are {', '.join(names[:30])}." for kind, names in lists.items() if names)
+
+
+def read_targets(recording: Recording, config: SpikeDataConfig, notes: list[str]) -> dict[str, TargetValues]:
+    kinds = config.target_kinds or ["auto"]
+    if config.supervised and not config.targets:
+        offer = candidates(recording) or "It has no signals or trial columns: data.tables adds them."
+        raise InputError(f"needs data.targets to say what to decode, as in --set data.targets=NAME. {offer}")
+    found = {}
+    for place, name in enumerate(config.targets or []):
+        kind = kinds[place % len(kinds)]
+        found[name] = one = _read(recording, name, kind)
+        if kind == "auto":
+            notes.append(f"{name} is taken to be {one.target}. data.target_kinds can change that.")
+    return found
+
+
+def _read(recording: Recording, name: str, kind: TargetKind) -> TargetValues:
+    # The prefixes tell a signal from a trial column of the same name.
+    signal = recording.signals.get(name) or recording.signals.get(name.removeprefix("signals/"))
+    column = choices.first_of(trials.trial_columns(recording.trials), [name, name.removeprefix("trials/")])
+    if signal and column:
+        raise InputError(f"{name} is both a signal and a trial column. Write signals/{name} or trials/{name}.")
+    if signal:
+        target = _describe(name, signal.values, kind, per_trial=False, unit=signal.unit, period=signal.period)
+        period = target.period or None
+        return TargetValues(target, replace(signal, labels=target.kind == "class", known_period=period))
+    if not column:
+        known = [*recording.signals, *trials.trial_columns(recording.trials)]
+        offer = suggest(name, known) if known else "It has none: `inspect` lists them, and data.tables adds more."
+        raise InputError(f"has no signal or trial column {name!r} for data.targets. {offer}")
+    if recording.windows is None:
+        raise InputError(f"its trials have no times, so {name} can't be placed. Set data.align_to.")
+    values = _cells(recording.trials[column], name)
+    target = _describe(name, values, kind, per_trial=True)
+    values = values.reshape(len(values), *target.shape)
+    return TargetValues(target, _class_indices(values, target.classes) if target.classes else values.astype(np.float64))
+
+
+def _cells(column: pd.Series, name: str) -> np.ndarray:
+    """Booleans, numbers with NaN for a missing one, or text with "" for a missing one."""
+    column = column.infer_objects()
+    if column.dtype.kind in "biu" and not column.hasnans:
+        return column.to_numpy(column.dtype.type)
+    if pd.api.types.is_numeric_dtype(column):
+        return column.to_numpy(np.float64, na_value=np.nan)
+    if not any(np.ndim(cell) for cell in column):
+        return np.array(labels(column.astype(object).where(column.notna(), None)))
+    try:
+        return np.array(column.tolist(), np.float64)
+    except ValueError:
+        raise InputError(f"{name} has lists that aren't equally many numbers, so it can't be decoded.") from None
+
+
+def _describe(
+    name: str, values: np.ndarray, kind: TargetKind, *, per_trial: bool, unit: str = "", period: float | None = None
+) -> Target:
+    text = values.dtype.kind == "U"
+    known = values[values != ""] if text else values[np.isfinite(values)]
+    shape = () if values.shape[1:] == (1,) and kind == "class" else values.shape[1:]
+    distinct = np.unique(known)
+    if len(distinct) < 2:
+        has = f"the one value {distinct[0]}" if len(distinct) else "no values"
+        raise InputError(f"{name} has {has}, so there is nothing to decode. Leave the session out of --data.")
+    if kind == "auto":
+        few = len(distinct) <= min(INFERRED_CLASSES, len(known) / REPEATS) and math.prod(shape) == 1
+        named = per_trial and not text and ANGLE_NAME.search(name) and _spans_a_turn(distinct)
+        kind = "class" if text or values.dtype == bool or few else "angle" if period or named else "continuous"
+    fields: dict[str, Any] = {"kind": kind, "per_trial": per_trial, "shape": shape, "unit": unit}
+    if kind == "class":
+        if math.prod(shape) > 1 or len(distinct) > MOST_CLASSES:
+            raise InputError(
+                f"{name} has {math.prod(shape)} columns and {len(distinct):,} different values, but classes need one "
+                f"column and at most {MOST_CLASSES:,}. Change data.targets or data.target_kinds."
+            )
+        whole = distinct.dtype.kind == "f" and (distinct == distinct.round()).all()
+        return Target.model_validate(
+            fields | {"shape": (), "classes": (distinct.astype(np.int64) if whole else distinct).tolist()}
+        )
+    if text:
+        raise InputError(f"{name} is text, such as {str(distinct[0])!r}, so its data.target_kinds can only be class.")
+    if math.prod(shape) > MOST_COLUMNS:
+        raise InputError(f"{name} has {math.prod(shape):,} columns, and at most {MOST_COLUMNS:,} can be decoded.")
+    if kind == "angle":
+        period = period or _turn(distinct, unit)
+        fields |= {"period": period, "lowest": -period / 2 if distinct[0] < -period / 100 else 0.0}
+    return Target(**fields)
+
+
+def _turn(values: np.ndarray, unit: str = "") -> float:
+    in_radians = unit.lower().startswith("rad") or (not unit.lower().startswith("deg") and np.ptp(values) < 6.3)
+    return 2 * math.pi if in_radians else 360.0
+
+
+def _spans_a_turn(values: np.ndarray) -> bool:
+    return bool(0.8 < np.ptp(values.astype(np.float64)) / _turn(values) <= 1.001)
+
+
+def _class_indices(values: np.ndarray, classes: list[Label]) -> np.ndarray:
+    places = pd.Index(np.array(classes, values.dtype)).get_indexer(pd.Index(values))
+    return np.where(places < 0, np.nan, places)

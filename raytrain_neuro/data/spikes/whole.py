@@ -1,0 +1,119 @@
+"""Lays out all of a recording to be predicted, with the columns that are carried through to the predictions."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from raytrain_neuro.data.session import CARRIED, SPLITS
+from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.spikes import intervals, selection
+from raytrain_neuro.data.spikes.config import DEFAULT_WINDOW, SpikeDataConfig
+from raytrain_neuro.data.spikes.contents import spans
+from raytrain_neuro.data.spikes.layout import ROW_BINS, Layout, observed_pieces
+from raytrain_neuro.data.spikes.loading import load
+from raytrain_neuro.data.spikes.recording import Recording
+from raytrain_neuro.data.spikes.segments import Segments
+from raytrain_neuro.data.spikes.sessions import Design, design_recording
+from raytrain_neuro.data.spikes.sources import reading
+from raytrain_neuro.data.writer import SessionWriter
+from raytrain_neuro.errors import InputError
+
+# A larger signal, such as raw voltage or video, is carried only if a setting names it.
+CARRIED_COLUMNS, CARRIED_VALUES = 16, 2e7
+BETWEEN_TRIALS = -1
+Timed = dict[str, Iterator[np.ndarray]]
+
+
+def whole_session(
+    source: Source, config: SpikeDataConfig, writer: SessionWriter
+) -> tuple[Design, Timed, dict[str, np.ndarray]]:
+    """A design with nothing held out or left out, and its timed and fixed columns to carry.
+
+    `info["stretches"]` gets the rows that don't continue the one before, and `info["trial_count"]` the trials.
+    """
+    trained = writer.trained.info if writer.trained else {}
+    recording = load(source, config)
+    config = config.model_copy(update={"bin_size": (size := recording.bin_size)})
+    window = (writer.trained and writer.trained.window) or max(1, int((config.window or DEFAULT_WINDOW) / size + 1e-6))
+    per_trial = [name for name, target in trained.get("targets", {}).items() if target["per_trial"]]
+    with reading(source):
+        if config.supervised and per_trial and recording.windows is None:
+            raise InputError(f"has no trials, and {per_trial[0]} is decoded for each trial. data.tables adds them.")
+        _, observed = selection.by_observation(recording, np.flatnonzero(recording.units.kept), recording.notes)
+        own_clocks = "clock_zero" in recording.trials
+        trials = recording.windows if own_clocks or trained.get("within_trials", True) else None
+        _, pieces, origins = observed_pieces(recording, trials, observed, config, [])
+        only_trials = own_clocks or config.needs_trials or bool(config.supervised and per_trial)
+        rows = _rows(pieces, origins, intervals.NONE if only_trials else intervals.subtract(observed, pieces), size)
+        # A model of short trials has learnt their time course, so its windows start where they do.
+        aligned = trials is not None and (only_trials or np.median(intervals.whole_bins(pieces, size)) < 2 * window)
+        touching = rows.starts[1:] - (rows.starts + rows.bins * size)[:-1] < size
+        continues = touching & ((np.diff(rows.origins) == 0) | (not aligned))
+        writer.info.update(
+            stretches=np.flatnonzero(np.r_[True, ~continues]).tolist(), trial_count=len(recording.trials)
+        )
+
+        def by_row(values: Callable[[np.ndarray], np.ndarray]) -> Iterator[np.ndarray]:
+            return (values(start + np.arange(bins) * size) for start, bins in zip(rows.starts, rows.bins, strict=True))
+
+        columns = {"trial": _trial_finder(recording), "split": _split_finder(recording, config, writer)}
+        timed = {CARRIED + name: by_row(one) for name, one in (columns | _signals(recording, config)).items()}
+    # The trials come first, so that a trial's number doesn't depend on the pauses before it.
+    samples = np.argsort(np.argsort(rows.origins == BETWEEN_TRIALS, kind="stable"))
+    layout = Layout(rows, window, trials is not None, trials is not None)
+    design = Design(recording, layout, np.arange(len(recording.units)), recording.notes, {})
+    return design, timed, {f"{CARRIED}sample": samples}
+
+
+def _rows(pieces: np.ndarray, origins: np.ndarray, between: np.ndarray, bin_size: float) -> Segments:
+    every = np.concatenate([pieces, between])
+    origins = np.r_[origins, np.full(len(between), BETWEEN_TRIALS)]
+    rows = Segments(
+        every[:, 0], intervals.whole_bins(every, bin_size), origins, np.full(len(every), SPLITS.index("test"))
+    )
+    if not rows.bins.any():
+        raise InputError(f"has less than one bin of {bin_size:g} s. Leave it out of --data.")
+    return Segments.join([rows[rows.bins > 0]]).cut(ROW_BINS, 1, bin_size)
+
+
+def _holder(edges: np.ndarray, labels: np.ndarray, bin_size: float, starts: np.ndarray) -> np.ndarray:
+    """The label of the latest interval that has begun at each bin's centre, or -1 if it has ended."""
+    real = np.flatnonzero(edges[:, 1] > edges[:, 0])
+    order, centres = real[np.argsort(edges[real, 0], kind="stable")], starts + bin_size / 2
+    places = np.searchsorted(edges[order, 0], centres)
+    return np.where(centres < np.r_[-np.inf, edges[order, 1]][places], np.r_[-1, labels[order]][places], -1)
+
+
+def _trial_finder(recording: Recording) -> Callable[[np.ndarray], np.ndarray]:
+    edges = spans(recording.trials) if recording.windows is None else recording.windows
+    return partial(_holder, edges, np.arange(len(edges)), recording.bin_size)
+
+
+def _split_finder(
+    recording: Recording, config: SpikeDataConfig, writer: SessionWriter
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Only the recording that the model was trained on has splits."""
+    edges, splits = intervals.NONE, np.zeros(0, np.int64)
+    if writer.trained and writer.trained.digest == writer.digest:
+        with suppress(InputError):  # The tables beside it, with its labels, may be gone.
+            rows = design_recording(replace(recording, notes=[]), config.model_copy(update={"min_rate": 0})).layout.rows
+            edges, splits = np.column_stack([rows.starts, rows.starts + rows.bins * recording.bin_size]), rows.splits
+    return partial(_holder, edges, splits, recording.bin_size)
+
+
+def _signals(recording: Recording, config: SpikeDataConfig) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+    named = {*(config.signals or ()), *(name.removeprefix("signals/") for name in config.targets or ())}
+    found: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
+    try:
+        for name, signal in recording.signals.items():
+            small = math.prod(signal.shape[1:]) <= CARRIED_COLUMNS and math.prod(signal.shape) <= CARRIED_VALUES
+            if name in named or small:
+                signal.resample(np.zeros(1), recording.bin_size)  # Any fault shows now, and not while writing.
+                found[f"signals/{name}"] = partial(signal.resample, bin_size=recording.bin_size)
+    except InputError as error:
+        recording.notes.append(f"Not all its signals are written with the predictions: {error}")
+    return found

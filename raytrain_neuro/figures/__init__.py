@@ -1,0 +1,1 @@
+"""What the figures of tasks and of searches share."""

@@ -1,0 +1,1 @@
+"""Decodes behaviour from spikes."""

@@ -1,0 +1,237 @@
+"""Decodes signals and trial columns from the spikes of many sessions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.spikes.discovery import find_sources
+from raytrain_neuro.data.spikes.writing import write_session
+from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.data.writer import SessionWriter
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.figures.outputs import TaskFigure
+from raytrain_neuro.tasks.decode import scores
+from raytrain_neuro.tasks.decode.baselines import session_baselines
+from raytrain_neuro.tasks.decode.config import DecodeConfig
+from raytrain_neuro.tasks.decode.encoder import encoder_sessions
+from raytrain_neuro.tasks.decode.figures import decoding_figures
+from raytrain_neuro.tasks.decode.fitted import FittedDecoder
+from raytrain_neuro.tasks.decode.methods import decoding_methods
+from raytrain_neuro.tasks.decode.model import Decoder, DecoderEnsemble
+from raytrain_neuro.tasks.decode.statistics import session_statistics
+from raytrain_neuro.tasks.decode.targets import all_classes, check_alike, decoded, encoded, output_name, targets_of
+from raytrain_neuro.tasks.mtm import statistics as mtm_statistics
+from raytrain_neuro.tasks.mtm.config import MtmConfig
+from raytrain_neuro.tasks.mtm.task import MtmTask
+from raytrain_neuro.training.outputs import Methods, OutputLayout
+from raytrain_neuro.training.samples import Samples
+from raytrain_neuro.training.spike_task import SpikeTask
+from raytrain_neuro.training.task import Data, Direction, Loss, Metrics, Phase, Task
+
+BUILT_IN_TARGETS = ["velocity"]
+
+
+class DecodeTask(SpikeTask[DecodeConfig]):
+    Config = DecodeConfig
+    objectives: ClassVar[Mapping[str, Direction]] = {
+        "d2": "max",
+        "r2": "max",
+        "distance": "min",
+        "circular_error": "min",
+        "balanced_accuracy": "max",
+    }
+    score_names: ClassVar[Mapping[str, str]] = {"d2": "D², the share of deviance explained"}
+    also_compared = ("distance", "circular_error", "balanced_accuracy")
+    resizable = ("heads.*.linear.weight", "heads.*.linear.bias", "heads.*.time_weights")
+
+    def __init__(self, config: DecodeConfig, sessions: Sequence[Session]) -> None:
+        super().__init__(config, sessions)
+        check_alike(sessions)
+        self._targets = {session.id: targets_of(session) for session in sessions}
+        self.targets = self._targets[sessions[0].id]
+        earlier = dict(zip(self.targets, config.model.classes, strict=False))
+        self._classes = [all_classes(sessions, name, earlier.get(name, [])) for name in self.targets]
+
+    @classmethod
+    def sources(cls, data: Data, config: DecodeConfig) -> list[Source]:
+        return find_sources(data, config.data.for_readers())
+
+    @classmethod
+    def read(cls, source: Source, config: DecodeConfig, writer: SessionWriter) -> None:
+        changes: dict[str, Any] = {"bin_size": writer.trained.info["bin_size"]} if writer.trained else {}
+        if source.options["format"] == "simulation" and not config.data.targets:
+            changes["targets"] = BUILT_IN_TARGETS
+        write_session(source, config.data.for_readers(**changes), writer)
+
+    @classmethod
+    def statistics(cls, data: SessionData, config: DecodeConfig) -> dict[str, np.ndarray]:
+        for_encoder = {f"encoder {name}": one for name, one in mtm_statistics.session_statistics(data).items()}
+        return session_statistics(data) | for_encoder
+
+    @classmethod
+    def check_search(cls, searched: Mapping[str, Sequence[Any]], config: DecodeConfig) -> None:
+        if "model.causal" in searched:
+            raise InputError("model.causal can't be searched: seeing later bins always wins. Give it one value.")
+
+    def cannot_score(self, name: str) -> str | None:
+        kind = scores.KINDS.get(name.removeprefix("val/"))
+        lacking = kind and all(target.kind != kind for target in self.targets.values())
+        return f"no target is of the kind `{kind}`" if lacking else None
+
+    def build_model(self) -> Decoder:
+        return Decoder(self.config, self.sessions, self._classes)
+
+    def initialise(self, model: Decoder, data: Sequence[SessionData]) -> None:
+        found = {one.session.index: statistics for one in data if (statistics := one.statistics())}
+        for index, statistics in found.items():
+            model.parts(index).start_from(statistics)
+            if model.encoder:
+                own = {name.removeprefix("encoder "): one for name, one in statistics.items() if "encoder " in name}
+                model.encoder.network.parts(index).start_from(own, model.encoder.network.config)
+        for place, head in enumerate(model.heads):
+            head.start_from(np.concatenate([one[f"examples {place}"] for one in found.values()]))  # type: ignore[operator]
+
+    def phases(self, model: Decoder) -> list[Phase]:
+        train, tuning = self.config.train, self.config.encoder.tuning
+        if model.encoder and tuning == "frozen":
+            model.encoder.requires_grad_(False)
+        pretrained = list(model.encoder.parameters()) if model.encoder else []
+        inputs = [model.parts(session.index).linear.weight for session in self.sessions]
+        others = {*pretrained, *inputs}
+        shared = {name: one for name, one in model.named_parameters() if one not in others}
+        decayed = {name for name, one in shared.items() if one.ndim > 1 and not name.endswith(("bias", "time_weights"))}
+        groups: list[dict[str, Any]] = [
+            {"params": pretrained, "lr": train.base_lr * self.config.encoder.lr_scale, "weight_decay": 0},
+            {"params": inputs, "lr": train.base_lr * train.input_lr_scale},
+            {"params": [one for name, one in shared.items() if name not in decayed], "weight_decay": 0},
+            {"params": [one for name, one in shared.items() if name in decayed]},
+        ]
+        optimiser = torch.optim.AdamW(
+            [group for group in groups if group["params"]], train.base_lr, weight_decay=train.weight_decay, fused=True
+        )
+        stages = model.encoder.stages() if model.encoder and tuning == "gradual" else []
+        return [
+            Phase(
+                optimiser, partial(self._loss, model, stages), partial(self._penalty, model) if train.input_l2 else None
+            )
+        ]
+
+    def _penalty(self, model: Decoder, sessions: Sequence[Session]) -> dict[str, torch.Tensor]:
+        """A Gaussian prior on the input layers, so a session with few labels is held back more than one with many."""
+        per_bin = not all(target.per_trial for target in self.targets.values())
+        labels = [session.sample_count("train") * ((session.window or 1) if per_bin else 1) for session in sessions]
+        terms = [
+            model.parts(one.index).linear.weight.square().sum() / count
+            for one, count in zip(sessions, labels, strict=True)
+        ]
+        return {"input_l2": self.config.train.input_l2 * torch.stack(terms).mean()}
+
+    def _loss(self, model: Decoder, stages: Sequence[tuple[float, list[nn.Parameter]]], batch: Batch) -> Loss:
+        """Each window weighs the same, so that a trial's value and a signal count alike."""
+        for share, parameters in stages:
+            for parameter in parameters:
+                parameter.requires_grad_(batch.progress >= share)
+        targets = self._targets[batch.session.id]
+        counts, recorded = batch["counts"].to(batch.dtype), batch["recorded"].to(batch.dtype)
+        truths = {name: encoded(target, batch[name].to(batch.dtype)) for name, target in targets.items()}
+        if self.config.train.reverse_time and batch.shared_random("reverse").random() < 0.5:
+            counts, recorded = counts.flip(1), recorded.flip(1)
+            truths = {name: one if targets[name].per_trial else one.flip(1) for name, one in truths.items()}
+        losses = model.losses(counts, recorded, batch.session, truths)
+        return Loss(torch.stack([one.sum() / one[0].numel() for one in losses.values()]).mean(), len(batch))
+
+    def metrics(self, session: Session) -> Metrics:
+        return {name: scores.new_metric(target) for name, target in self._targets[session.id].items()}
+
+    def examine(self, model: Any, batch: Batch, metrics: Any) -> None:
+        estimates = model(batch["counts"].to(batch.dtype), batch["recorded"].to(batch.dtype), batch.session)
+        for name, target in self._targets[batch.session.id].items():
+            metrics[name].update(estimates[name], encoded(target, batch[name].double()))
+
+    def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
+        return scores.summarise([self._targets[session] for session in metrics], list(metrics.values()))
+
+    def baselines(self, data: SessionData) -> dict[str, Any]:
+        return session_baselines(data, causal=self.config.model.causal)
+
+    def session_modules(self, model: Decoder | DecoderEnsemble, session: Session) -> list[nn.Module]:
+        if isinstance(model, DecoderEnsemble):
+            return [part for one in model.members for part in self.session_modules(one, session)]  # type: ignore[arg-type]
+        return [model.parts(session.index), *([model.encoder.network.parts(session.index)] if model.encoder else [])]
+
+    @classmethod
+    def inherited_settings(cls, donor: Task) -> dict[str, Any] | None:
+        if not isinstance(donor, MtmTask) or donor.config.model.network:
+            return None
+        size, window = donor.config.data.bin_size, max(session.window or 1 for session in donor.sessions)
+        return {
+            "encoder.model": donor.config.model.model_dump(mode="json"),
+            "encoder.window": window,
+            "data.bin_size": size,
+        }
+
+    def kept_settings(self) -> dict[str, Any]:
+        encoder, kinds = self.config.encoder, [target.kind for target in self.targets.values()]
+        kept = {"model.classes": self._classes, "encoder.model": encoder.model, "encoder.window": encoder.window}
+        return kept | {"data.targets": list(self.targets), "data.target_kinds": kinds}
+
+    def pretrained_part(self, model: Decoder) -> tuple[Task, nn.Module]:
+        assert model.encoder
+        sessions = encoder_sessions(self.sessions, self.config.encoder)
+        return MtmTask(MtmConfig(model=model.encoder.network.config), sessions), model.encoder.network
+
+    def ensemble(self, models: Sequence[nn.Module]) -> nn.Module:
+        return DecoderEnsemble(models)
+
+    def outputs(
+        self, model: nn.Module, counts: torch.Tensor, session: Session, recorded: torch.Tensor | None = None
+    ) -> dict[str, torch.Tensor]:
+        """Every target's estimates for each bin. A short trial is padded, as it was in training."""
+        targets, bins = self._targets[session.id], counts.shape[1]
+        padding = (session.window or 1) - bins
+        recorded = F.pad(counts.new_ones(counts.shape[:2]) if recorded is None else recorded, (0, padding))
+        return {
+            output_name(name, targets[name]): one[:, None].expand(-1, bins, -1)
+            if targets[name].per_trial
+            else one[:, :bins]
+            for name, one in model(F.pad(counts, (0, 0, 0, padding)), recorded, session).items()
+        }
+
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
+        recorded = batch["recorded"].to(batch.dtype) if "recorded" in batch.tensors else None
+        return self.outputs(model, batch["counts"].to(batch.dtype), batch.session, recorded)
+
+    def output_layout(self, session: Session) -> OutputLayout:
+        targets, layout = self._targets[session.id], super().output_layout(session)
+        outputs = {output_name(name, target): target for name, target in targets.items()}
+        classes = {name: target.classes for name, target in targets.items() if target.classes}
+        return replace(
+            layout,
+            numbered=[f"decoded/{name}" for name in targets],
+            own_names={f"probabilities/{name}": list(map(str, labels)) for name, labels in classes.items()},
+            about={**layout.about, **{f"classes/{name}": np.array(labels) for name, labels in classes.items()}},
+            # A causal model knows nothing at a window's start.
+            warm_up=(session.window or 1) // 2 if self.config.model.causal else 0,
+            by_trial=[name for name, target in outputs.items() if target.per_trial],
+            by_bin=not all(target.per_trial for target in targets.values()),
+            finish=partial(decoded, targets),
+            units={**layout.units, **{f"decoded/{name}": target.unit for name, target in targets.items()}},
+        )
+
+    def figures(self, samples: Samples) -> dict[str, TaskFigure]:
+        return decoding_figures(samples, self._targets[samples.session.id])
+
+    def methods(self) -> Methods:
+        return decoding_methods(self.config, self.targets)
+
+    def fitted(self, model: nn.Module) -> FittedDecoder:
+        return FittedDecoder(self, model)

@@ -1,0 +1,51 @@
+"""What a task says about its outputs and its method, for `predict` and the report."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+# Arrays of one length, by name.
+Rows = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class OutputLayout:
+    """How `predict` blends, names and writes one session's outputs.
+
+    Attributes:
+        names: Of the columns of any output that has as many, unless it is among `numbered` or `own_names`.
+        about: Arrays for the .npz file that have no rows, such as unit ids.
+        warm_up: A window's first bins, which are only context for the later ones.
+        carried: The batch's columns that are written beside the outputs.
+        by_trial: The outputs that are averaged over each trial, and get a row for each.
+        by_bin: False if there are no others.
+        finish: Turns blended outputs into the written ones, such as probabilities into labels.
+        units: Each output's unit of measurement.
+    """
+
+    names: Sequence[str] = ()
+    numbered: Collection[str] = ("latents", "embedding")
+    own_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    about: Mapping[str, np.ndarray] = field(default_factory=dict)
+    warm_up: int = 0
+    carried: Sequence[str] = ()
+    by_trial: Collection[str] = ()
+    by_bin: bool = True
+    finish: Callable[[Rows], Rows] = dict
+    units: Mapping[str, str] = field(default_factory=dict)
+
+    def column_names(self, output: str, shape: tuple[int, ...]) -> Sequence[object]:
+        """For an output whose rows have this shape."""
+        if output in self.own_names:
+            return self.own_names[output]
+        named = shape == (len(self.names),) and output not in self.numbered and not output.startswith("signals/")
+        return self.names if named else range(int(np.prod(shape)))
+
+
+@dataclass(frozen=True)
+class Methods:
+    """Sentences for a paper's methods, and the works that they cite."""
+
+    text: str = ""
+    references: Sequence[str] = ()
