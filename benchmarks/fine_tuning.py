@@ -15,8 +15,7 @@ import numpy as np
 import torch
 
 import raytrain_neuro
-from raytrain_neuro.runner.transfer import start_from_weights, transferable
-from raytrain_neuro.training import checkpoint
+from raytrain_neuro.runner.transfer import start_from_weights, starting_weights
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.local import local_loop, local_store
 
@@ -36,7 +35,9 @@ def main() -> None:
         store = local_store(space.task_class, space.config(), data, cache)
         if store.sessions[0].id in {session.id for session in run.record.sessions}:
             raise SystemExit(f"{options.run} was trained on {store.sessions[0].id}.")
-        pretrained = partial(start_from_weights, checkpoint.dumps(transferable(run)))
+        task = space.task_class(space.config(), store.sessions)
+        weights = starting_weights(*run.trained(run.winner()), task, task.build_model(), other_task=False)
+        pretrained = partial(start_from_weights, weights)
         arms = {
             "from scratch": (None, False),
             "fine-tuned": (pretrained, False),

@@ -45,7 +45,7 @@ def main() -> None:
         )
 
     run = raytrain_neuro.load_run(out / "run")
-    task, model = run.trained(run.winner())
+    task, model = run.delivered()
     exam = Exam(task, local_store(type(task), task.config, [out / "held"], out / "cache", whole=True), "test")
     sums: dict[str, dict] = {}
     for data in run.store():

@@ -114,9 +114,9 @@ def ours(data: list[Path], seed: int, folder: Path, target: float, budget: float
     class UntilTarget(Progress):
         def notice(self, text: str) -> None:
             # Not before: importing this ahead of `tune` would hold up Ray's start, which it overlaps for a user.
-            from raytrain_neuro.cluster import launch
+            from raytrain_neuro.spaces.space import Space
 
-            launch.first_trials = lambda run: []
+            Space.first_trials = lambda space: []
 
         def trial(self, record: Any) -> None:
             if (record.objective or 0) >= target:

@@ -65,3 +65,12 @@ def test_arrays_to_model(tmp_path):
     assert pictures(outputs) == 2
     assert "Left out: It couldn" not in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     assert len(list((tmp_path / "run" / "predictions").iterdir())) == 4
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_nwb_to_decoding(real_data, tmp_path):
+    outputs = execute(
+        "nwb_to_decoding", tmp_path, NWB=real_data / "head-direction/A2929-200711.nwb", TRIALS=1, STEPS=100
+    )
+    assert pictures(outputs) == 2 and (tmp_path / "decoding.pdf").exists()

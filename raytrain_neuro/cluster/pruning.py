@@ -15,12 +15,14 @@ from raytrain_neuro.search.study import Curves
 class RunASHA(NotPickled, FIFOScheduler):
     """Shows ASHA each trial under its number in the run, so that a resumed one keeps its place on the rungs.
 
-    The first trial sets the bar but is never pruned, so a search can't end below its own defaults. Nor is a repeat.
+    The defaults and the starting points set the bar but are never pruned, so a search can't end below them. Nor is
+    a repeat.
     """
 
     def __init__(self, run: Run, curves: Curves, running: Mapping[str, TrialRecord]) -> None:
         super().__init__()
         rungs, self._running = run.stored_space.rungs(), running
+        self._spared = len(run.stored_space.first_trials())
         self._known: set[int] = set()
         self._asha = rungs and ASHAScheduler(
             time_attr="progress",
@@ -43,7 +45,7 @@ class RunASHA(NotPickled, FIFOScheduler):
             self._known.add(number)
             self._asha.on_trial_add(None, trial)
         decision = self._asha.on_trial_result(None, trial, row)
-        return decision if number else self.CONTINUE
+        return self.CONTINUE if number < self._spared else decision
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         record = self._running[trial.trial_id]

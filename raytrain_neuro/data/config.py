@@ -1,6 +1,6 @@
 """The data settings that every task shares."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
@@ -16,6 +16,9 @@ class DataConfig(Section):
 
     `read_as_format_1` keeps the sessions, units and splits that a run of format 1 had, where the readers now do better.
     """
+
+    # The keys that decide what a model sees, or the splits, and not how a file is read.
+    fixed_by_training: ClassVar[tuple[str, ...]] = ("bin_size", "window", "val_fraction", "test_fraction", "split_seed")
 
     val_fraction: float = Field(default=0.15, ge=0, lt=1)
     test_fraction: float = Field(default=0.15, ge=0, lt=1)

@@ -55,7 +55,8 @@ def new_spec(folder: RunFolder, request: Request, resolved: ResolvedRequest, ent
     if resolved.donor:
         with torch.random.fork_rng(devices=[]):
             model, other_task = task.build_model(), resolved.donor.stored_space.task != relocated(space).task
-            start_weights = starting_weights(resolved.donor, task, model, other_task=other_task)
+            trained = resolved.donor.trained(resolved.donor.winner())
+            start_weights = starting_weights(*trained, task, model, other_task=other_task)
         if task.config.train.freeze_shared and not any(task.session_modules(model, one) for one in store.sessions):
             raise InputError("train.freeze_shared would leave nothing to train: sessions have no parts of their own.")
     if resolved.data is None and resolved.earlier:

@@ -102,7 +102,7 @@ def _space(request: Request, template: Run | None, donor: Run | None, resumed: R
                 dropped["train.freeze_shared"] = False
         space = with_overrides(space, dropped | settings)
     else:
-        raise InputError("Give --space: a name such as mtm, or a YAML file.")
+        raise InputError(f"Give --space: a YAML file, or one of {', '.join(built_in_spaces())}.")
     if donor and not template:
         space = _shaped_like(donor, space, settings)
     if request.kind == "train":

@@ -45,10 +45,9 @@ def _shapes(parts: list[Weights]) -> list[dict[str, Any]]:
     return [{name: tensor.shape for name, tensor in part.items()} for part in parts]
 
 
-def starting_weights(donor: Run, task: Task, model: nn.Module, *, other_task: bool) -> bytes:
-    """What a new run's `model` takes from the donor's winner."""
+def starting_weights(old_task: Task, old_model: nn.Module, task: Task, model: nn.Module, *, other_task: bool) -> bytes:
+    """What a new `model` takes from a trained one."""
     task, model = task.pretrained_part(model) if other_task else (task, model)
-    old_task, old_model = donor.trained(donor.winner())
     known = {_recording(session): _parts(old_task, old_model, session) for session in old_task.sessions}
     parts = {
         _identity(session): old

@@ -38,5 +38,9 @@ class SpikeTask(Task[ConfigT]):
     def read(cls, source: Source, config: ConfigT, writer: SessionWriter) -> None:
         write_session(source, config.data, writer)
 
+    def needed_columns(self, session: Session) -> dict[str, bool]:
+        answers = {"true_rates", "recorded", *session.info.get("targets", ())}
+        return {name: name == "counts" for name in super().needed_columns(session) if name not in answers}
+
     def output_layout(self, session: Session) -> OutputLayout:
         return replace(super().output_layout(session), carried=["counts"], units={"counts": "spikes"})

@@ -177,6 +177,11 @@ class Task(ABC, Generic[ConfigT]):
         """The outputs that the `predict` command writes, each (samples, ...)."""
         raise InputError(f"{type(self).__name__} has no `predict` method.")
 
+    def needed_columns(self, session: Session) -> dict[str, bool]:
+        """The columns that new data needs for `predict`, and whether each has a value for every unit."""
+        units = (len(session.info.get("unit_ids", [])),)
+        return {name: column.shape == units for name, column in session.columns.items() if column.kind != "text"}
+
     def output_layout(self, session: Session) -> OutputLayout:
         """By default, columns are named by unit, or else by the task's `classes`, if it has them."""
         units, classes = session.info.get("unit_ids", []), list(getattr(self, "classes", []))

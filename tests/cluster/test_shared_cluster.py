@@ -27,6 +27,7 @@ from tests.cluster.servers import SECRET, Cluster
 from tests.local_run import local_run
 from tests.loops import TESTS, TOY, same_weights, tiny
 from tests.spike_files import write_every_format
+from tests.tasks.decode import behaviour
 
 pytestmark = pytest.mark.ray
 SLOW = {"model.step_seconds": 0.05, "train.epochs": 12, "train.checkpoint_every_steps": 4, "search.prune": False}
@@ -173,6 +174,16 @@ def test_each_built_in_task_searches_on_two_workers(cluster, tmp_path, task, mon
         assert not subprocess.check_output([*cluster.inside, "find", "/tmp", "-name", "*.arrow"])
 
 
+@pytest.mark.slow
+def test_a_decoder_is_searched_under_a_budget_and_evaluated_by_seeds_and_folds(cluster, tmp_path):
+    data, settings = {"a": behaviour.running()}, {"data.targets": "position", "train.max_steps": 100, "model.width": 16}
+    run = raytrain_neuro.tune("decode", data=data, out=tmp_path, time_budget=90, overrides=settings)
+    assert run.trials.repeats.notna().any() and run.ensemble
+    assert raytrain_neuro.evaluate(run, seeds=1).document["ensemble"]["scores"]["r2"]["mean"] > 0.7
+    gains = raytrain_neuro.evaluate(run, folds=3, data=data).gains
+    assert (gains.query("baseline == 'chance'").low > 0).all()
+
+
 def test_four_workers_each_fetch_their_own_sessions_and_get_the_result_of_one(cluster, tmp_path):
     from ray.tune.logger import JsonLoggerCallback
 
@@ -187,11 +198,11 @@ def test_four_workers_each_fetch_their_own_sessions_and_get_the_result_of_one(cl
 
 
 @pytest.mark.slow
-def test_faults_are_recorded_with_their_cause_and_the_search_goes_on(cluster, tmp_path, monkeypatch):
+def test_faults_are_recorded_with_their_cause_and_the_search_goes_on(cluster, tmp_path):
     faults = ["raise", "nan", "memory", "none"]
     starts = [{"model.fault": fault} for fault in faults]
-    monkeypatch.setattr("raytrain_neuro.cluster.launch.first_trials", lambda run: starts)
-    settings = {"model.fault": {"choices": faults}, "model.fault_epoch": 1, "search.prune": False}
+    settings = {"model.fault": {"default": "raise", "choices": faults}, "model.fault_epoch": 1, "search.prune": False}
+    settings["search.starts"] = starts
     run = raytrain_neuro.tune(TOY, out=tmp_path, trials=4, overrides=settings, concurrent=1)
     assert run.trials.status.tolist() == ["failed", "diverged", "failed", "completed"]
     for cause, part in zip(run.trials.cause, ["the toy broke", "not finite", "out of memory"], strict=False):

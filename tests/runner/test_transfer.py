@@ -68,7 +68,7 @@ def test_a_choice_of_sessions_and_freezing_stay_with_their_run(donor, tmp_path, 
         resolve(Request(kind="train", init_from=first.folder), first)
 
 
-@pytest.mark.parametrize("task", ["vision", "cells", "snn"])
+@pytest.mark.parametrize("task", ["decode", "vision", "cells", "snn"])
 def test_every_task_starts_from_another_runs_weights(tmp_path, task):
     first = local_run(tmp_path / "first", tiny(task))
     loop = open_trial(new_run(tmp_path / "second", None, kind="train", init_from=first.folder)).loop

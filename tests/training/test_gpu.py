@@ -7,7 +7,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 
 @pytest.mark.parametrize("precision", ["float32", "bf16", "fp16"])
-@pytest.mark.parametrize("task", ["mtm", "vision", "cells", "snn"])
+@pytest.mark.parametrize("task", ["mtm", "decode", "vision", "cells", "snn"])
 def test_a_gpu_scores_about_as_the_cpu_does(cache, task, precision):
     cpu = make_loop(cache, tiny(task)).run()
     gpu = make_loop(cache, tiny(task), {"train.precision": precision}, device=torch.device("cuda")).run()
@@ -21,8 +21,8 @@ def test_an_mtm_step_does_not_wait_for_the_gpu(cache):
     loop.advance()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for step in loop._planner.epoch(1):
-            loop._train(step, 1)
+        for _ in range(loop.steps_per_epoch):
+            loop.train_step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loop.step == 2 * loop.steps_per_epoch

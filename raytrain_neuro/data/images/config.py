@@ -1,6 +1,6 @@
 """How images and responses become rows."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -9,6 +9,11 @@ from raytrain_neuro.data.config import DataConfig
 
 class ImageDataConfig(DataConfig):
     """docs/vision.md explains each."""
+
+    fixed_by_training: ClassVar[tuple[str, ...]] = (
+        *DataConfig.fixed_by_training,
+        *("image_height", "behaviour", "window_frames", "skip_frames", "response_start", "response_end"),
+    )
 
     image_height: int | None = Field(default=None, ge=4)
     behaviour: bool = True

@@ -17,6 +17,10 @@ TimeUnit = Literal["s", "ms", "us", "samples"]
 class SpikeDataConfig(DataConfig):
     """Times are in seconds and rates in Hz. docs/data.md explains each key."""
 
+    fixed_by_training: ClassVar[tuple[str, ...]] = (
+        *DataConfig.fixed_by_training,
+        *("min_rate", "targets", "target_kinds", "gap", "train_fraction", "folds", "fold"),
+    )
     # True where rows are for decoding: only labelled data is kept, and short rows are padded to a window.
     supervised: ClassVar[bool] = False
     # True where a file of counts keeps its own bins, whatever `bin_size` is.

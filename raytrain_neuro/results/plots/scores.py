@@ -26,7 +26,7 @@ def _winner(run: Snapshot) -> TrialRecord:
 
 @plot
 def scores_by_mode(run: Snapshot) -> Figure:
-    """The objective and its kinds, such as MtM's masking modes, for the winner and each baseline."""
+    """The objective and its kinds, such as masking modes, for the winner and each baseline."""
     scores = _winner(run).scores
     rows = {
         name: (scores[name], {baseline: entry["scores"].get(name) for baseline, entry in run.baselines.items()})

@@ -29,18 +29,12 @@ from raytrain_neuro.training.preparation import prepare
 from raytrain_neuro.training.task import Task
 from raytrain_neuro.wording import printable
 
-# These decide what the model sees, or the splits, instead of how a file is read.
-FIXED_BY_THE_RUN = (
-    *("bin_size", "window", "min_rate", "val_fraction", "test_fraction", "split_seed"),
-    *("targets", "target_kinds", "gap", "train_fraction", "folds", "fold"),
-    *("image_height", "behaviour", "window_frames", "skip_frames", "response_start", "response_end"),
-)
 CACHE_BYTES = 64 << 20
 
 
 def _reading_space(run: Run, overrides: Mapping[str, Any], *, own_data: bool) -> Space:
     for key in overrides:
-        if not key.startswith("data.") or key.removeprefix("data.") in FIXED_BY_THE_RUN:
+        if not key.startswith("data.") or key.removeprefix("data.") in run.space.config().data.fixed_by_training:
             raise InputError(
                 f"{key} was fixed when the model was trained. "
                 "predict takes only the keys that say how to read a file, such as data.sample_rate."
@@ -111,7 +105,7 @@ def _write(
     scratch: Path,
 ) -> list[Path | str]:
     """No file appears unless all the outputs were made."""
-    match, info, mark = Match.of(run, data.session), data.session.info, mark_of(run, data.session)
+    match, info, mark = Match.of(run, task, data.session), data.session.info, mark_of(run, data.session)
     layout = task.output_layout(match.session)
     both = layout.by_trial and layout.by_bin
     suffixes = ["nwb"] if file_format == "nwb" else ["npz", "parquet", *(["trials.parquet"] if both else [])]

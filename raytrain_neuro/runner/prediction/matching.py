@@ -9,6 +9,7 @@ from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.errors import InputError, suggest
 from raytrain_neuro.results.run import Run
+from raytrain_neuro.training.task import Task
 
 
 def unknown_session(run: Run, name: str) -> InputError:
@@ -27,7 +28,7 @@ class Match:
     unit_columns: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, run: Run, new: Session) -> "Match":
+    def of(cls, run: Run, task: Task, new: Session) -> "Match":
         sessions = run.record.sessions
         known = next((session for session in sessions if session.id == new.id), None)
         if known is None:
@@ -38,16 +39,11 @@ class Match:
             return cls(known.model_copy(update={"info": known.info | new.info, "columns": new.columns}))
         units, read = _unit_places(known, new), len(new.info["unit_ids"])
         unit_columns = []
-        answers = {"true_rates", "recorded", *known.info.get("targets", ())}
-        for name, column in known.columns.items():
-            found = new.columns[name].shape if name in new.columns else None
-            if (
-                name not in ("behaviour", *known.info.get("targets", ()))
-                and column.shape == (len(units),)
-                and found == (read,)
-            ):
+        for name, by_unit in task.needed_columns(known).items():
+            column, found = known.columns[name], new.columns[name].shape if name in new.columns else None
+            if by_unit and found == (read,):
                 unit_columns.append(name)
-            elif found != column.shape and column.kind != "text" and name not in answers:
+            elif found != column.shape:
                 has = f"no {name}" if found is None else f"{name} of shape {found}"
                 raise InputError(f"Session {new.id} has {has}, but was trained with {name} of shape {column.shape}.")
         return cls(known, units, tuple(unit_columns))

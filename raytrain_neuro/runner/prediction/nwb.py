@@ -85,7 +85,10 @@ def _add_series(module: pynwb.ProcessingModule, bins: Spool, layout: OutputLayou
 def _trial_table(trials: Rows, layout: OutputLayout) -> pynwb.epoch.TimeIntervals:
     order = np.argsort(trials["time"], kind="stable")[: np.isfinite(trials["time"]).sum()]
     names = {"time": "start_time", "end": "stop_time"}
-    columns = []
+    # Rounding may put an end just past the next start, and pynapple would then join the two trials.
+    ends = trials["end"].copy()
+    ends[order[:-1]] = np.minimum(ends[order[:-1]], trials["time"][order[1:]])
+    trials, columns = trials | {"end": ends}, []
     for name in dict.fromkeys([*names, *trials]):
         values = trials[name][order]
         parts = {names.get(name, name): values}

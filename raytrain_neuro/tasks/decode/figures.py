@@ -28,7 +28,7 @@ def decoding_figures(samples: Samples, targets: Mapping[str, Target]) -> dict[st
         rows = [data.gather_across("val", span[:1], span[1] - span[0]) for span in spans]
         truths, recorded = (np.concatenate([one[column][0] for one in rows]) for column in (name, "recorded"))
         ours = decoded(targets, samples.blended("val", spans))[f"decoded/{name}"]
-        cuts = np.cumsum(recorded)[np.cumsum(spans[:, 1] - spans[:, 0]) - 1]
+        cuts = np.cumsum(recorded > 0)[np.cumsum(spans[:, 1] - spans[:, 0]) - 1]
         true, estimated = (
             np.insert(one.reshape(len(one), -1)[recorded > 0], cuts, np.nan, 0) for one in (truths, ours)
         )

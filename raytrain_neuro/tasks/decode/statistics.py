@@ -58,7 +58,7 @@ def session_statistics(data: SessionData) -> dict[str, np.ndarray]:
         elif target.kind == "class":  # Each class weighs the same, as in balanced accuracy.
             scale = torch.where(mean > 0, 1 / (mean * (mean > 0).sum()), 0)
         complete = (values[values.isfinite().all(1)] - centre) / scale
-        examples = complete[:: len(complete) // EXAMPLES + 1] if target.kind != "class" else complete[:0]
+        examples = complete[:: len(complete) // EXAMPLES + 1] if target.kind != "class" else complete[:0, :0]
         found |= {f"centre {place}": centre, f"scale {place}": scale, f"examples {place}": examples}
     targets = targets_of(data.session)
     if all(target.per_trial for target in targets.values()):

@@ -129,6 +129,9 @@ class VisionTask(Task[VisionConfig]):
         prediction = model.respond(batch)
         return {"responses": prediction.rates * prediction.std}
 
+    def needed_columns(self, session: Session) -> dict[str, bool]:
+        return {name: name == "responses" for name in super().needed_columns(session)}
+
     def output_layout(self, session: Session) -> OutputLayout:
         return replace(super().output_layout(session), warm_up=self.config.data.skip_frames)
 

@@ -1,0 +1,50 @@
+"""Whether MtM's outputs are fit to publish: how they decode, and how far they jump at a window's edge.
+
+    python benchmarks/mtm_outputs.py DATA TARGET [--set KEY=VALUE ...]
+
+It trains the `mtm` defaults without Ray. Targets: `denoised` and `latents` decode at least as well as smoothed spikes,
+and no output's step at a window's edge is 1.2 times its mean step.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from raytrain_neuro.spaces.assignments import parse_assignments
+from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.training.blending import joined, predict_spans
+from raytrain_neuro.training.local import local_store
+from raytrain_neuro.training.loop import Loop
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("target")
+    parser.add_argument("--set", nargs="+", default=[])
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    space = load_space("mtm", {"data.targets": options.target} | parse_assignments(options.set))
+    with tempfile.TemporaryDirectory() as cache:
+        store = local_store(space.task_class, space.config(), [options.data.absolute()], Path(cache))
+        loop = Loop(space.task_class(space.config(), store.sessions), store).run()
+        task, model = loop.task, loop.model.eval()
+        for data in store:
+            print(data.session.id)
+            for source, scores in task.probe(model, data).items():
+                print(f"  from {source}:", ", ".join(f"{name} {value:.3f}" for name, value in scores.items()))
+            edges, window = data.row_edges("train"), data.session.window
+            longest = np.diff(edges).argmax()
+            rows = joined(predict_spans(task, model, data, "train", edges[None, longest : longest + 2]))
+            for name in ("rates", "denoised", "latents"):
+                steps = np.abs(np.diff(rows[name], axis=0)).mean(1)
+                print(
+                    f"  {name} jump {steps[window // 2 - 1 :: window // 2].mean() / steps.mean():.2f} times", flush=True
+                )
+
+
+if __name__ == "__main__":
+    main()
