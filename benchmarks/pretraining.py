@@ -4,7 +4,8 @@
 
 The `mtm` defaults are pretrained twice: on DATA's other sessions, and on all of them without SESSION's last fifth.
 The `decode` defaults are too, on the other sessions with their labels. Each decoder gets the first 10%, 30% or 100% of
-SESSION's training labels and the same steps, and is scored on that last fifth. Target: the same score from half the labels.
+SESSION's training labels and the same steps, and is scored on that last fifth.
+Target: the same score from half the labels.
 """
 
 import argparse

@@ -1,10 +1,11 @@
-# The published Sensorium baseline's core, readout, loss and stopping rules, without its eye-position shifter
-# and its map from cortex to readout positions. It is sized for thousands of units on a GPU.
+# The published Sensorium baseline's core, readout, shifter, loss and stopping rules, without
+# its map from cortex to readout positions. It is sized for thousands of units on a GPU.
 # `train` runs the published values; `tune` searches around them. docs/vision.md explains each key.
 task: vision
 
 data:
   image_height: 36         # a quarter of the competition's 144 x 256
+  eye_position: true       # a shifter for each session whose files have it
 
 model:
   layers: 4
@@ -21,6 +22,7 @@ loss:
   likelihood: poisson
   scaling: session         # summed, times sqrt(session size / batch size)
   smoothness: {default: 6.3831, low: 0.5, high: 100, log: true}
+  smoothness_per_session: true
   readout_l1: {default: 0.0076, low: 1e-3, high: 1, log: true}
 
 train:

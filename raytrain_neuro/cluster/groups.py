@@ -198,7 +198,7 @@ class WorkerGroups:
         resources = {"CPU": plan.cpus} | ({"GPU": plan.gpus} if plan.gpus else {})
         trainer = TorchTrainer(
             work,
-            train_loop_config=self._config | {"name": name, "use_gpu": plan.gpus > 0},
+            train_loop_config=self._config | {"name": name, "use_gpu": plan.gpus > 0, "needs_gpu": plan.needs_gpus},
             torch_config=OwnProcessGroup(),
             scaling_config=ScalingConfig(num_workers=workers, use_gpu=plan.gpus > 0, resources_per_worker=resources),
             run_config=RunConfig(

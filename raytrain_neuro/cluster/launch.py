@@ -13,7 +13,7 @@ from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import InterruptedRun, RunError
 from raytrain_neuro.results.claim import Claim, claimed
 from raytrain_neuro.results.folder import RunFolder
-from raytrain_neuro.results.overview import data_lines
+from raytrain_neuro.results.overview import data_lines, divergence_notes
 from raytrain_neuro.results.report import write_report
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.source_copy import own_files
@@ -76,7 +76,8 @@ def launch(request: Request, progress: Progress, private: PrivateRay | None = No
             write_report(run)
         if stop.signal or not run:
             raise InterruptedRun(run, resume, stop.signal or signal.SIGINT)
-    run.winner()
+    for note in divergence_notes(run.winner()):
+        progress.notice(note)
     if run.remaining_trials(run.stored_space.search.trials):
         progress.notice(f"The time budget is spent. To go on: {resume}")
     return run

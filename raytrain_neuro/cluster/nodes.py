@@ -72,7 +72,9 @@ def plan_for(compute: Compute, trials: int, connection: Connection, *, independe
             raise
     use_gpus = compute.device == "gpu" or (compute.device == "auto" and any(node.gpus for node in nodes))
     concurrent = max(1, min(compute.concurrent or 1, trials))
-    return Plan(compute.workers, concurrent, compute.threads or 1, int(use_gpus), compute.threads or 1)
+    return Plan(
+        compute.workers, concurrent, compute.threads or 1, int(use_gpus), compute.threads or 1, compute.device == "gpu"
+    )
 
 
 def describe_plan(plan: Plan) -> str:

@@ -46,6 +46,11 @@ class _Worker:
         self._device = ray.train.torch.get_device() if use_gpu else torch.device("cpu")
         if use_gpu:
             torch.cuda.set_device(self._device)
+        elif config["needs_gpu"]:
+            node = ray.util.get_node_ip_address()
+            raise NodeError(
+                f"--device gpu: torch can't use the GPU of node {node}. Install a CUDA build of torch there."
+            )
         elif config["use_gpu"]:
             print("Ray gave this worker a GPU that torch can't use, so it trains on the CPU.")
         self._trial: Trial | None = None
@@ -77,6 +82,7 @@ class _Worker:
                 if self._collective.rank == 0:
                     ray.get(self._pool.report.remote(self._name, self._update, result))
                 self._update = None
+        self._forget_trial()
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -128,8 +134,13 @@ class _Worker:
         return result | trial.record.model_dump(include={"status", "cause"}, exclude_none=True)
 
     def _forget_trial(self) -> None:
-        if self._trial:
+        if trial := self._trial:
             self._trial = None
+            try:
+                trial.loop.end()
+            except Exception:  # The trial has its result, and the worker has others to train.
+                traceback.print_exc()
+            del trial
             gc.collect()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()

@@ -1,5 +1,6 @@
-"""The sentences that describe a run's data."""
+"""The sentences that describe a run's data, and what befell it."""
 
+from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.wording import count, listed
 
@@ -23,3 +24,10 @@ def data_lines(run: Run) -> list[str]:
     if len(holders) > MOST_NOTES:
         lines.append(f"  {len(holders) - MOST_NOTES} more notes are in {run.files.record_file}.")
     return lines + [f"  {note}" for note in run.record.notes]
+
+
+def divergence_notes(winner: TrialRecord) -> list[str]:
+    if winner.status != "diverged":
+        return []
+    step = winner.checkpoints[0].step
+    return [f"Training diverged ({winner.cause}). The model has the best weights from before, of step {step}."]

@@ -121,7 +121,10 @@ class Run:
     # What follows serves the package itself, and isn't part of the public surface.
 
     def ranking(self) -> list[TrialRecord]:
-        return ranked(self.files.trial_records(), self.objective)
+        """With nothing to be compared with, a `train` run that diverged keeps its best finite weights."""
+        records = self.files.trial_records()
+        salvaged = [one for one in records if one.status == "diverged" and one.checkpoints]
+        return ranked(records, self.objective) or (salvaged if self.record.kind == "train" else [])
 
     def winner(self) -> TrialRecord:
         if ranking := self.ranking():

@@ -160,7 +160,7 @@ class RunWriter:
         for name in present - _kept_files(record, present, STATES_KEPT):
             if name.startswith(("weights-", "state-")) or ".partial" in name:
                 (folder.path / name).delete()
-        if record.finished and record.checkpoints and not self._keep_all:
+        if record.finished and record.checkpoints and not self._keep_all and self._run.record.kind == "tune":
             self._delete_old_weights(record)
 
     def _delete_old_weights(self, stored: TrialRecord) -> None:

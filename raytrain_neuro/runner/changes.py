@@ -23,6 +23,7 @@ FREE_TO_CHANGE = (
     "train.checkpoint_every_seconds",
     "train.checkpoint_every_steps",
     "train.tensorboard",
+    "train.log_every_steps",
 )
 
 

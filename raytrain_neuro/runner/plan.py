@@ -20,13 +20,17 @@ class Node:
 
 @dataclass(frozen=True)
 class Plan:
-    """`concurrent` trials at a time, each with `workers` workers that get `cpus` and `gpus` apiece."""
+    """`concurrent` trials at a time, each with `workers` workers that get `cpus` and `gpus` apiece.
+
+    With `needs_gpus`, a worker that can't use its GPU doesn't train on the CPU instead.
+    """
 
     workers: int
     concurrent: int
     cpus: float
     gpus: float
     threads: int = 1
+    needs_gpus: bool = False
 
     def room(self, nodes: Sequence[Node]) -> int:
         """How many such workers the nodes hold."""
@@ -56,7 +60,7 @@ def make_plan(
     if concurrent is None:
         # With every trial started at once, none could learn from another's result.
         fitting = sum(int(node.cpus) // (threads or 1) for node in nodes) // workers
-        concurrent = gpus // workers if use_gpus else min(fitting, trials if independent else max(2, trials // 3))
+        concurrent = min(gpus // workers if use_gpus else fitting, trials if independent else max(2, trials // 3))
     concurrent = max(1, min(concurrent, trials))
     needed = workers * concurrent
     asked = f"{count(concurrent, 'trial')} of {count(workers, 'worker')}"
@@ -66,7 +70,7 @@ def make_plan(
             "share a GPU. Lower --workers or --concurrent, or use --device cpu."
         )
     share = math.floor(1e4 / math.ceil(needed / gpus)) / 1e4 if use_gpus else 0
-    plan = Plan(workers, concurrent, 1, share)
+    plan = Plan(workers, concurrent, 1, share, needs_gpus=device == "gpu")
     most = MOST_THREADS_BESIDE_A_GPU if use_gpus else MOST_THREADS
     for cpus in [threads] if threads and threads > 1 else [*range(threads or most, 0, -1), 1 / MOST_WORKERS_A_CORE]:
         if (plan := replace(plan, cpus=cpus, threads=max(1, int(cpus)))).room(nodes) >= needed:

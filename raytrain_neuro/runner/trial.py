@@ -88,6 +88,7 @@ class Trial:
                 self._save_state()
             if stopping:
                 self.record.status = "interrupted"
+                loop.end()
             if stopping or validation:
                 break
             if due:
@@ -126,7 +127,9 @@ class Trial:
         merit = loop.monitor.merit(row[loop.monitor.name])
         new = Kept(file=f"weights-{step:09}.safetensors", step=step, merit=merit, objective=row[loop.objective.name])
         others = [kept for kept in self.record.checkpoints if kept.step != step]
-        best = sorted([*others, new], key=lambda kept: (-kept.merit, kept.step))[: loop.config.train.keep_best]
+        best = sorted(
+            [*others, new], key=lambda kept: (loop.standing(kept.step, kept.merit), -kept.step), reverse=True
+        )[: loop.config.train.keep_best]
         if new in best and loop.is_main:
             weights = loop.best_weights if row == loop.best_row else loop.judged_weights
             self._update.files[new.file] = checkpoint.dumps(weights)

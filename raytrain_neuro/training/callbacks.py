@@ -13,6 +13,15 @@ class Callback:
     It may read the loop's `model`, `config`, `epoch`, `step` and `is_main`, and call `loop.request_stop()`.
     """
 
+    def on_start(self, loop: "Loop") -> None:
+        """Before the first step on this worker, which is later than step 0 if the trial was resumed."""
+
+    def on_end(self, loop: "Loop") -> None:
+        """When the trial has ended, was pruned or is interrupted, but not after an exception."""
+
+    def on_exception(self, loop: "Loop", error: BaseException) -> None:
+        """When training raised an error or diverged. The error goes on afterwards."""
+
     def on_step(self, loop: "Loop") -> None:
         """After each optimiser step."""
 

@@ -61,6 +61,7 @@ class TrainConfig(Section):
     keep_best: PositiveInt = 1
     checkpoint_every_seconds: NonNegativeFloat = 30.0
     checkpoint_every_steps: PositiveInt | None = None
+    log_every_steps: PositiveInt | None = None
     tensorboard: bool = True
     callbacks: list[NamedPlugin] = Field(default_factory=list)
     transforms: list[NamedPlugin] = Field(default_factory=list)

@@ -118,7 +118,7 @@ class Loop:
         self.judged_weights: modules.Weights = {}
         self.scores = Scores({}, {})
         self._stopping = Stopping()
-        self._stop_requested = False
+        self._stop_requested = self._started = False
 
     def _shard_data(self) -> list[int] | None:
         """Each session's rank, if ranks own sessions. This rank's blocks are fetched in the order of their use."""
@@ -164,10 +164,32 @@ class Loop:
         return self
 
     def advance(self, pause: Callable[[], bool] | None = None) -> Row | None:
-        """Train to the end of the epoch or the next validation, and return its row.
+        """Train to the end of the epoch, the next validation or the next logged step, and return its row.
 
         Returns None if `pause`, which is asked after each step, said so on any rank.
         """
+        try:
+            if not self._started:
+                self._started = True
+                for callback in self._callbacks:
+                    callback.on_start(self)
+            row = self._advance(pause)
+        except BaseException as error:
+            self._started = False
+            for callback in self._callbacks:
+                callback.on_exception(self, error)
+            raise
+        if self.finished:
+            self.end()
+        return row
+
+    def end(self) -> None:
+        """Tell the callbacks, once, that no more steps will be taken here."""
+        started, self._started = self._started, False
+        for callback in self._callbacks if started else ():
+            callback.on_end(self)
+
+    def _advance(self, pause: Callable[[], bool] | None) -> Row | None:
         if self.config.train.validate_untrained and self._exam.data and not self.history:
             return self._report(validate=True)
         if not (self.model.training and self.step):  # It visits every session's modules.
@@ -179,7 +201,13 @@ class Loop:
             validate = self._validation_due()
             report = validate or self.step % self.steps_per_epoch == 0
             pausing = bool(pause and pause())
-            check = report or pausing or self.device.type == "cpu" or self.step % GPU_CHECK_EVERY == 0
+            check = (
+                report
+                or self._logging_due()
+                or pausing
+                or self.device.type == "cpu"
+                or self.step % GPU_CHECK_EVERY == 0
+            )
             broken = self._stepper.losses.non_finite() if check else []
             diverged, pausing, stopping = self.collective.any(bool(broken), pausing, self._stop_requested)
             if diverged:
@@ -187,6 +215,9 @@ class Loop:
             self._stop_requested = stopping
             if report or stopping:
                 return self._report(validate=validate or stopping)
+            if self._logging_due():
+                self.history.append(self._new_row())
+                return self.history[-1]
             if pausing:
                 return None
 
@@ -220,8 +251,19 @@ class Loop:
         seed_everything(self.device, "exam", self.config.exam.seed)
         return self._exam.score(self.model)
 
-    def _report(self, *, validate: bool) -> Row:
+    def _logging_due(self) -> bool:
+        every = self.config.train.log_every_steps
+        return bool(every and self.step and self.step % every == 0)
+
+    def _new_row(self) -> Row:
         row: Row = {"epoch": self.epoch, "step": self.step, "progress": self.step / self.total_steps}
+        if self._logging_due():
+            row |= {f"step/{name}": mean for name, mean in self._stepper.losses.recent_means(self.collective).items()}
+            row["step/lr"] = self._optimisers[-1].param_groups[0]["lr"]
+        return row
+
+    def _report(self, *, validate: bool) -> Row:
+        row = self._new_row()
         row |= {f"train/{name}": mean for name, mean in self._stepper.losses.take_means(self.collective).items()}
         if self.step:
             row["train/lr"] = self._optimisers[-1].param_groups[0]["lr"]
@@ -243,6 +285,11 @@ class Loop:
             self.model.load_state_dict(self.best_weights)
         return row
 
+    def standing(self, step: float, merit: float) -> tuple[bool, float]:
+        """Orders checkpoints. One from the burn-in only stands in until there is a later one."""
+        burn_in = self.config.train.burn_in
+        return not burn_in or step > burn_in * self.steps_per_epoch, merit
+
     def _judge(self, row: Row) -> bool:
         """Keep the best weights, follow the stopping rules, and say whether to stop."""
         for name in (self.objective.name, self.monitor.name):
@@ -252,7 +299,9 @@ class Loop:
         self.judged_weights = modules.copy_weights(self.model)
         if modules.has_nan(self.judged_weights):
             raise DivergedError(f"a weight was NaN at step {self.step}")
-        if self.best_row is None or merit > self.monitor.merit(self.best_row[self.monitor.name]):
+        if self.best_row is None or self.standing(self.step, merit) > self.standing(
+            self.best_row["step"], self.monitor.merit(self.best_row[self.monitor.name])
+        ):
             self.best_row, self.best_weights = row, self.judged_weights
         verdict = self._stopping.observe(merit, self.epoch, self.config.train)
         if verdict == "restore":
@@ -269,6 +318,7 @@ class Loop:
             "scaler": self._precision.scaler.state_dict(),
             "stopping": asdict(self._stopping),
             "tally": self._stepper.losses.totals(self.collective),
+            "logged": self._stepper.losses.logged,
             "callbacks": [callback.state_dict() for callback in self._callbacks],
             "history": self.history,
             "best_row": self.best_row,
@@ -285,5 +335,6 @@ class Loop:
             self._precision.scaler.load_state_dict(state["scaler"])
         self._stopping = Stopping(**state["stopping"])
         self._stepper.losses.load(state["tally"] if self.is_main else {})
+        self._stepper.losses.logged = state.get("logged", {})
         for callback, saved in zip(self._callbacks, state["callbacks"], strict=True):
             callback.load_state_dict(saved)

@@ -12,6 +12,7 @@ class RunningLosses:
     def __init__(self) -> None:
         self._sums: dict[str, torch.Tensor] = {}
         self._counts: dict[str, float] = {}
+        self.logged: dict[str, list[float]] = {}
 
     def add(self, name: str, total: torch.Tensor, count: float) -> None:
         total = total.detach().double()
@@ -35,8 +36,23 @@ class RunningLosses:
         """The means since the last call."""
         totals = self.totals(collective)
         self.load({})
+        # What `recent_means` hasn't yet covered is carried over, as a debt.
+        self.logged = _minus(self.logged, totals)
         return {name: total / count for name, (total, count) in sorted(totals.items()) if count}
+
+    def recent_means(self, collective: Collective) -> dict[str, float]:
+        """The means since the last call of this, whatever `take_means` has taken meanwhile."""
+        totals = self.totals(collective)
+        recent, self.logged = _minus(totals, self.logged), totals
+        return {name: total / count for name, (total, count) in sorted(recent.items()) if count > 0}
 
     def load(self, totals: dict[str, Any]) -> None:
         self._sums = {name: torch.tensor(total, dtype=torch.float64) for name, (total, _) in totals.items()}
         self._counts = {name: count for name, (_, count) in totals.items()}
+
+
+def _minus(one: dict[str, list[float]], other: dict[str, list[float]]) -> dict[str, list[float]]:
+    return {
+        name: [a - b for a, b in zip(one.get(name, [0, 0]), other.get(name, [0, 0]), strict=True)]
+        for name in one | other
+    }

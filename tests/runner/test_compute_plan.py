@@ -21,6 +21,7 @@ def plan(nodes, workers=1, concurrent=None, trials=30, device="auto", threads=No
         ([Node(64)], {"threads": 32}, Plan(1, 2, 32, 0, 32)),
         ([Node(3), Node(3)], {"workers": 3, "concurrent": 1}, Plan(3, 1, 1, 0)),
         ([Node(32, 4)], {}, Plan(1, 4, 4, 1, 4)),
+        ([Node(32, 8)], {"trials": 9, "device": "gpu"}, Plan(1, 3, 4, 1, 4, needs_gpus=True)),
         ([Node(8, 4), Node(8, 4)], {"workers": 4}, Plan(4, 2, 2, 1, 2)),
         ([Node(8, 1)], {"concurrent": 3}, Plan(1, 3, 2, 0.3333, 2)),
         ([Node(8, 1)], {"device": "cpu"}, Plan(1, 8, 1, 0)),

@@ -12,11 +12,20 @@ class ImageDataConfig(DataConfig):
 
     fixed_by_training: ClassVar[tuple[str, ...]] = (
         *DataConfig.fixed_by_training,
-        *("image_height", "behaviour", "window_frames", "skip_frames", "response_start", "response_end"),
+        *(
+            "image_height",
+            "behaviour",
+            "eye_position",
+            "window_frames",
+            "skip_frames",
+            "response_start",
+            "response_end",
+        ),
     )
 
     image_height: int | None = Field(default=None, ge=4)
     behaviour: bool = True
+    eye_position: bool = False
     window_frames: PositiveInt = 60
     skip_frames: NonNegativeInt = 0
     stimuli: Literal["auto", "images", "videos"] = "auto"

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.store import SessionData
 
 
@@ -32,14 +33,21 @@ def behaviour_channels(shape: list[int]) -> int:
     return shape[0] if len(shape) == 1 else len(shape) // 2
 
 
+def behaviour_inputs(session: Session) -> int:
+    """The channels that behaviour adds to the core's input."""
+    return behaviour_channels(session.info["behaviour_shape"]) + ("behaviour_map" in session.columns)
+
+
+def scaled_columns(session: Session) -> dict[str, int]:
+    """How many means each column has: one for all pixels, one for each unit, and one for each channel."""
+    info = session.info
+    sizes = {"images": 1, "responses": len(info["unit_ids"]), "behaviour": behaviour_channels(info["behaviour_shape"])}
+    return sizes | {name: size for name, size in (("behaviour_map", 1), ("eye_position", 2)) if name in session.columns}
+
+
 def training_moments(data: SessionData) -> dict[str, np.ndarray]:
-    """`<column>_mean` and `<column>_std`: one for all pixels, one a unit, and one a behaviour channel."""
-    info = data.session.info
-    moments = {
-        "images": _Moments(1),
-        "responses": _Moments(len(info["unit_ids"])),
-        "behaviour": _Moments(behaviour_channels(info["behaviour_shape"])),
-    }
+    """`<column>_mean` and `<column>_std`."""
+    moments = {name: _Moments(size) for name, size in scaled_columns(data.session).items()}
     for chunk in data.chunks("train", size=max(1, 128 // (data.session.window or 1))):
         for name in moments.keys() & chunk.keys():
             moments[name].add(chunk[name])

@@ -16,6 +16,8 @@ class Recording:
         images: (channels, height, width) pixels. For video, this and the next two have a first axis of frames.
         responses: (units,), with NaN where unobserved.
         behaviour: (values,) or (height, width), with NaN where missing.
+        behaviour_map: (height, width), for a session whose `behaviour` is values.
+        eye_position: (2,).
         tiers: Each trial's split as the files name it, if they do.
     """
 
@@ -26,6 +28,8 @@ class Recording:
     behaviour: Callable[[int], np.ndarray] | None = None
     tiers: Sequence[str] | None = None
     unit_ids: Sequence[str] | None = None
+    behaviour_map: Callable[[int], np.ndarray] | None = None
+    eye_position: Callable[[int], np.ndarray] | None = None
     notes: list[str] = field(default_factory=list)
 
 

@@ -1,6 +1,7 @@
 """Checks a recording's trials and writes them as rows.
 
-The columns are `images`, `responses` as recorded, `behaviour` if there is any, and the trial's number as `id`.
+The columns are `images`, `responses` as recorded, the trial's number as `id`, and any `behaviour`, `behaviour_map` and
+`eye_position`.
 """
 
 from collections import Counter
@@ -100,6 +101,12 @@ def _load(recording: Recording, trial: int, config: ImageDataConfig) -> dict[str
     row = {"images": recording.images(trial), "responses": recording.responses(trial)}
     if recording.behaviour and config.behaviour:
         row["behaviour"] = recording.behaviour(trial)
+    if recording.behaviour_map and config.behaviour and not config.read_as_format_1:
+        row["behaviour_map" if recording.behaviour else "behaviour"] = recording.behaviour_map(trial)
+    if recording.eye_position and config.eye_position:
+        row["eye_position"] = recording.eye_position(trial)
+        if row["eye_position"].shape[recording.video :] != (2,):
+            raise InputError(f"trial {trial} has an eye position of shape {row['eye_position'].shape}. Give x and y.")
     for name, values in row.items():
         check_numeric(name, values.dtype)
         if not values.size:
@@ -118,9 +125,9 @@ def _load(recording: Recording, trial: int, config: ImageDataConfig) -> dict[str
         raise InputError(f"trial {trial} has NaN or infinite pixels. Replace them with the background's value.")
     if np.isinf(row["responses"]).any():
         raise InputError(f"trial {trial} has infinite responses. Mark unobserved ones with NaN.")
-    if "behaviour" in row:
-        behaviour = np.where(np.isinf(row["behaviour"]), np.nan, row["behaviour"])
-        row["behaviour"] = resize(behaviour, size) if behaviour.ndim - recording.video == 2 else behaviour
+    for name in row.keys() - {"images", "responses"}:
+        behaviour = np.where(np.isinf(row[name]), np.nan, row[name])
+        row[name] = resize(behaviour, size) if behaviour.ndim - recording.video == 2 else behaviour
     return row
 
 

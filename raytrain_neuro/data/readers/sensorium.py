@@ -35,7 +35,8 @@ def read(tree: FileTree, config: ImageDataConfig) -> Recording:
     stimulus = "videos" if video else "images"
     behaviour = [name for name in BEHAVIOUR if files[name] and config.behaviour]
     numbers = sorted(files[stimulus].keys() | files["responses"].keys())
-    for variable in (stimulus, "responses", *behaviour):
+    eye = ["pupil_center"] if files["pupil_center"] and config.eye_position else []
+    for variable in (stimulus, "responses", *behaviour, *eye):
         if missing := [number for number in numbers if number not in files[variable]]:
             raise InputError(f"data/{variable}/{missing[0]}.npy is missing. Copy the whole session again.")
     tiers = as_texts(tree.array(TIERS)) if TIERS in tree else None
@@ -58,6 +59,7 @@ def read(tree: FileTree, config: ImageDataConfig) -> Recording:
         images,
         responses=lambda trial: signals("responses", trial),
         behaviour=(lambda trial: np.hstack([signals(name, trial) for name in behaviour])) if behaviour else None,
+        eye_position=(lambda trial: signals(eye[0], trial)) if eye else None,
         tiers=tiers,
         unit_ids=as_texts(tree.array(UNIT_IDS)) if UNIT_IDS in tree else None,
     )

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from raytrain_neuro.results.overview import divergence_notes
 from raytrain_neuro.results.snapshot import Snapshot
 from raytrain_neuro.spaces.dimension import Dimension
 from raytrain_neuro.wording import brief, count
@@ -35,6 +36,7 @@ def cautions(run: Snapshot) -> list[str]:
         return [*found, "No trial has given a model."]
     winner = ranking[0]
     found += [note for note in run.record.notes if run.record.init_from and "weights" in note]
+    found += divergence_notes(winner)
     if not run.validated:
         found.append("There is no validation data, so the score is the training loss and says nothing of new data.")
     for name in run.better_baselines():

@@ -25,6 +25,7 @@ class MaskingConfig(Section):
     weights: ModeWeights = ModeWeights()
     per_window: bool = True
     equal_entries: bool = False
+    masker: NamedPlugin | None = None
 
 
 class MtmExamConfig(ExamConfig):

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.keys import keyed_generator
@@ -35,6 +37,21 @@ class Mask:
 def causal_bins(ratio: float, bins: int) -> int:
     # The small term keeps 0.29 x 100 from becoming 28.
     return max(1, math.floor(ratio * bins + 1e-9))
+
+
+def own_mask(given: Any, batch: Batch) -> Mask:
+    """From what a lab's masker returns: the entries to hide and score, alone or with a mode."""
+    hidden, mode = given if isinstance(given, tuple) else (given, "neuron")
+    hidden, shape = torch.as_tensor(hidden).cpu().numpy(), tuple(batch["counts"].shape)
+    fits = hidden.ndim <= 3 and all(
+        size in (1, full) for size, full in zip(hidden.shape[::-1], shape[::-1], strict=False)
+    )
+    if hidden.dtype != bool or not fits or mode not in MODES:
+        raise InputError(
+            f"masking.masker must return booleans that broadcast to {shape}, and perhaps one of {', '.join(MODES)}. "
+            f"It returned {hidden.dtype} {hidden.shape} and {mode!r}."
+        )
+    return Mask(mode, hidden | np.zeros((1, 1, shape[2]), bool))
 
 
 class Masker:

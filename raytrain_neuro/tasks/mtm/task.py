@@ -21,7 +21,7 @@ from raytrain_neuro.tasks.mtm.figures import mtm_figures
 from raytrain_neuro.tasks.mtm.fitted import FittedMtm
 from raytrain_neuro.tasks.mtm.loss import masked_loss, readout_penalty
 from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch, square_roots
-from raytrain_neuro.tasks.mtm.masks import Mask, Masker
+from raytrain_neuro.tasks.mtm.masks import Mask, Masker, own_mask
 from raytrain_neuro.tasks.mtm.methods import mtm_methods
 from raytrain_neuro.tasks.mtm.model import MtmEnsemble, MtmModel, OwnNetwork
 from raytrain_neuro.tasks.mtm.optimiser import build_optimiser
@@ -82,9 +82,10 @@ class MtmTask(SpikeTask[MtmConfig]):
 
     def phases(self, model: nn.Module) -> list[Phase]:
         masking = self.config.masking
+        own = masking.masker and masking.masker.build(masking)
 
         def loss(batch: Batch) -> Loss:
-            mask = self._maskers[batch.session.index].draw(batch, masking)
+            mask = own_mask(own(batch), batch) if own else self._maskers[batch.session.index].draw(batch, masking)
             return masked_loss(model, batch, mask, equal_entries=masking.equal_entries)
 
         strength = self.config.train.readout_l2

@@ -9,7 +9,7 @@ from torch import nn
 from raytrain_neuro.data.batch import to_device
 from raytrain_neuro.tasks.snn.config import SnnConfig
 from raytrain_neuro.tasks.snn.feed import Feed
-from raytrain_neuro.tasks.snn.network import SpikingNetwork
+from raytrain_neuro.tasks.snn.network import OwnNetwork, SpikingNetwork
 from raytrain_neuro.tasks.snn.stimulus import Showing, build_stimulus
 
 # Gives (samples, *shape) draws from [0, 1) for a name, as Batch.uniform does.
@@ -39,7 +39,8 @@ class SpikingClassifier(nn.Module):
         # In a tuple, so that a stimulus which is a Module isn't trained or saved.
         self._stimulus = (build_stimulus(config.stimulus),)
         probe = self.feed(torch.zeros(2, *shape), lambda name, *shape: np.zeros((2, *shape)))
-        self.network = SpikingNetwork(config.model, probe.frame(0).shape[1], classes)
+        kind = OwnNetwork if config.model.network else SpikingNetwork
+        self.network = kind(config.model, probe.frame(0).shape[1], classes)
 
     def feed(self, images: torch.Tensor, uniform: Uniform) -> Feed:
         """The input for scaled images."""

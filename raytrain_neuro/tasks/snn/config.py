@@ -47,6 +47,7 @@ class SnnModelConfig(Section):
     decay: float = Field(default=0.9, ge=0, le=1)
     surrogate_slope: PositiveFloat = 2.0
     checkpointing: bool = True
+    network: NamedPlugin | None = None
 
 
 class SnnExamConfig(ExamConfig):

@@ -83,3 +83,27 @@ class SpikingNetwork(nn.Module):
             spikes, potential = integrate_and_fire(self.synapses[depth](spikes), potentials[depth], decay, slope)
             updated.append(potential)
         return (counts + spikes, *updated)
+
+
+class OwnNetwork(nn.Module):
+    """Gives a lab's network each step's input in turn, and takes its output spike counts."""
+
+    image_scale: torch.Tensor
+
+    def __init__(self, config: SnnModelConfig, inputs: int, classes: int) -> None:
+        super().__init__()
+        assert config.network
+        self.network, self._classes = config.network.build(inputs, classes, config), classes
+        self.register_buffer("image_scale", torch.ones(()))
+
+    def wake(self, mean_input: torch.Tensor) -> None:
+        """It starts as it was built."""
+
+    def forward(self, feed: Feed) -> torch.Tensor:
+        # Copies, because a stimulus may fill the same array again.
+        counts = self.network(feed.frame(step).clone() for step in range(feed.steps))
+        if counts.shape != (len(feed), self._classes):
+            raise InputError(
+                f"model.network must return {(len(feed), self._classes)} spike counts, not {tuple(counts.shape)}."
+            )
+        return counts

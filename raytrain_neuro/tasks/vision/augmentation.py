@@ -21,4 +21,5 @@ def shift_images(batch: Batch, share: float) -> Batch:
         return padded[:, top : top + height, left : left + width].reshape(maps.shape)
 
     names = ["images", "behaviour"] if len(batch.session.info["behaviour_shape"]) == 2 else ["images"]
+    names += ["behaviour_map"] if "behaviour_map" in batch.tensors else []
     return replace(batch, tensors=batch.tensors | {name: shifted(batch[name]) for name in names})

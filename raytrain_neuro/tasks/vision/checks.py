@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from raytrain_neuro.data.images.estimates import behaviour_channels
+from raytrain_neuro.data.images.estimates import behaviour_inputs
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.tasks.vision.config import ModelConfig
@@ -20,7 +20,7 @@ def check_sessions(sessions: Sequence[Session], config: ModelConfig) -> None:
             raise InputError(
                 f"{pair} have images of {first.info['image_shape'][0]} and {channels} channels. Save them alike."
             )
-        values = [behaviour_channels(one.info["behaviour_shape"]) for one in (first, session)]
+        values = [behaviour_inputs(one) for one in (first, session)]
         if values[0] != values[1]:
             raise InputError(
                 f"{pair} have {values[0]} and {values[1]} behaviour channels. "

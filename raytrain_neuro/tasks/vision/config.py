@@ -43,6 +43,7 @@ class LossConfig(Section):
     likelihood: Literal["poisson", "gamma"] = "poisson"
     scaling: Literal["session", "mean"] = "session"
     smoothness: NonNegativeFloat = 6.3831
+    smoothness_per_session: bool = False
     readout_l1: NonNegativeFloat = 0.0076
 
 

@@ -30,15 +30,24 @@ class FittedVision:
         self._task = task
         self._sessions = {session.id: session for session in task.sessions}
 
-    def predict(self, images: Any, *, session: str | None = None, behaviour: Any = None) -> np.ndarray:
+    def predict(
+        self,
+        images: Any,
+        *,
+        session: str | None = None,
+        behaviour: Any = None,
+        behaviour_map: Any = None,
+        eye_position: Any = None,
+    ) -> np.ndarray:
         """(trials, [frames,] units) expected responses, in the recording's own units.
 
-        `images` and `behaviour` are laid out as in an .npz session, with pixels in the range of the session's own.
+        The arrays are laid out as in an .npz session, with pixels in the range of the session's own.
         Behaviour that is NaN, or not given, counts as its mean.
         """
         chosen = self._session(session)
         pixels = self._pixels(np.asarray(images), chosen)
-        extra = _behaviour(behaviour, pixels.shape[:-3], chosen)
+        given = {"behaviour": behaviour, "behaviour_map": behaviour_map, "eye_position": eye_position}
+        extra = {name: _behaviour(name, values, pixels.shape[:-3], chosen) for name, values in given.items()}
         device, rows = (
             self.module.core.first.weight.device,
             max(1, FRAMES_AT_ONCE * len(pixels) // pixels[..., 0, 0, 0].size),
@@ -47,8 +56,12 @@ class FittedVision:
         with torch.no_grad():
             for start in range(0, len(pixels), rows):
                 part = torch.tensor(pixels[start : start + rows], device=device)
-                states = None if extra is None else torch.tensor(extra[start : start + rows], device=device)
-                prediction = self.module(part, chosen.index, states)
+                states = {
+                    name: torch.tensor(one[start : start + rows], device=device)
+                    for name, one in extra.items()
+                    if one is not None
+                }
+                prediction = self.module(part, chosen.index, **states)
                 responses.append((prediction.rates * prediction.std).cpu().numpy())
         return np.concatenate(responses)
 
@@ -92,11 +105,11 @@ class FittedVision:
         )
 
 
-def _behaviour(given: Any, leading: tuple[int, ...], session: Session) -> np.ndarray | None:
-    shape = tuple(session.info["behaviour_shape"])
+def _behaviour(name: str, given: Any, leading: tuple[int, ...], session: Session) -> np.ndarray | None:
+    shape = session.columns[name].shape if name in session.columns else ()
     if not shape:
         if given is not None:
-            raise InputError("behaviour: the model was trained without any. Leave it out.")
+            raise InputError(f"{name}: the model was trained without any. Leave it out.")
         return None
     values = np.full(leading + shape, np.nan, np.float32) if given is None else np.array(given, np.float32)
     if values.shape == leading:
@@ -104,5 +117,5 @@ def _behaviour(given: Any, leading: tuple[int, ...], session: Session) -> np.nda
     elif len(shape) == 2 and values.shape[:-2] == leading:
         values = resize(values, shape)
     if values.shape != leading + shape:
-        raise InputError(f"behaviour has shape {np.shape(given)}, and these images need {leading + shape}.")
+        raise InputError(f"{name} has shape {np.shape(given)}, and these images need {leading + shape}.")
     return values

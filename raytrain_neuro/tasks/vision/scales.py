@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from raytrain_neuro.data.images.estimates import behaviour_channels
+from raytrain_neuro.data.images.estimates import scaled_columns
 from raytrain_neuro.data.session import Session
 
 # The mean rate given to a unit that was silent in training, in standard deviations.
@@ -32,10 +32,8 @@ class Scales(nn.Module):
 
     def __init__(self, session: Session) -> None:
         super().__init__()
-        shape = session.info["behaviour_shape"]
-        self._behaviour_is_map = len(shape) == 2
-        sizes = {"images": 1, "responses": len(session.info["unit_ids"]), "behaviour": behaviour_channels(shape)}
-        for name, size in sizes.items():
+        self._behaviour_is_map = len(session.info["behaviour_shape"]) == 2
+        for name, size in scaled_columns(session).items():
             self.register_buffer(f"{name}_mean", torch.zeros(size))
             self.register_buffer(f"{name}_std", torch.ones(size))
 
@@ -46,12 +44,19 @@ class Scales(nn.Module):
     def images(self, images: torch.Tensor) -> torch.Tensor:
         return (images.to(self.images_mean.dtype) - self.images_mean) / self.images_std
 
-    def behaviour(self, behaviour: torch.Tensor) -> torch.Tensor:
-        """(..., channels, 1, 1) for values, or (..., 1, height, width) for a map. Missing samples get the mean."""
-        scaled = ((behaviour.to(self.behaviour_mean.dtype) - self.behaviour_mean) / self.behaviour_std).nan_to_num(
-            0, 0, 0
-        )
-        return scaled.unsqueeze(-3) if self._behaviour_is_map else scaled[..., None, None]
+    def standardised(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        """Missing samples get the mean."""
+        mean, std = self.get_buffer(f"{name}_mean"), self.get_buffer(f"{name}_std")
+        return ((values.to(mean.dtype) - mean) / std).nan_to_num(0, 0, 0)
+
+    def behaviour(self, behaviour: torch.Tensor, behaviour_map: torch.Tensor | None = None) -> torch.Tensor:
+        """(..., channels, 1, 1) for values alone, or (..., channels, height, width) with a map as the last channel."""
+        scaled = self.standardised("behaviour", behaviour)
+        scaled = scaled.unsqueeze(-3) if self._behaviour_is_map else scaled[..., None, None]
+        if behaviour_map is None:
+            return scaled
+        last = self.standardised("behaviour_map", behaviour_map).unsqueeze(-3)
+        return torch.cat([scaled.expand(*scaled.shape[:-2], *last.shape[-2:]), last], -3)
 
     def mean_rates(self) -> torch.Tensor:
         """(units,) mean responses, in standard deviations."""

@@ -92,7 +92,9 @@ class VisionTask(Task[VisionConfig]):
         loss = self.config.loss
         sizes = torch.cat([model.head(session.index).readout.weight.abs().sum(1) for session in sessions])
         return {
-            "smoothness": loss.smoothness * model.core.roughness(),
+            "smoothness": loss.smoothness
+            * (len(sessions) if loss.smoothness_per_session else 1)
+            * model.core.roughness(),
             "readout_l1": loss.readout_l1 * (sizes.mean() if loss.scaling == "mean" else sizes.sum()),
         }
 
