@@ -58,6 +58,10 @@ def build_parser() -> argparse.ArgumentParser:
     _set(predict)
 
     command("report", "write RUN/report.html, and the trials as CSV and Parquet", on_run=True)
+
+    check = command("check", "test and time every task on this machine, without Ray")
+    check.add_argument("--device", choices=["auto", "cpu", "gpu"], default="auto", help="default: a GPU, if any")
+    check.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 

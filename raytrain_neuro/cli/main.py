@@ -79,6 +79,10 @@ def _run(command: str, options: dict[str, Any]) -> None:
         logging.basicConfig(format="%(message)s")
         summary = api.inspect(options["data"], overrides=options["overrides"])
         print(json.dumps(summary, indent=1)) if options["json"] else show_inspection(summary, console)
+    elif command == "check":
+        from raytrain_neuro.cli.checking import run_check
+
+        run_check(options["device"], console, as_json=options["json"])
     elif command == "predict":
         for path in api.predict(**options):
             print(printable(path))

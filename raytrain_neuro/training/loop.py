@@ -53,6 +53,7 @@ class Loop:
     The global generators are seeded anew at each step, so the seed and the step are the whole random state.
 
     Attributes:
+        samples: Trained on by all ranks since this loop was made.
         history: A row for each epoch and each validation.
         best_row: The row with the best monitored score, whose weights are `best_weights`.
         scores: The latest validation, by session too, and `judged_weights` the weights that it scored.
@@ -110,7 +111,7 @@ class Loop:
         else:
             self.objective = self.monitor = TRAINING_LOSS
 
-        self.step = 0
+        self.step = self.samples = 0
         self.finished = False
         self.history: list[Row] = []
         self.best_row: Row | None = None
@@ -236,7 +237,7 @@ class Loop:
                 batch.epoch, batch.step_rows, batch.progress = epoch, sum(map(len, step)), self.step / self.total_steps
                 batches.append(self._transforms(batch))
         self._stepper.step(batches, [self._data[index].session for index in sorted({p.session for p in step})])
-        self.step += 1
+        self.step, self.samples = self.step + 1, self.samples + sum(map(len, step))
         for callback in self._callbacks:
             callback.on_step(self)
 

@@ -14,6 +14,8 @@ from raytrain_neuro.tasks.decode.config import ModelConfig
 CENTRES = 128
 # Of the usual distance between centres. Wider soft labels scored worse.
 LABEL_WIDTH = 0.7
+# The smoothing is in standard deviations.
+MEDIAN_STEPS, MEDIAN_SMOOTHING = 6, 0.3
 # Of a trial's length.
 BUMP_WIDTH = 0.2
 
@@ -40,7 +42,7 @@ class TargetScale(nn.Module):
 
 
 class Head(nn.Module):
-    """With `model.head=classification`, a continuous value is the mean of a distribution over cluster centres.
+    """With `model.head=classification`, a continuous value is the median of a distribution over cluster centres.
 
     That suits a position, where spikes may point to two places at once.
     """
@@ -81,7 +83,15 @@ class Head(nn.Module):
     def estimate(self, raw: torch.Tensor, of: TargetScale) -> torch.Tensor:
         if self._kind == "class":
             return raw.softmax(-1)
-        return (raw.softmax(-1) @ self.centres if self._clustered else raw) * of.scale + of.centre
+        return (self._median(raw.softmax(-1)) if self._clustered else raw) * of.scale + of.centre
+
+    def _median(self, probabilities: torch.Tensor) -> torch.Tensor:
+        """A smoothed geometric median, by Weiszfeld's iteration. The mean would fall between two likely places."""
+        estimate = probabilities @ self.centres
+        for _ in range(MEDIAN_STEPS):
+            weights = probabilities * (torch.cdist(estimate, self.centres).square() + MEDIAN_SMOOTHING**2).rsqrt()
+            estimate = weights @ self.centres / weights.sum(-1, keepdim=True)
+        return estimate
 
     def losses(self, raw: torch.Tensor, truth: torch.Tensor, of: TargetScale) -> torch.Tensor:
         """One for each bin or trial, which is zero where `truth` is missing."""
