@@ -1,6 +1,7 @@
 import tracemalloc
 
 import anndata
+import chardet
 import h5py
 import numpy as np
 import pandas as pd
@@ -67,17 +68,25 @@ def test_small_slabs_give_the_same_blocks_and_leave_no_other_files(tmp_path, sma
 @pytest.mark.parametrize("name", CELL_FORMATS + IMAGE_FORMATS[:3])
 def test_preparation_allocates_far_less_than_the_session(tmp_path, small_slabs, name):
     shape = (1500, 2000) if name in CELL_FORMATS else (6000, 400) if name.endswith(".csv") else (4000, 3600)
-    task = written(tmp_path / name, *shape)
-    if name.endswith(".csv"):
-        # Tables are slow to trace. One fraction makes this one's images float32, and so four times as large.
-        with (tmp_path / name).open("a") as file:
-            file.write("0" + ",0.5" * 400)
     small_slabs(1 << 14)
-    tracemalloc.start()
-    manifest = prepare(task, [tmp_path / name], tmp_path / "blocks", block_bytes=1 << 17)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < sum(block.bytes for split in manifest.blocks.values() for block in split) / 3
+
+    def traced(rows, folder):
+        task = written(tmp_path / name, rows, shape[1])
+        if name.endswith(".csv"):
+            # Tables are slow to trace. One fraction makes this one's images float32, and so four times as large.
+            with (tmp_path / name).open("a") as file:
+                file.write("0" + ",0.5" * 400)
+        tracemalloc.start()
+        manifest = prepare(task, [tmp_path / name], tmp_path / folder, block_bytes=1 << 17)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak, sum(block.bytes for split in manifest.blocks.values() for block in split)
+
+    chardet.detect(b"caf\xe9")  # This loads its models, once.
+    # pandas spends some memory on each column of a table, however few rows it has.
+    fixed = traced(400, "few")[0] if name.endswith(".csv") else 0
+    peak, size = traced(shape[0], "all")
+    assert peak - fixed < size / 3
 
 
 @pytest.mark.parametrize("form", FORMS)

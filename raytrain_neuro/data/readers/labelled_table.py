@@ -7,12 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from raytrain_neuro.data.readers.labelled_arrays import LabelledImages
 from raytrain_neuro.data.readers.spooled_images import SpooledImages
 from raytrain_neuro.data.readers.tables import Table, open_tables, plain_name
-from raytrain_neuro.data.readers.text_numbers import MISSING, NumberColumn
+from raytrain_neuro.data.readers.text_numbers import MISSING
 from raytrain_neuro.errors import InputError, suggest
 
 LABEL_NAMES = ("label", "labels", "class", "target", "digit", "category", "y")
@@ -49,14 +48,10 @@ def find_table(path: Path) -> Table:
     return rows
 
 
-def _numbers(column: NumberColumn, cells: pd.Series) -> np.ndarray:
-    """Bytes where every cell is written as one. A column has few distinct cells, so those are what is converted."""
-    used = np.flatnonzero(np.bincount(cells.cat.codes))
-    if all(cell.isascii() and cell.isdigit() and int(cell) < 256 for cell in cells.cat.categories[used]):
-        values = np.zeros(len(cells.cat.categories), np.uint8)
-        values[used] = cells.cat.categories[used].astype(int)
-        return values[cells.cat.codes]
-    return column.parse(cells).astype(np.float32)
+def _narrowed(pixels: np.ndarray) -> np.ndarray:
+    """Bytes, if they hold every value."""
+    fits = ((pixels >= 0) & (pixels < 256) & (pixels == pixels.round())).all()
+    return pixels.astype(np.uint8 if fits else np.float32, order="C")
 
 
 def _label(cell: str) -> str:
@@ -121,10 +116,10 @@ def read_table(path: Path, label_column: str | None, folder: Path, *, labels_opt
         and not any(NUMERIC.fullmatch(cell) or cell.lower() == "nan" for cell in first[column].iloc[:100])
     ]
     notes = [f"Column {table.names[column]!r} is left out, because it holds text." for column in remarks]
-    pixels = {column: table.parser(column) for column in columns if column not in (label, *remarks)}
+    pixels = [column for column in columns if column not in (label, *remarks)]
     images, labels = SpooledImages(folder), []
-    for batch in table.frames():
-        images.append(np.stack([_numbers(parser, batch[column]) for column, parser in pixels.items()], axis=1))
+    for batch in table.frames(pixels, [] if label is None else [label]):
+        images.append(_narrowed(batch[pixels].to_numpy()))
         labels += [] if label is None else [_label(cell) for cell in batch[label]]
     missing = set(MISSING) - {"None", "nan", "NaN"}
     if (row := next((row for row, text in enumerate(labels, 1) if text in missing), None)) is not None:

@@ -47,6 +47,7 @@ class ModelConfig(Section):
     start: Literal["random", "data"] = "random"
     scale_inputs: bool = False
     smoothing: list[PositiveFloat] = Field(default_factory=list)
+    smoothing_scale: PositiveFloat = 1.0
     correct_for_mask: bool = False
     session_positions: bool = False
     network: NamedPlugin | None = None

@@ -40,7 +40,8 @@ class MtmModel(nn.Module):
         super().__init__()
         self.config = config
         width, stitched = config.width, config.stitcher_width or config.width
-        self.smoothing = Smoothing(config.channels, config.smoothing) if config.smoothing else None
+        widths = [one * config.smoothing_scale for one in config.smoothing]
+        self.smoothing = Smoothing(config.channels, widths) if widths else None
         self.embed: nn.Module = nn.Identity()
         if config.stitcher_width:
             self.embed = nn.Sequential(nn.Linear(stitched, 2 * stitched), nn.Softsign(), nn.Linear(2 * stitched, width))

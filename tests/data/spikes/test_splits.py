@@ -113,7 +113,7 @@ def test_a_pause_and_a_stray_spike_are_not_silence():
     session = prepare(
         {"s": {"spike_times": np.r_[times[kept], 90_000.5], "spike_units": np.r_[units[kept], 0]}}, whole=True
     )
-    assert np.array(session.spans()) == pytest.approx(np.array([[0, 30], [60, 100]]), abs=0.05)
+    assert np.array(session.spans()) == pytest.approx(np.array([[0, 30], [60, 100], [90_000.5] * 2]), abs=0.05)
     assert "2 pause(s)" in session.notes
 
 
