@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from raytrain_neuro.data.spikes.config import SpikeDataConfig, TargetKind
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
 from raytrain_neuro.data.spikes.signals import Signal
-from raytrain_neuro.data.spikes.spelling import labels
+from raytrain_neuro.data.spikes.spelling import folded, labels
 from raytrain_neuro.errors import InputError, suggest
 
 Label = bool | int | float | str
@@ -88,6 +89,9 @@ def read_targets(recording: Recording, config: SpikeDataConfig, notes: list[str]
         found[name] = one = _read(recording, name, kind)
         if kind == "auto":
             notes.append(f"{name} is taken to be {one.target}. data.target_kinds can change that.")
+        spellings = Counter(folded(label) for label in one.target.classes if isinstance(label, str))
+        if alike := [repr(label) for label in one.target.classes if spellings[folded(str(label))] > 1]:
+            notes.append(f"{name} has classes that differ only in spelling, and are kept apart: {', '.join(alike)}.")
     return found
 
 

@@ -107,3 +107,8 @@ def test_real_head_direction_is_an_angle_and_only_its_time_is_used(real_data, ca
     (session,) = local_store(space.task_class, space.config(), [real_data / "head-direction"], cache).sessions
     assert targets_of(session)["ry"].period == pytest.approx(2 * np.pi)
     assert "Only the time with ry is used: 529 of 1,200 s." in session.notes
+
+
+def test_classes_that_differ_only_in_spelling_are_pointed_out(cache):
+    notes = prepared(cache, choosing(classes=("left", "Left", "right")), targets="side").session.notes
+    assert "side has classes that differ only in spelling, and are kept apart: 'Left', 'left'." in notes
