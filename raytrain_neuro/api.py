@@ -107,8 +107,9 @@ def evaluate(
         runner_up: Do the same for the second-best trial.
         data: The run's recordings, if they have moved and its cache is gone.
     """
-    from raytrain_neuro.cluster.evaluating import EvaluationRequest, evaluate_run
+    from raytrain_neuro.cluster.evaluating import evaluate_run
     from raytrain_neuro.results.run import opened
+    from raytrain_neuro.runner.evaluation_request import EvaluationRequest
 
     check_count("--seeds", seeds)
     check_count("--folds", folds, 2)

@@ -1,11 +1,8 @@
 """Carries out `evaluate`: retrains on fresh seeds, and only then opens the test split."""
 
-import shlex
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from raytrain_neuro.cluster.connection import Connection, connected
 from raytrain_neuro.data.source import Source
@@ -18,54 +15,22 @@ from raytrain_neuro.results.run import Run
 from raytrain_neuro.runner import evaluation, probing, sizing
 from raytrain_neuro.runner.changes import in_run_order
 from raytrain_neuro.runner.comparison import Comparison
+from raytrain_neuro.runner.evaluation_request import EvaluationRequest, check_request
 from raytrain_neuro.runner.failures import explained
 from raytrain_neuro.runner.progress import Progress
-from raytrain_neuro.runner.request import Compute, data_flags, normalised_data, set_flags
+from raytrain_neuro.runner.request import normalised_data
 from raytrain_neuro.runner.resolution import earlier_data
 from raytrain_neuro.runner.sessions import find_sources
 from raytrain_neuro.runner.spec import RunSpec
 from raytrain_neuro.runner.stopping import Stop
 from raytrain_neuro.runner.storing import uploaded_afterwards, writing
-from raytrain_neuro.spaces.keys import dotted
 from raytrain_neuro.storage import Storage
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.wording import count
 
 
-@dataclass(frozen=True)
-class EvaluationRequest:
-    seeds: int
-    folds: int | None
-    runner_up: bool
-    data: Any
-    overrides: Mapping[str, Any]
-    compute: Compute
-
-    def command(self, run: Run) -> str:
-        words = ["raytrain-neuro", "evaluate", str(run.folder), "--seeds", str(self.seeds), *self.compute.flags()]
-        words += [
-            *(["--folds", str(self.folds)] if self.folds else []),
-            *data_flags(self.data),
-            *set_flags(self.overrides),
-        ]
-        return shlex.join([*words, *["--runner-up"] * self.runner_up, *["--trust"] * run.trusted])
-
-
-def _check(run: Run, request: EvaluationRequest) -> None:
-    run.winner()
-    if request.folds and "data.folds" not in dotted(run.space.config()):
-        raise InputError(f"--folds is for models of spikes, and {run.folder} is a {run.stored_space.task} run.")
-    if request.folds and run.stored_space.values.get("data.min_rate"):
-        raise InputError("--folds needs a run without data.min_rate, which would keep other units in each fold.")
-    if request.folds and request.overrides:
-        raise InputError("--set is for the run's own test split. Run evaluate once with it, and once with --folds.")
-    if not request.folds and not any(session.rows["test"] for session in run.record.sessions):
-        other = " --folds can cross-validate its settings." if "data.folds" in run.stored_space.values else ""
-        raise InputError(f"{run.folder} has no test split: it was run with data.test_fraction=0.{other}")
-
-
 def evaluate_run(run: Run, request: EvaluationRequest, progress: Progress) -> Evaluation:
-    _check(run, request)
+    check_request(run, request)
     space = probing.probing_space(run, request.overrides) if request.overrides else run.space
     again, log, data = request.command(run), run.files.logs / "evaluate.log", request.data
     stop = Stop(resume=again)

@@ -44,6 +44,7 @@ def _column(recording: Recording, chosen: np.ndarray, config: SpikeDataConfig) -
     for name in filter(None, [*named, *filter(USUAL_NAME.search, every), *every]):
         cells = recording.trials[name].iloc[chosen]
         if name != "split" and not any(np.ndim(cell) for cell in cells):
+            cells = cells.map(lambda cell: float(f"{cell:.4g}")) if cells.dtype.kind == "f" else cells
             values = labels(cells.astype(object).where(cells.notna(), None))
             if 2 <= len(set(values) - {""}) <= min(MOST_CONDITIONS, len(values) / 3):
                 return name, list(values)

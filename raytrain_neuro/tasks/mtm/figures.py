@@ -18,6 +18,7 @@ from raytrain_neuro.training.outputs import Rows
 from raytrain_neuro.training.samples import Samples
 
 SCORED_WINDOWS, PSTH_UNITS, STRETCH_BINS = 100, 5, 250
+FEWEST_SPIKES, SMOOTHING_BINS = 10, 2
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,14 @@ def mtm_figures(samples: Samples) -> dict[str, TaskFigure]:
         return _trajectories(_Averages("", {"": rows}, times), f"{title}: validation data")
 
     rates = "Each unit's rate comes from a pass that hid it, and is shaded on its own scale."
-    units = "Bits per spike of each unit that fired, on validation windows, predicted from the other units."
+    units = f"Bits per spike of each unit with {FEWEST_SPIKES} validation spikes or more, predicted from the others."
     psths = "Means over training trials, for the units that vary most. data.trial_columns chooses the condition."
     return {
         "rates": TaskFigure("Rates on validation data", rates, lambda: rates_over_spikes(samples.spread())),
         "units": TaskFigure("Scores by unit", units, lambda: _unit_scores(samples, title)),
         "psths": TaskFigure("Peri-stimulus time histograms", psths, lambda: _psths(averages(), info)),
         "latents": TaskFigure(
-            "Latent trajectories", "The latents' principal components. A dot marks the start.", trajectories
+            "Latent trajectories", "The smoothed latents' principal components. A dot marks the start.", trajectories
         ),
     }
 
@@ -76,10 +77,10 @@ def _unit_scores(samples: Samples, title: str) -> Figure:
     metric.update(
         torch.from_numpy(sample.outputs["rates"] * size).log(), torch.from_numpy(sample.inputs["counts"].astype(float))
     )
-    fired = (metric.spikes > 0).numpy()
+    fired = (metric.spikes >= FEWEST_SPIKES).numpy()
     scores, rates = metric.by_unit().numpy()[fired], (metric.spikes / metric.entries / size).numpy()[fired]
     if not fired.any():
-        raise NothingToPlotError("No unit fired in the validation windows.")
+        raise NothingToPlotError(f"No unit has {FEWEST_SPIKES} spikes in the validation windows.")
     figure = style.new_figure(style.FULL, 3.2)
     scatter, histogram = figure.subplots(1, 2, width_ratios=(2, 1), sharey=True)
     regions = np.array(samples.session.info["regions"])[fired]
@@ -98,7 +99,7 @@ def _unit_scores(samples: Samples, title: str) -> Figure:
 
 
 def _psths(averages: _Averages, info: dict) -> Figure:
-    observed = gaussian_filter1d(averages.stacked("counts") / info["bin_size"], 2, axis=1, mode="nearest")
+    observed = gaussian_filter1d(averages.stacked("counts") / info["bin_size"], SMOOTHING_BINS, axis=1, mode="nearest")
     predicted = averages.stacked("denoised")
     units = np.argsort(-np.sqrt(predicted).var((0, 1)), kind="stable")[:PSTH_UNITS]
     figure = style.new_figure(style.FULL, 4.2)
@@ -118,7 +119,7 @@ def _psths(averages: _Averages, info: dict) -> Figure:
 def _trajectories(averages: _Averages, title: str) -> Figure:
     if "latents" not in next(iter(averages.by_label.values())):
         raise NothingToPlotError("This network has no latents.")
-    latents = averages.stacked("latents").astype(float)
+    latents = gaussian_filter1d(averages.stacked("latents").astype(float), SMOOTHING_BINS, axis=1, mode="nearest")
     left, sizes, _ = np.linalg.svd((latents - latents.mean((0, 1))).reshape(-1, latents.shape[2]), full_matrices=False)
     components = np.pad(left * sizes, ((0, 0), (0, 3)))[:, :3].reshape(len(latents), -1, 3)
     names = [
