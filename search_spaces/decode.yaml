@@ -31,9 +31,10 @@ search:
   first_rung: 0.2
   retrain_share: 0.3
   ensemble: auto
-  starts:                     # what did well on a position, on trials' classes, and on a velocity
+  starts:                     # what did well on a position, on trials' classes, on a velocity, and with few units
     - {model.head: classification, model.context: 8, model.smoothing: 0.1, model.unit_dropout: 0.2,
        model.bin_dropout: 0.3, train.reverse_time: true, train.input_l2: 30}
     - {model.layers: 0, model.width: 32, model.stride: 0.05, model.smoothing: 0.04, model.unit_dropout: 0.1,
        model.bin_dropout: 0, train.batch_size: 48, train.max_steps: 1200, train.input_l2: 75, train.weight_decay: 3}
     - {model.body: convolutional, model.context: 2, train.max_steps: 1500}
+    - {model.width: 32, model.context: 1.5, model.unit_dropout: 0.1, train.reverse_time: true, train.max_steps: 600}

@@ -38,7 +38,7 @@ def session_baselines(data: SessionData, *, causal: bool) -> dict[str, Callable[
             methods["Kalman filter"] = fit_kalman
         if widest <= MOST_BAYESIAN_COLUMNS:
             methods["Bayesian decoder"] = fit_bayesian
-    methods["chance"] = partial(fit_linear, shifted=True)
+    methods["chance"] = partial(fit_linear, shuffled=True)
     return {
         method: partial(_estimates, {name: fit(problem) for name, problem in problems.items()})
         for method, fit in methods.items()

@@ -125,10 +125,11 @@ def _weights(
         yield weights, bias - centre @ weights
 
 
-def fit_linear(problem: Problem, *, shifted: bool = False) -> Fit:
-    """With `shifted`, each training window gets the truths of one that is half the recording away."""
+def fit_linear(problem: Problem, *, shuffled: bool = False) -> Fit:
+    """With `shuffled`, each training window gets the truths of a random one."""
     target, train, val = problem.target, problem.train, problem.val
-    truths, classes = train.truths.roll(len(train.truths) // 2 * shifted, 0), target.kind == "class"
+    order = torch.randperm(len(train.truths), generator=torch.Generator().manual_seed(0))
+    truths, classes = train.truths[order] if shuffled else train.truths, target.kind == "class"
     designs: list[Fit]
     if target.per_trial:
         designs = [partial(_by_piece, problem.standardiser(), pieces) for pieces in TRIAL_PIECES]
@@ -147,4 +148,4 @@ def fit_linear(problem: Problem, *, shifted: bool = False) -> Fit:
         fit = on_features.best(partial(estimates, *one) for one in _weights(*rows, classes))
         return lambda activity, recorded: fit(design(activity, recorded), recorded)
 
-    return problem.best(map(tuned, designs[len(designs) // 2 :][:1] if shifted else designs))
+    return problem.best(map(tuned, designs[len(designs) // 2 :][:1] if shuffled else designs))
