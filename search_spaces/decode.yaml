@@ -29,7 +29,7 @@ train:
 search:
   trials: 16
   first_rung: 0.2
-  retrain_share: 0.3
+  retrain_share: 0.4
   ensemble: auto
   starts:                     # what did well on a position, on trials' classes, on a velocity, and with few units
     - {model.head: classification, model.context: 8, model.smoothing: 0.1, model.unit_dropout: 0.2,

@@ -18,6 +18,8 @@ from raytrain_neuro.training.task import Task
 
 # Past its deadline by this much, even the first ensemble is given up.
 GRACE_SECONDS = 20.0
+# The leaders were picked on this same data, which flatters a small ensemble. A larger one may trail by this share.
+TOLERANCE = 0.005
 
 
 def choose_ensemble(run: Run, deadline: float | None) -> str:
@@ -46,7 +48,9 @@ def choose_ensemble(run: Run, deadline: float | None) -> str:
     if not found:
         return "There was no time to score an ensemble. Resuming the run does that."
     name = run.objective.score_name
-    size = max(found, key=lambda size: merit(found[size].overall[name]))
+    merits = {size: merit(scores.overall[name]) for size, scores in found.items()}
+    best = max(merits.values())
+    size = max((size for size in merits if merits[size] >= best - TOLERANCE * abs(best)), default=min(merits))
     # The winner's best seed was picked for its luck, so the bar is the mean of its seeds.
     if not merit(score := found[size].overall[name]) > merit(mean_objectives(ranking)[ranking[0].original]):
         return "No ensemble beat the best single model, so that is the one delivered."
