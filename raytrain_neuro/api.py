@@ -101,7 +101,8 @@ def evaluate(
     """Retrain a run's winner on fresh seeds, and score it and the baselines on the test split.
 
     Args:
-        seeds: By default 5, or 1 for each fold.
+        seeds: By default 5. For each fold it is 1, or 2 if the run has an ensemble,
+            and their average is scored too.
         folds: Cross-validate over all the data instead.
         overrides: `data.targets`, to report how well the outputs of masked modelling decode them.
         runner_up: Do the same for the second-best trial.
@@ -113,11 +114,11 @@ def evaluate(
 
     check_count("--seeds", seeds)
     check_count("--folds", folds, 2)
-    request = EvaluationRequest(
-        seeds or (1 if folds else 5), folds, runner_up, data, overrides or {}, Compute(**compute)
-    )
+    found = opened(run, trusted=trusted)
+    seeds = seeds or (5 if not folds else 2 if found.ensemble else 1)
+    request = EvaluationRequest(seeds, folds, runner_up, data, overrides or {}, Compute(**compute))
     with progress_for(progress) as reporter:
-        return evaluate_run(opened(run, trusted=trusted), request, reporter)
+        return evaluate_run(found, request, reporter)
 
 
 def predict(

@@ -43,7 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
     _set(inspect)
 
     evaluate = command("evaluate", "retrain the winner on fresh seeds and score the test split", on_run=True)
-    evaluate.add_argument("--seeds", type=int, metavar="N", help="how many (default 5, or 1 a fold)")
+    evaluate.add_argument("--seeds", type=int, metavar="N", help="how many (default 5, or 1 or 2 a fold)")
     evaluate.add_argument("--folds", type=int, metavar="K", help="cross-validate over all the data instead")
     _set(evaluate, "data.targets=NAME also reports how well the model's outputs decode it")
     evaluate.add_argument("--runner-up", action="store_true", help="evaluate the second-best trial too")

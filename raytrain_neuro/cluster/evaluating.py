@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from raytrain_neuro.cluster.connection import Connection, connected
 from raytrain_neuro.data.source import Source
@@ -26,6 +27,7 @@ from raytrain_neuro.runner.stopping import Stop
 from raytrain_neuro.runner.storing import uploaded_afterwards, writing
 from raytrain_neuro.storage import Storage
 from raytrain_neuro.training import checkpoint
+from raytrain_neuro.training.task import Task
 from raytrain_neuro.wording import count
 
 
@@ -115,18 +117,24 @@ def _evaluate(
         progress.doing("scoring the test split")
         comparison = Comparison(seeded[0], remote_tasks.result(baselines, stop))
         scoring = remote_tasks.score_on_test.options(num_gpus=plan.gpus, runtime_env=connection.runtime_env)
+
+        def scored(spec: Any, models: Sequence[Sequence[evaluation.Member]]) -> list[Any]:
+            return [remote_tasks.result(task, stop) for task in [scoring.remote(spec, data, one) for one in models]]
+
         for trial, child, spec in zip(chosen, seeded, specs, strict=True):
             child.winner()
             records = child.files.trial_records()[:total]
-            models = [
-                [(one.params, checkpoint.dumps(child.weights(one)))] for one in records if one.status == "completed"
-            ]
-            tasks = [scoring.remote(spec, data, model) for model in models]
-            comparison.add(trial, records, [remote_tasks.result(task, stop) for task in tasks])
-        # Its members have trained on most of every fold.
-        if not folds and (ensemble := run.ensemble):
+            models = [[evaluation.member(child, one)] for one in records if one.status == "completed"]
+            comparison.add(trial, records, scored(spec, models))
+        # The run's own ensemble has trained on most of every fold, so there the winner's seeds stand in for it.
+        averaged = folds and run.space.task_class.ensemble is not Task.ensemble
+        if (
+            folds
+            and averaged
+            and (models := evaluation.seeds_by_fold(seeded[0], seeded[0].files.trial_records()[:total], folds))
+        ):
+            comparison.add_ensemble([winner.number] * seeds, evaluation.over_folds(scored(specs[0], models)))
+        elif not folds and (ensemble := run.ensemble):
             members = [(params, checkpoint.dumps(weights)) for params, weights in run.ensemble_members()]
-            comparison.add_ensemble(
-                ensemble["trials"], remote_tasks.result(scoring.remote(specs[0], data, members), stop)
-            )
+            comparison.add_ensemble(ensemble["trials"], *scored(specs[0], [members]))
     return comparison, folders

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -126,12 +127,16 @@ class TrialUpdate:
 
 
 def mean_objectives(records: Iterable[TrialRecord]) -> dict[int, float]:
-    """By the number of the original, the mean score of a trial and its completed repeats."""
+    """By the number of the original, the mean score of a trial and its completed repeats.
+
+    A trial that wasn't repeated is taken to have been as lucky as those that were.
+    """
     scores: dict[int, list[float]] = {}
-    for record in records:
+    for record in sorted(records, key=lambda record: record.number):
         if record.objective is not None and (record.repeats is None or record.status == "completed"):
             scores.setdefault(record.original, []).append(record.objective)
-    return {number: sum(values) / len(values) for number, values in scores.items()}
+    luck = [values[0] - fmean(values) for values in scores.values() if len(values) > 1] or [0.0]
+    return {number: fmean(values) - (fmean(luck) if len(values) == 1 else 0) for number, values in scores.items()}
 
 
 def ranked(records: Iterable[TrialRecord], objective: Objective) -> list[TrialRecord]:
@@ -144,8 +149,14 @@ def ranked(records: Iterable[TrialRecord], objective: Objective) -> list[TrialRe
 
     def key(one: TrialRecord) -> tuple[float, ...]:
         own = one.objective or 0
-        mean = means.get(one.original, own) if one.repeats is None or one.status == "completed" else own
-        return -round(objective.merit(mean), 9), -round(objective.merit(own), 9), one.steps, one.number
+        finished = one.repeats is None or one.status == "completed"
+        return (
+            not finished,
+            -round(objective.merit(means.get(one.original, own)), 9),
+            -round(objective.merit(own), 9),
+            one.steps,
+            one.number,
+        )
 
     ranking = sorted(able, key=key)
     # Unlucky repeats can put a trial in front whose weights are long deleted.

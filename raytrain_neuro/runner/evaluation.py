@@ -70,6 +70,17 @@ def score_baselines_on_test(spec: RunSpec, store: Store) -> dict[str, Sums]:
     return {name: over_folds([one[name] for one in found]) for name in found[0] if all(name in one for one in found)}
 
 
+def seeds_by_fold(run: Run, records: Sequence[TrialRecord], folds: int) -> list[list[Member]]:
+    """Each fold's completed seeds, to be averaged. Empty unless every fold has several."""
+    done = [one for one in records if one.status == "completed"]
+    members = [[member(run, one) for one in done if one.params["data.fold"] == fold] for fold in range(folds)]
+    return members if min(map(len, members)) > 1 else []
+
+
+def member(run: Run, record: TrialRecord) -> Member:
+    return record.params, checkpoint.dumps(run.weights(record))
+
+
 def over_folds(folds: Sequence[Sums]) -> Sums:
     """Each session's blocks from every fold, which together cover its data once."""
     sessions = dict.fromkeys(session for fold in folds for session in fold)

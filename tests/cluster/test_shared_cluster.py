@@ -180,8 +180,9 @@ def test_a_decoder_is_searched_under_a_budget_and_evaluated_by_seeds_and_folds(c
     run = raytrain_neuro.tune("decode", data=data, out=tmp_path, time_budget=90, overrides=settings)
     assert run.trials.repeats.notna().any() and run.ensemble
     assert raytrain_neuro.evaluate(run, seeds=1).document["ensemble"]["scores"]["r2"]["mean"] > 0.7
-    gains = raytrain_neuro.evaluate(run, folds=3, data=data).gains
-    assert (gains.query("baseline == 'chance'").low > 0).all()
+    folds = raytrain_neuro.evaluate(run, folds=3, data=data)
+    assert (folds.gains.query("baseline == 'chance'").low > 0).all()
+    assert folds.document["ensemble"]["scores"]["r2"]["mean"] > folds.scores.set_index("score")["mean"]["r2"]
 
 
 def test_four_workers_each_fetch_their_own_sessions_and_get_the_result_of_one(cluster, tmp_path):

@@ -123,7 +123,8 @@ def test_a_lucky_seed_does_not_win():
         ended(4, 1, repeats=1, status="interrupted"),
     ]
     assert [one.number for one in ranked(records, HIGHER)] == [3, 1, 0, 2, 4]
-    assert ranked([*records, ended(5, 8.15, checkpoints=[])], HIGHER)[0].number == 3
+    assert [ranked([*records, ended(5, score)], HIGHER)[0].number for score in (8.5, 9.5)] == [3, 5]
+    assert ranked([*records, ended(5, 9.5, checkpoints=[])], HIGHER)[0].number == 3
 
 
 def test_a_warm_start_tries_earlier_winners_first_within_the_new_ranges(tmp_path):
