@@ -48,15 +48,16 @@ def choose_ensemble(run: Run, deadline: float | None) -> str:
     if not found:
         return "There was no time to score an ensemble. Resuming the run does that."
     name = run.objective.score_name
-    merits = {size: merit(scores.overall[name]) for size, scores in found.items()}
-    best = max(merits.values())
-    size = max((size for size in merits if merits[size] >= best - TOLERANCE * abs(best)), default=min(merits))
     # The winner's best seed was picked for its luck, so the bar is the mean of its seeds.
-    if not merit(score := found[size].overall[name]) > merit(mean_objectives(ranking)[ranking[0].original]):
+    bar = merit(mean_objectives(ranking)[ranking[0].original])
+    merits = {size: value for size, scores in found.items() if (value := merit(scores.overall[name])) > bar}
+    if not merits:
         return "No ensemble beat the best single model, so that is the one delivered."
+    best = max(merits.values())
+    size = max(size for size in merits if merits[size] >= best - TOLERANCE * abs(best))
     records = [record for record, _, _ in leaders[:size]]
     members = [{"params": record.params, "weights": weights} for record, _, weights in leaders[:size]]
     run.files.ensemble_weights.write_bytes(checkpoint.dumps(members))
     about = {"trials": [record.number for record in records], "seconds": sum(record.seconds for record in records)}
     write_json(run.files.ensemble, about | {"scores": found[size].overall, "by_session": found[size].by_session})
-    return f"The ensemble of the best {size} trials scores {run.objective.name} {score:.4f}."
+    return f"The ensemble of the best {size} trials scores {run.objective.name} {found[size].overall[name]:.4f}."

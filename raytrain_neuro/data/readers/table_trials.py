@@ -70,6 +70,7 @@ def on_one_clock(
     by_trial = numbered.groupby(key)[[name for name in names if name not in key]]
     trials = by_trial.first().loc[extents.index, by_trial.nunique().max() == 1].reset_index()
     trials = trials.loc[:, (trials != "").any()].rename(columns=lambda name: name.removeprefix("#"))
+    trials = trials.loc[:, ~trials.columns.duplicated()].copy()
     for name, cells in trials.items():
         with suppress(ValueError):
             trials[name] = pd.to_numeric(cells)

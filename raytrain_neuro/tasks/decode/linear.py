@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -29,6 +29,10 @@ class Examples:
     activity: torch.Tensor
     recorded: torch.Tensor
     truths: torch.Tensor
+
+    def shuffled(self) -> "Examples":
+        order = torch.randperm(len(self.truths), generator=torch.Generator().manual_seed(0))
+        return replace(self, truths=self.truths[order])
 
 
 @dataclass(frozen=True)
@@ -126,10 +130,11 @@ def _weights(
 
 
 def fit_linear(problem: Problem, *, shuffled: bool = False) -> Fit:
-    """With `shuffled`, each training window gets the truths of a random one."""
+    """With `shuffled`, each window gets another's truths. In validation too, or tuning would pick out luck."""
+    if shuffled:
+        problem = replace(problem, train=problem.train.shuffled(), val=problem.val.shuffled())
     target, train, val = problem.target, problem.train, problem.val
-    order = torch.randperm(len(train.truths), generator=torch.Generator().manual_seed(0))
-    truths, classes = train.truths[order] if shuffled else train.truths, target.kind == "class"
+    truths, classes = train.truths, target.kind == "class"
     designs: list[Fit]
     if target.per_trial:
         designs = [partial(_by_piece, problem.standardiser(), pieces) for pieces in TRIAL_PIECES]
@@ -148,4 +153,14 @@ def fit_linear(problem: Problem, *, shuffled: bool = False) -> Fit:
         fit = on_features.best(partial(estimates, *one) for one in _weights(*rows, classes))
         return lambda activity, recorded: fit(design(activity, recorded), recorded)
 
-    return problem.best(map(tuned, designs[len(designs) // 2 :][:1] if shuffled else designs))
+    if not shuffled:
+        return problem.best(map(tuned, designs))
+    chance = tuned(designs[len(designs) // 2])
+    return lambda activity, recorded: chance(_rotated(activity), recorded)
+
+
+def _rotated(activity: torch.Tensor) -> torch.Tensor:
+    """Rotates each window's units by an amount of its own, because one shuffle's weights may be right by luck."""
+    units = torch.arange(activity.shape[2])
+    offsets = (activity[:, :1].square().round().long() * (units + 1)).sum(2, keepdim=True) % max(1, len(units) - 1) + 1
+    return activity.gather(2, ((units + offsets) % len(units)).expand_as(activity))
