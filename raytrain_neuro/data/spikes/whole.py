@@ -38,7 +38,6 @@ def whole_session(
     trained = writer.trained.info if writer.trained else {}
     recording = load(source, config)
     config = config.model_copy(update={"bin_size": (size := recording.bin_size)})
-    window = (writer.trained and writer.trained.window) or max(1, int((config.window or DEFAULT_WINDOW) / size + 1e-6))
     per_trial = [name for name, target in trained.get("targets", {}).items() if target["per_trial"]]
     with reading(source):
         if config.supervised and per_trial and recording.windows is None:
@@ -49,8 +48,11 @@ def whole_session(
         _, pieces, origins = observed_pieces(recording, trials, observed, config, [])
         only_trials = own_clocks or config.needs_trials or bool(config.supervised and per_trial)
         rows = _rows(pieces, origins, intervals.NONE if only_trials else intervals.subtract(observed, pieces), size)
+        usual = int(np.median(intervals.whole_bins(pieces, size)))
+        default = int(config.window / size + 1e-6) if config.window else min(round(DEFAULT_WINDOW / size), usual)
+        window = (writer.trained and writer.trained.window) or max(1, default)
         # A model of short trials has learnt their time course, so its windows start where they do.
-        aligned = trials is not None and (only_trials or np.median(intervals.whole_bins(pieces, size)) < 2 * window)
+        aligned = trials is not None and (only_trials or usual < 2 * window)
         touching = rows.starts[1:] - (rows.starts + rows.bins * size)[:-1] < size
         continues = touching & ((np.diff(rows.origins) == 0) | (not aligned))
         writer.info.update(
