@@ -2,7 +2,8 @@
 
     python benchmarks/step.py DATA [--gpu]
 
-Targets: twice the plain loop's windows a second; under 3% of the time on data; a validation under 20% of an epoch.
+Targets: three times the plain loop's windows a second; at most 130 operations a step; under 3% of the time on data;
+a validation under 20% of an epoch.
 """
 
 import argparse
@@ -11,11 +12,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from plain_loop import PlainLoop
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain_neuro.data.batch import Batch
@@ -72,6 +75,16 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+class Operations(TorchDispatchMode):
+    """Counts those that do work, which views don't."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        self.count += operation.namespace == "aten" and not operation.is_view and "view" not in operation.name()
+        return operation(*arguments, **(options or {}))
+
+
 def steps(loop: Loop, count: int) -> None:
     for _ in range(count):
         loop.advance(pause=lambda: True)
@@ -110,6 +123,9 @@ def main() -> None:
         ours, validation, theirs = np.median(turns[1:], axis=0)
         windows = sum(int(one.extent("train").training_windows().sum()) for one in store)
         print(f"mtm: {windows / ours:.0f} windows/s against {windows / theirs:.0f}: {theirs / ours:.2f} times")
+        with Operations() as operations:
+            loop.advance()
+        print(f"  operations a step: {operations.count / loop.steps_per_epoch:.0f}")
         pieces = list(
             itertools.chain(*Planner([one.extent("train") for one in store], config.train.batch_size).epoch(0))
         )
@@ -119,7 +135,7 @@ def main() -> None:
             f"  validation: {validation / ours:.1%} of an epoch, or {validation / ours / interval:.1%} every {interval}"
         )
         print(f"  share of the matrix-multiply rate: {share_of_matmul_rate(loop, 100):.0%}")
-        print("mtm_10m:")
+        print("mtm_10m:", flush=True)
         large = Loop(MtmTask(published, store.sessions), store, device=device)
         print(f"  share of the matrix-multiply rate: {share_of_matmul_rate(large, 10):.0%}")
 

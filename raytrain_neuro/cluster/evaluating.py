@@ -2,6 +2,8 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +92,9 @@ def _evaluate(
     stop, progress, seeds, folds = connection.stop, connection.progress, request.seeds, request.folds
     winner, *others = run.ranking()
     chosen = [winner, *(one for one in others if one.original != winner.original)][: 1 + request.runner_up]
-    plan = nodes.plan_for(request.compute, total := seeds * (folds or 1), connection, independent=True)
+    total = seeds * (folds or 1)
+    plan_with = partial(nodes.plan_for, request.compute, total, connection, independent=True)
+    plan = plan_with()
     entries, unstored = _prepared(run, request, sources, connection)
     folders = [entry.local for entry in entries]
     seeded = [evaluation.seed_run(run, trial, seeds, entries, folds) for trial in chosen]
@@ -99,19 +103,23 @@ def _evaluate(
         plan = remote_tasks.with_useful_threads(
             plan, sizing.measure(RunSpec.of(seeded[0])), specs[0], folders, connection
         )
-    progress.notice(nodes.describe_plan(plan))
-    with datasets.shared_data(Store(folders), run.files.evaluation, plan, connection) as data:
+    unfinished = [child for child in seeded if child.remaining_trials(total)]
+    with datasets.shared_data(Store(folders), run.files.evaluation, plan, connection) as data, ExitStack() as stack:
+        if unfinished and remote_tasks.could_pack(plan_with):
+            plan = remote_tasks.packed_plan(plan_with, specs[0], data, connection)
+        progress.notice(nodes.describe_plan(plan))
+        groups = stack.enter_context(WorkerGroups(plan, connection)) if unfinished else None
         baselines = remote_tasks.beside_the_driver(connection, evaluation.score_baselines_on_test, specs[0], folders)
         for trial, child, spec in zip(chosen, seeded, specs, strict=True):
             with writing(child, claim, stop, progress, keep_all=True) as writer:
                 while unstored:
                     writer.submit(unstored.pop().upload)
-                if child.remaining_trials(total):
+                if groups and child in unfinished:
                     each = f" for each of {folds} folds" if folds else ""
                     progress.notice(f"Retraining trial {trial.number} on {count(seeds, 'fresh seed')}{each}.")
                     starts = evaluation.fresh_seeds(run, trial, seeds, folds)
-                    work = search.Search(child, spec, data, plan.threads, starts, total)
-                    search.run_trials(work, WorkerGroups(plan, connection), writer, connection)
+                    work = search.Search(child, spec, data, plan.threads, starts, total, last=child is unfinished[-1])
+                    search.run_trials(work, groups, writer, connection)
             if stop():
                 raise RunError(stop.error) if stop.error else KeyboardInterrupt
         progress.doing("scoring the test split")

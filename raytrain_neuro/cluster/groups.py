@@ -28,7 +28,7 @@ from raytrain_neuro.results.records import TrialUpdate
 from raytrain_neuro.runner.allocation import allocated_cores
 from raytrain_neuro.runner.installation import installed
 from raytrain_neuro.runner.plan import Plan
-from raytrain_neuro.runner.pool import GroupStatus, WorkerPool
+from raytrain_neuro.runner.pool import IDLE, GroupStatus, WorkerPool
 from raytrain_neuro.wording import count, duration
 
 MOST_FAILED_STARTS = 3
@@ -59,6 +59,7 @@ class WorkerGroups:
         self._patience = float(os.environ[SILENCE_VARIABLE])
         self._time_to_start = max(SHORTEST_TIME_TO_START, self._patience)
         self._groups: dict[int, _Group] = {}
+        self._wanted: float = plan.concurrent
         self._threads: list[threading.Thread] = []
         self._closed, self._earlier_placements = False, set(ray.util.placement_group_table())
         self._failed_starts: Counter[int] = Counter()
@@ -90,10 +91,16 @@ class WorkerGroups:
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 
-    def poll(self) -> list[TrialUpdate]:
-        """The trials' updates since the last call. This also shows their progress, and replaces lost groups."""
+    def poll(self, unfinished: float = math.inf) -> list[TrialUpdate]:
+        """The trials' updates since the last call. This also shows their progress, and replaces lost groups.
+
+        Groups give their GPUs back once there are more of them than `unfinished` trials.
+        """
+        self._wanted = min(self.plan.concurrent, max(1, unfinished) if self.plan.gpus else math.inf)
         try:
             names = [group.name for group in self._groups.values()]
+            if len(names) > self._wanted:
+                self._get(self.pool.retire_idle.remote(names, self._wanted))
             updates, statuses, unclaimed = self._get(self.pool.poll.remote(names))
         except ray.exceptions.RayError as error:
             raise RunError(f"Ray's processes on the driver's node died or froze ({type(error).__name__})") from error
@@ -114,7 +121,7 @@ class WorkerGroups:
         if self._without_workers > max(LONGEST_WAIT_FOR_ROOM, self._time_to_start):
             wanted = count(self.plan.workers, "worker")
             raise RunError(f"The cluster has had no room for {wanted} for {duration(self._without_workers)}")
-        if len(self._groups) < self.plan.concurrent and not self._connection.stop():
+        if len(self._groups) < self._wanted and not self._connection.stop():
             self._start_groups()
         return updates
 
@@ -146,6 +153,8 @@ class WorkerGroups:
         group = self._groups.pop(slot)
         logger.warning("%s ended: %s\n%s", group.name, cause, group.error or "")
         self._end(group, cause, timeout=self._patience)
+        if cause == IDLE:
+            return
         self._failed_starts[slot] = 0 if group.heard else self._failed_starts[slot] + (cause != NO_ROOM)
         if status.fatal or self._failed_starts[slot] == MOST_FAILED_STARTS:
             self._connection.stop.error = cause if status.fatal else f"The workers can't be started: {cause}"
@@ -185,7 +194,8 @@ class WorkerGroups:
         # A starting group keeps two cores busy. On a small machine, one after the other gives a score sooner.
         at_once = max(1, allocated_cores(os.environ) // 2) if self._connection.kind == "private" else math.inf
         for slot in range(self.plan.concurrent):
-            if slot in self._groups or sum(not group.heard for group in self._groups.values()) >= at_once:
+            starting = sum(not group.heard for group in self._groups.values())
+            if slot in self._groups or starting >= at_once or len(self._groups) >= self._wanted:
                 continue
             if room >= (len(self._groups) + 1) * wanted or self._autoscales:
                 self._start(slot, wanted)

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from raytrain_neuro.cluster.connection import Connection, connected
 from raytrain_neuro.cluster.private_ray import PrivateRay
@@ -71,6 +72,7 @@ def launch(request: Request, progress: Progress, private: PrivateRay | None = No
             progress.notice(choose_ensemble(run, end))
         elif run and not search.ensemble:
             folder.ensemble.delete()
+            folder.ensemble_weights.delete()
         if run:
             progress.doing("writing the report")
             write_report(run)
@@ -101,7 +103,8 @@ def _train(
     compute, stop, progress, space = request.compute, connection.stop, connection.progress, resolved.space
     callbacks = [*request.callbacks, *(loggers.logger_for(name, folder) for name in as_list(request.log_to))]
     trials = resumed.remaining_trials(resolved.trials) if resumed else resolved.trials or sys.maxsize
-    plan = nodes.plan_for(compute, trials, connection)
+    plan_with = partial(nodes.plan_for, compute, trials, connection)
+    plan, packing = plan_with(), remote_tasks.could_pack(plan_with)
     if sources is None:
         assert resolved.earlier is not None
         nodes.check_nodes()
@@ -115,10 +118,13 @@ def _train(
 
     with ExitStack() as stack:
         # The workers take long to start, so they do that meanwhile.
-        groups = stack.enter_context(WorkerGroups(plan, connection)) if trials else None
+        groups = stack.enter_context(WorkerGroups(plan, connection)) if trials and not packing else None
         size = sizing.measure(spec)
         size.check_fits(nodes.largest_memory(plan))
         data = stack.enter_context(datasets.shared_data(Store(folders), folder.path, plan, connection))
+        if packing:
+            plan = remote_tasks.packed_plan(plan_with, shared_spec, data, connection)
+            groups = stack.enter_context(WorkerGroups(plan, connection))
         if not compute.threads:
             plan = remote_tasks.with_useful_threads(plan, size, shared_spec, folders, connection)
         claim.check()

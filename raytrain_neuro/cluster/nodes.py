@@ -59,14 +59,14 @@ def autoscales(connection: Connection) -> bool:
     return any(not re.fullmatch(r"node_[0-9a-f]+", name) for name in types)
 
 
-def plan_for(compute: Compute, trials: int, connection: Connection, *, independent: bool = False) -> Plan:
-    """For the nodes that are there, or else for those that an autoscaler may add."""
+def plan_for(compute: Compute, trials: int, connection: Connection, **more: Any) -> Plan:
+    """For the nodes that are there, or else for those that an autoscaler may add. `more` goes to `make_plan`."""
     options = {name: getattr(compute, name) for name in ("workers", "concurrent", "threads", "device")}
     nodes = live_nodes()
     if connection.kind == "private" and not torch.cuda.is_available():
         nodes = [Node(node.cpus) for node in nodes]
     try:
-        return make_plan(nodes, trials=trials, independent=independent, **options)
+        return make_plan(nodes, trials=trials, **options, **more)
     except InputError:
         if not autoscales(connection):
             raise

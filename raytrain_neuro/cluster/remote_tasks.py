@@ -1,5 +1,6 @@
 """Work on a run that isn't training, as Ray tasks."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,9 +20,11 @@ from raytrain_neuro.results.writer import RunWriter
 from raytrain_neuro.runner import evaluation
 from raytrain_neuro.runner.baselines import Sums, validation_baselines
 from raytrain_neuro.runner.plan import Plan
-from raytrain_neuro.runner.sizing import LARGE_PARAMETERS, ModelSize, useful_threads
+from raytrain_neuro.runner.sizing import LARGE_PARAMETERS, MOST_TRIALS_A_GPU, ModelSize, trials_a_device, useful_threads
 from raytrain_neuro.runner.spec import RunSpec
 from raytrain_neuro.training.exam import CPU
+
+MEASURING_SECONDS = 180.0
 
 
 @ray.remote
@@ -35,12 +38,37 @@ def beside_the_driver(connection: Connection, function: Callable[..., Any], *arg
     return _call.options(**on_the_driver(connection)).remote(function, *arguments)
 
 
-@ray.remote
-def score_on_test(spec: RunSpec, data: SharedData, members: list[evaluation.Member]) -> Sums:
-    """On the GPU that Ray gave this task, if any."""
-    device = torch.device(0) if ray.get_gpu_ids() and torch.cuda.is_available() else CPU
+def _own_device() -> torch.device:
+    """The GPU that Ray gave this task, if any."""
     torch.set_num_threads(1)
-    return evaluation.score_on_test(spec, data.store(), members, device)
+    return torch.device(0) if ray.get_gpu_ids() and torch.cuda.is_available() else CPU
+
+
+# By default Ray starts a process for each task that has a GPU.
+@ray.remote(max_calls=0)
+def score_on_test(spec: RunSpec, data: SharedData, members: list[evaluation.Member]) -> Sums:
+    return evaluation.score_on_test(spec, data.store(), members, _own_device())
+
+
+@ray.remote(num_gpus=1, max_calls=1, max_retries=0)
+def _trials_a_gpu(spec: RunSpec, data: SharedData) -> int:
+    return trials_a_device(spec, data.store(), _own_device())
+
+
+def could_pack(plan_with: Callable[..., Plan]) -> bool:
+    """Whether more trials would run at once if they shared GPUs. `plan_with` is `plan_for` with its first arguments."""
+    return plan_with(trials_a_gpu=MOST_TRIALS_A_GPU).concurrent > plan_with().concurrent
+
+
+def packed_plan(plan_with: Callable[..., Plan], spec: Any, data: Any, connection: Connection) -> Plan:
+    connection.progress.doing("measuring a step's memory on a GPU")
+    task = _trials_a_gpu.options(runtime_env=connection.runtime_env).remote(spec, data)
+    deadline = time.monotonic() + MEASURING_SECONDS
+    try:
+        return plan_with(trials_a_gpu=result(task, lambda: connection.stop() or time.monotonic() > deadline))
+    except (RunError, TimeoutError) as error:
+        connection.progress.notice(f"Trials won't share GPUs, as no step could be measured: {str(error) or 'no time'}.")
+        return plan_with()
 
 
 def with_useful_threads(plan: Plan, size: ModelSize, spec: Any, folders: Any, connection: Connection) -> Plan:

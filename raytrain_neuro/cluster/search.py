@@ -1,9 +1,10 @@
 """Runs a run's remaining trials through Tune, and stores what they report."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,7 @@ class Search:
         starts: The first trials' values.
         total: The run's number of trials, or None to go on until the budget is spent.
         on_score: Called at each one, for work that would only have delayed the first.
+        last: No other search will use the workers.
     """
 
     run: Run
@@ -47,6 +49,7 @@ class Search:
     total: int | None
     callbacks: Sequence[Any] = ()
     on_score: Callable[[], object] = lambda: None
+    last: bool = True
 
 
 class _OverdueError(Exception):
@@ -67,7 +70,7 @@ class _Recorder(NotPickled, tune.Callback):
 
     def poll(self) -> None:
         self._polled = time.monotonic()
-        for update in self._groups.poll():
+        for update in self._groups.poll(self._searcher.unfinished() if self._search.last else math.inf):
             self._writer.update(update)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -102,7 +105,7 @@ class _Recorder(NotPickled, tune.Callback):
 
 
 def run_trials(search: Search, groups: WorkerGroups, writer: RunWriter, connection: Connection) -> None:
-    """Go on until the run has its trials, or the connection's `stop` says so. This ends the groups."""
+    """Go on until the run has its trials, or the connection's `stop` says so. The last search ends the groups."""
     run, stop, progress = search.run, connection.stop, connection.progress
     space, records = run.stored_space, list(writer.records.values())
     progress.doing("reading the earlier trials")
@@ -123,7 +126,7 @@ def run_trials(search: Search, groups: WorkerGroups, writer: RunWriter, connecti
         budget=budget,
         notice=progress.notice,
     )
-    with stop.catching_signals(patiently=True), groups:
+    with stop.catching_signals(patiently=True), groups if search.last else nullcontext():
         groups.pool.configure.remote([search.spec, search.data], search.threads)
         recorder = _Recorder(search, searcher, groups, writer, connection)
         epochs, steps = space.values["train.epochs"], space.values.get("train.max_steps")

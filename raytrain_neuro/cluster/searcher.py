@@ -62,6 +62,10 @@ class RunSearcher(NotPickled, Searcher):
         if self._open_ended and status in ("completed", "pruned"):
             self._left = math.inf  # Only now: a search whose trials all fail mustn't use up its budget.
 
+    def unfinished(self) -> float:
+        """How many trials are running or may yet start."""
+        return math.inf if self._open_ended else len(self.running) + len(self._waiting) + max(0, self._left)
+
     def suggest(self, trial_id: str) -> Any:
         if self._stopping():
             return Searcher.FINISHED

@@ -66,7 +66,8 @@ class _Worker:
         if not (settings := ray.get(self._pool.settings.remote())):
             return
         torch.set_num_threads(settings[1])
-        self._spec, data = ray.get(settings[0])
+        self._shared = settings[0]
+        self._spec, data = ray.get(self._shared)
         self._blocks = FetchedBlocks(data)
         self._store = Store(data.folders, self._blocks)
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
@@ -106,6 +107,8 @@ class _Worker:
 
     def _train(self, order: Order) -> Result:
         try:
+            if order.shared and order.shared != self._shared:  # `evaluate` has gone on to other settings.
+                self._shared, self._spec = order.shared, ray.get(order.shared[0])
             if order.start:
                 options: dict[str, Any] = {"device": self._device, "collective": self._collective}
                 self._trial = Trial(self._spec, order.start, order.state, self._store, self._send, **options)

@@ -30,7 +30,7 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy to a GPU from pinned memory on a stream of its own, so that the copy overlaps the previous step."""
     tensor = torch.from_numpy(array.astype(_WIDER.get(array.dtype, array.dtype), copy=False))
     if device.type != "cuda":
-        return tensor.to(device)
+        return tensor.to(device, non_blocking=True)
     compute, copying = torch.cuda.current_stream(device), _copy_stream(device)
     with torch.cuda.stream(copying):
         tensor = tensor.pin_memory().to(device, non_blocking=True)

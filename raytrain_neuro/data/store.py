@@ -86,6 +86,17 @@ class SessionData:
             for name, column in self.session.columns.items()
         }
 
+    def columns(self, split: Split) -> dict[str, np.ndarray]:
+        """Each whole column as a fresh array. A timed one is (bins, ...), with its rows end to end."""
+        views = zip(self.block_paths[split], np.diff(self._starts[split]), strict=True)
+        rows = [(self.cache[path], row) for path, count in views for row in range(count)]
+        return {
+            name: (np.concatenate if column.kind == "timed" else np.array)(
+                [view.row(name, column, row, slice(None)) for view, row in rows]
+            )
+            for name, column in self.session.columns.items()
+        }
+
     def gather_across(self, split: Split, starts: np.ndarray, bins: int) -> dict[str, np.ndarray]:
         """As `gather`, for windows at `starts` bins into the rows laid end to end, which may run into the next row."""
         edges = self.row_edges(split)

@@ -7,10 +7,8 @@ import math
 
 import torch
 
+from raytrain_neuro.metrics.correlation import ROUNDING
 from raytrain_neuro.metrics.sums import SumMetric
-
-# A spread this far below the sum of squares is the rounding of a constant.
-ROUNDING = 1e-12
 
 
 class DecodingMetric(SumMetric):

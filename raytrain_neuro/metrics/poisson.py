@@ -7,24 +7,23 @@ import torch
 
 from raytrain_neuro.metrics.sums import SumMetric
 
+_CPU = torch.device("cpu")
+_HALF_LOG_TAU = math.log(math.tau) / 2
+
 
 def fast_exp(values: torch.Tensor) -> torch.Tensor:
     """torch's own goes through MKL, which is three to five times slower than this on AMD processors."""
     return values.mul(math.log2(math.e)).exp2_()
 
 
-def _places(flags: torch.Tensor) -> torch.Tensor:
-    """Flat indices of the true entries. On a CPU, numpy finds them several times faster."""
-    return torch.from_numpy(np.flatnonzero(flags.numpy())) if flags.is_cpu else flags.reshape(-1).nonzero()[:, 0]
-
-
 def stirling(counts: torch.Tensor) -> torch.Tensor:
     """The sum of Stirling's approximation to ln y!, over the counts above 1."""
-    if counts.is_cpu:  # Few counts are above 1. On a GPU, picking them out would wait for the device.
+    if counts.device == _CPU:  # Few counts are above 1. On a GPU, picking them out would wait for the device.
         values = counts.numpy().reshape(-1)
-        counts = torch.from_numpy(values[np.flatnonzero(values > 1)])
-    log = counts.clamp_min(1).log_()
-    return ((log * (counts + 0.5) - counts + 0.5 * math.log(2 * math.pi)) * log.sign()).sum()
+        values = values[np.flatnonzero(values > 1)]
+        return torch.from_numpy(np.asarray((np.log(values) * (values + 0.5) - values + _HALF_LOG_TAU).sum()))
+    terms = torch.xlogy(counts + 0.5, counts).sub_(counts).add_(_HALF_LOG_TAU)
+    return terms.masked_fill_(counts <= 1, 0).sum()
 
 
 class PoissonMetric(SumMetric):
@@ -45,17 +44,27 @@ class PoissonMetric(SumMetric):
     def update(self, log_rates: torch.Tensor, counts: torch.Tensor, units: torch.Tensor | None = None) -> None:
         """Score (..., units) log-rates against counts of the same shape. `units` indexes the units given."""
         z = log_rates.detach().reshape(-1, log_rates.shape[-1]).double()
-        where = slice(None) if units is None else units
-        self.entries[where] += len(z)
-        self.rates[where] += fast_exp(z).sum(0)
-        # Most counts are zero, and add nothing to the other sums.
-        places = _places(counts.bool())
-        y, columns = counts.detach().take(places).double(), places % z.shape[1]
-        owners = columns if units is None else units.take(columns)
-        self.spikes.index_add_(0, owners, y)
-        self.products.index_add_(0, owners, y * z.take(places))
-        self.saturated.index_add_(0, owners, y * y.log())
+        self._add(self.entries, units, z.new_full(z.shape[1:], len(z)))
+        self._add(self.rates, units, fast_exp(z).sum(0))
+        if z.device == _CPU:
+            # Most counts are zero, and add nothing to the other sums. On a GPU, finding them would wait for it.
+            places = torch.from_numpy(np.flatnonzero(counts.bool().numpy()))
+            y, z, columns = counts.detach().take(places).double()[None], z.take(places), places % z.shape[1]
+            units = columns if units is None else units.take(columns)
+        else:
+            y = counts.detach().reshape(z.shape).double()
+        self._add(self.spikes, units, y.sum(0))
+        # A rate of zero is right where there is no spike.
+        self._add(self.products, units, (y * z).masked_fill_(y == 0, 0).sum(0))
+        self._add(self.saturated, units, torch.xlogy(y, y).sum(0))
         self.stirling += stirling(y)
+
+    @staticmethod
+    def _add(state: torch.Tensor, units: torch.Tensor | None, values: torch.Tensor) -> None:
+        if units is None:
+            state.add_(values)
+        else:
+            state.index_add_(0, units, values)
 
     def bits_per_spike(self) -> torch.Tensor:
         """Against each unit's mean over the scored entries. Units with no spike there are left out."""

@@ -52,15 +52,23 @@ def make_plan(
     device: str,
     threads: int | None = None,
     independent: bool = False,
+    trials_a_gpu: int = 1,
 ) -> Plan:
+    """`trials_a_gpu` is how many one-worker trials a GPU's memory holds."""
     cores, gpus = sum(int(node.cpus) for node in nodes), sum(int(node.gpus) for node in nodes)
     if device == "gpu" and not gpus:
         raise InputError("--device gpu: there is no GPU that Ray can use.")
     use_gpus = gpus > 0 and device != "cpu"
+
+    def packed(each: int) -> int:
+        return sum(min(int(node.gpus) * each, int(node.cpus) // (threads or 1)) for node in nodes)
+
     if concurrent is None:
-        # With every trial started at once, none could learn from another's result.
         fitting = sum(int(node.cpus) // (threads or 1) for node in nodes) // workers
-        concurrent = min(gpus // workers if use_gpus else fitting, trials if independent else max(2, trials // 3))
+        if use_gpus:
+            fitting = max(gpus, packed(trials_a_gpu)) if workers == 1 else gpus // workers
+        # With every trial started at once, none could learn from another's result.
+        concurrent = min(fitting, trials if independent else max(2, trials // 3))
     concurrent = max(1, min(concurrent, trials))
     needed = workers * concurrent
     asked = f"{count(concurrent, 'trial')} of {count(workers, 'worker')}"
@@ -69,7 +77,12 @@ def make_plan(
             f"{asked} need {needed} GPUs, and there {'is' if gpus == 1 else 'are'} {gpus}. Workers of one trial can't "
             "share a GPU. Lower --workers or --concurrent, or use --device cpu."
         )
-    share = math.floor(1e4 / math.ceil(needed / gpus)) / 1e4 if use_gpus else 0
+    share = 0.0
+    if use_gpus:
+        # The largest share that fits, or Ray would fill one GPU and leave another idle.
+        fewest = math.ceil(needed / gpus)
+        sharing = next((each for each in range(fewest, trials_a_gpu + 1) if packed(each) >= needed), fewest)
+        share = math.floor(1e4 / sharing) / 1e4
     plan = Plan(workers, concurrent, 1, share, needs_gpus=device == "gpu")
     most = MOST_THREADS_BESIDE_A_GPU if use_gpus else MOST_THREADS
     for cpus in [threads] if threads and threads > 1 else [*range(threads or most, 0, -1), 1 / MOST_WORKERS_A_CORE]:

@@ -15,15 +15,20 @@ from raytrain_neuro.results.records import TrialRecord, TrialUpdate
 # A validation row, with the trial's `status` and perhaps its `cause`.
 Result = dict[str, Any]
 MOST_LOSSES_IN_A_ROW = 3
+IDLE = "no trial is left for it"
 
 
 @dataclass
 class Order:
-    """Train to the next validation. `start` begins another trial, from `state` if there is one. Turn 0 drops it."""
+    """Train to the next validation. Turn 0 drops the trial.
+
+    `start` begins another, of the run whose references are `shared`, and from `state` if there is one.
+    """
 
     turn: int = 0
     start: TrialRecord | None = None
     state: bytes | None = None
+    shared: list[Any] | None = None
 
 
 @dataclass
@@ -98,7 +103,7 @@ class WorkerPool:
                 group = trial.group = free.pop(0)
                 group.trial, group.order, group.busy = (
                     trial,
-                    Order(group.order.turn + 1, trial.record, trial.state),
+                    Order(group.order.turn + 1, trial.record, trial.state, self._settings and self._settings[0]),
                     True,
                 )
                 for one in [trial, *running] if running else []:
@@ -207,6 +212,14 @@ class WorkerPool:
     async def release(self, trial_id: str) -> None:
         if (trial := self._trials.pop(trial_id, None)) and trial.group:
             self._detach(trial.group)
+        await self._until()
+
+    async def retire_idle(self, names: list[str], kept: float) -> None:
+        """End those of these groups that have no trial, until `kept` are left. The ones still starting go first."""
+        live = [group for name in names if not (group := self._groups.setdefault(name, _Group())).status.cause]
+        idle = sorted((group for group in live if not group.trial), key=lambda group: bool(group.status.heard))
+        for group in idle[: max(0, int(len(live) - kept))]:
+            group.status.cause = IDLE
         await self._until()
 
     async def poll(self, names: list[str]) -> tuple[list[TrialUpdate], dict[str, GroupStatus], dict[str, bytes]]:

@@ -29,6 +29,7 @@ class TrainConfig(Section):
     weight_decay: NonNegativeFloat = 0.0
     clip_norm: PositiveFloat | None = None
     precision: Literal["auto", "float64", "float32", "bf16", "fp16"] = "auto"
+    compile: bool | Literal["inductor", "cudagraphs", "aot_eager"] = False
     freeze_running_statistics: bool = False
     freeze_shared: bool = False
 

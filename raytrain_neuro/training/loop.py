@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.keys import keyed_seed
+from raytrain_neuro.data.on_device import Batches
 from raytrain_neuro.data.plan import Planner, assign_sessions, shard
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.store import SessionData, prefetch
@@ -91,6 +91,9 @@ class Loop:
 
         self._precision = Precision(train.precision, device)
         self.model, self._frozen_norms = self._build(start_from)
+        self._batches = Batches(device, self._precision.dtype)
+        if train.compile:
+            modules.compile_methods(task.compiled_methods(self.model), train.compile)
         self._stepper = Stepper(task.phases(self.model), self._precision, train.clip_norm, self.collective)
         self._optimisers = [phase.optimiser for phase in self._stepper.phases]
         self._rates = Rates(self._optimisers, train, self.total_steps)
@@ -202,13 +205,7 @@ class Loop:
             validate = self._validation_due()
             report = validate or self.step % self.steps_per_epoch == 0
             pausing = bool(pause and pause())
-            check = (
-                report
-                or self._logging_due()
-                or pausing
-                or self.device.type == "cpu"
-                or self.step % GPU_CHECK_EVERY == 0
-            )
+            check = report or self._logging_due() or pausing or self.device == CPU or self.step % GPU_CHECK_EVERY == 0
             broken = self._stepper.losses.non_finite() if check else []
             diverged, pausing, stopping = self.collective.any(bool(broken), pausing, self._stop_requested)
             if diverged:
@@ -233,7 +230,7 @@ class Loop:
         batches = []
         for piece in shard(step, collective.rank, collective.ranks, self._owners):
             for part in piece.parts(train.micro_batch):
-                batch = Batch.gather(self._data[part.session], "train", part, self.device, self._precision.dtype)
+                batch = self._batches.gather(self._data[part.session], "train", part)
                 batch.epoch, batch.step_rows, batch.progress = epoch, sum(map(len, step)), self.step / self.total_steps
                 batches.append(self._transforms(batch))
         self._stepper.step(batches, [self._data[index].session for index in sorted({p.session for p in step})])

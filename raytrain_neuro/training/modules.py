@@ -1,6 +1,8 @@
 """What the loop does to a network as a whole: copying, freezing and averaging."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +14,11 @@ Weights = dict[str, torch.Tensor]
 
 
 def copy_weights(model: nn.Module) -> Weights:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+    weights = model.state_dict()
+    copies = {name: tensor.detach().to("cpu", copy=True, non_blocking=True) for name, tensor in weights.items()}
+    for device in {tensor.device for tensor in weights.values() if tensor.is_cuda}:
+        torch.cuda.synchronize(device)  # Once, and not for each tensor.
+    return copies
 
 
 def has_nan(weights: Mapping[str, torch.Tensor]) -> bool:
@@ -42,3 +48,15 @@ def average_running_statistics(model: nn.Module, collective: Collective) -> None
         summed = collective.add(torch.cat([mean * passes, variance * passes, passes]))
         for buffer, average in zip((mean, variance), (summed[:-1] / summed[-1]).chunk(2), strict=True):
             buffer.copy_(average)
+
+
+def compile_methods(methods: Iterable[tuple[nn.Module, str]], backend: bool | str) -> None:
+    """torch keeps what it compiles with a method's code, so a worker's later trials reuse it. Exams stay eager."""
+    for module, name in methods:
+        eager = getattr(module, name)
+        compiled = torch.compile(eager, backend=backend if isinstance(backend, str) else "inductor", dynamic=True)
+        setattr(module, name, partial(_compiled_in_training, compiled, eager))
+
+
+def _compiled_in_training(compiled: Callable[..., Any], eager: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+    return (compiled if torch.is_grad_enabled() else eager)(*inputs, **named)

@@ -1,10 +1,36 @@
 """The number types that a setting means on a device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
 
 
 def weight_type(setting: str) -> torch.dtype:
     return torch.float64 if setting == "float64" else torch.float32
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Float32 means float32 in here. By default cuDNN rounds to TF32, and a lab's code may allow more."""
+    backends: Any = torch.backends
+    kinds = [
+        backends.cuda.matmul,
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+        backends.mkldnn.matmul,
+        backends.mkldnn.conv,
+    ]
+    before = [kind.fp32_precision for kind in kinds]
+    try:
+        for kind in kinds:
+            kind.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for kind, setting in zip(kinds, before, strict=True):
+            kind.fp32_precision = setting
 
 
 class Precision:
@@ -18,6 +44,8 @@ class Precision:
         self._device = device
         # Losses are sums, which already multiplies their gradients by thousands.
         self.scaler = torch.amp.GradScaler(device.type, init_scale=1.0, enabled=setting == "fp16")
+        # A scaler makes its state at the first loss, and a rank with no rows in a step has none.
+        self.scaler.scale(torch.zeros((), device=device))
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, dtype=self._half, enabled=self._half is not None)

@@ -1,4 +1,4 @@
-"""Running means of the training losses, kept on the device so that a step never waits for them."""
+"""Running means of the training losses. A step only notes its tensors, so that it never waits for the device."""
 
 import math
 from typing import Any
@@ -10,23 +10,33 @@ from raytrain_neuro.training.collective import Collective
 
 class RunningLosses:
     def __init__(self) -> None:
-        self._sums: dict[str, torch.Tensor] = {}
-        self._counts: dict[str, float] = {}
+        self._noted: list[tuple[str, torch.Tensor, float, bool]] = []
+        self._totals: dict[str, list[float]] = {}
         self.logged: dict[str, list[float]] = {}
 
-    def add(self, name: str, total: torch.Tensor, count: float) -> None:
-        total = total.detach().double()
-        self._sums[name] = self._sums[name].to(total.device) + total if name in self._sums else total
-        self._counts[name] = self._counts.get(name, 0) + count
+    def add(self, name: str, total: torch.Tensor, count: float, *, if_finite: bool = False) -> None:
+        self._noted.append((name, total.detach().reshape(()), count, if_finite))
+
+    def _own_totals(self) -> dict[str, list[float]]:
+        """On a GPU this waits for the device."""
+        noted, self._noted = self._noted, []
+        for kind in dict.fromkeys((total.device, total.dtype) for _, total, _, _ in noted):
+            alike = [entry for entry in noted if (entry[1].device, entry[1].dtype) == kind]
+            values = torch.stack([entry[1] for entry in alike]).cpu().tolist()
+            for (name, _, count, if_finite), value in zip(alike, values, strict=True):
+                if not if_finite or math.isfinite(value):
+                    before = self._totals.get(name, [0.0, 0.0])
+                    self._totals[name] = [before[0] + value, before[1] + count]
+        return self._totals
 
     def non_finite(self) -> list[str]:
-        """The names that have diverged on this rank. On a GPU this waits for the device."""
-        return [name for name, total in self._sums.items() if not math.isfinite(total)]
+        """The names that have diverged on this rank."""
+        return [name for name, (total, _) in self._own_totals().items() if not math.isfinite(total)]
 
     def totals(self, collective: Collective) -> dict[str, list[float]]:
         """Each name's [sum, count] over all ranks."""
         totals: dict[str, list[float]] = {}
-        for rank in collective.gather({name: (float(total), self._counts[name]) for name, total in self._sums.items()}):
+        for rank in collective.gather(self._own_totals()):
             for name, (total, count) in rank.items():
                 before = totals.get(name, [0.0, 0.0])
                 totals[name] = [before[0] + total, before[1] + count]
@@ -47,8 +57,7 @@ class RunningLosses:
         return {name: total / count for name, (total, count) in sorted(recent.items()) if count > 0}
 
     def load(self, totals: dict[str, Any]) -> None:
-        self._sums = {name: torch.tensor(total, dtype=torch.float64) for name, (total, _) in totals.items()}
-        self._counts = {name: count for name, (_, count) in totals.items()}
+        self._noted, self._totals = [], {name: list(entry) for name, entry in totals.items()}
 
 
 def _minus(one: dict[str, list[float]], other: dict[str, list[float]]) -> dict[str, list[float]]:

@@ -58,7 +58,7 @@ class Stepper:
         for name, term in terms.items():
             self._add_once(name, term)
         if live := [term for term in terms.values() if term.requires_grad]:
-            self._precision.scaler.scale(torch.stack(live).sum()).backward()
+            self._precision.scaler.scale(sum(live[1:], live[0])).backward()
 
     def _update(self, phase: Phase, used: UsedParameters, norm_name: str) -> None:
         scaler = self._precision.scaler
@@ -67,13 +67,12 @@ class Stepper:
             gradients = used.gradients()
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
             if self._clip_norm is not None:
-                torch._foreach_mul_(gradients, (self._clip_norm / (norm + 1e-6)).clamp(max=1))
+                torch._foreach_div_(gradients, (norm / self._clip_norm).clamp_(min=1))
             scaler.step(phase.optimiser)
         # An overflow under fp16 is the scaler finding its scale, and it has skipped the step.
-        if not scaler.is_enabled() or norm.isfinite():
-            self._add_once(norm_name, norm)
+        self._add_once(norm_name, norm, if_finite=scaler.is_enabled())
 
-    def _add_once(self, name: str, value: torch.Tensor) -> None:
+    def _add_once(self, name: str, value: torch.Tensor, *, if_finite: bool = False) -> None:
         """For a value that every rank has alike."""
         if self._collective.rank == 0:
-            self.losses.add(name, value, 1)
+            self.losses.add(name, value, 1, if_finite=if_finite)

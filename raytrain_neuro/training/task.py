@@ -148,6 +148,10 @@ class Task(ABC, Generic[ConfigT]):
         """
         return {}
 
+    def compiled_methods(self, model: Any) -> list[tuple[nn.Module, str]]:
+        """What `train.compile` compiles, as modules and their methods' names."""
+        return [(model, "forward")]
+
     def session_modules(self, model: Any, session: Session) -> list[nn.Module]:
         """The parts of the network that belong to one session. Transfer keeps the rest."""
         return []

@@ -35,7 +35,8 @@ class Cluster:
     Where `can_isolate`, the second has its own network, host name and /tmp, and doesn't see the `hidden` folders.
     """
 
-    def __init__(self, hidden=(), *, cpus=1, gpus=1, store=300_000_000):
+    def __init__(self, hidden=(), *, cpus=1, gpus=1, store=300_000_000, second=True):
+        self._second = second
         self._hidden, self._stack, self.isolated = hidden, ExitStack(), can_isolate()
         self._resources = [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--object-store-memory={store}"]
         self.head_ip, self._joined = "10.77.0.1" if self.isolated else "127.0.0.1", 1
@@ -62,7 +63,8 @@ class Cluster:
             self.head = self._start(
                 [], [*head, f"--node-ip-address={self.head_ip}", f"--ray-client-server-port={free_port()}"], self._env
             )
-            self.add_second()
+            if self._second:
+                self.add_second()
             self._stack = self._stack.pop_all()
         return self
 
@@ -93,9 +95,10 @@ class Cluster:
         assert node.poll() is None, log.read_text()
         return node
 
-    def add_second(self, **variables):
+    def add_second(self, *more, **variables):
         env = {name: value for name, value in self._env.items() if not name.startswith("AWS_") or "METADATA" in name}
         options = [f"--address={self.address}", f"--node-ip-address={'10.77.0.2' if self.isolated else '127.0.0.2'}"]
+        options += more
         env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", **variables}
         with suppress(AssertionError):  # On a busy machine, Ray may give up on the first start.
             self.second = self._start(self.inside if self.isolated else [], options, env)

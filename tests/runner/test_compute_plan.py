@@ -6,8 +6,8 @@ from raytrain_neuro.runner.allocation import allocated_cores, allocated_memory
 from raytrain_neuro.runner.plan import Node, Plan, make_plan
 
 
-def plan(nodes, workers=1, concurrent=None, trials=30, device="auto", threads=None):
-    return make_plan(nodes, workers=workers, concurrent=concurrent, trials=trials, device=device, threads=threads)
+def plan(nodes, workers=1, concurrent=None, trials=30, device="auto", **more):
+    return make_plan(nodes, workers=workers, concurrent=concurrent, trials=trials, device=device, **more)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,11 @@ def plan(nodes, workers=1, concurrent=None, trials=30, device="auto", threads=No
         ([Node(8, 1)], {"concurrent": 3}, Plan(1, 3, 2, 0.3333, 2)),
         ([Node(8, 1)], {"device": "cpu"}, Plan(1, 8, 1, 0)),
         ([Node(0), Node(16), Node(2, 2)], {}, Plan(1, 2, 1, 1)),
+        ([Node(16, 1)], {"trials_a_gpu": 4}, Plan(1, 4, 4, 0.25, 4)),
+        ([Node(5, 1)], {"trials_a_gpu": 16}, Plan(1, 5, 1, 0.2)),
+        ([Node(64, 4)], {"trials_a_gpu": 16}, Plan(1, 10, 4, 0.3333, 4)),
+        ([Node(2, 1), Node(8, 1)], {"trials_a_gpu": 16}, Plan(1, 10, 1, 0.125)),
+        ([Node(16, 4)], {"trials_a_gpu": 16, "workers": 2}, Plan(2, 2, 4, 1, 4)),
     ],
 )
 def test_plans(nodes, options, expected):

@@ -71,3 +71,11 @@ async def test_a_trial_that_lacked_memory_in_company_is_tried_again_alone():
     assert await first == failure
     await pool.release("0")
     assert (await pool.next_order("a", 2, False)).start.number == 2
+
+
+@in_a_loop
+async def test_only_groups_without_a_trial_are_retired_and_a_starting_one_first():
+    pool, _ = await pool_with("abc", 1)
+    for kept, retired in ((3, "d"), (0, "bcd")):
+        await pool.retire_idle(list("abcd"), kept)
+        assert "".join(name for name, status in (await pool.poll(list("abcd")))[1].items() if status.cause) == retired

@@ -47,6 +47,12 @@ def test_file_names_are_safe_and_distinct(ids):
         assert len(f"{stem}.parquet".encode()) <= 255
 
 
+def test_a_session_in_other_bins_than_it_was_trained_in_is_refused(spikes, tmp_path):
+    np.savez(tmp_path / "day1.npz", **recording() | {"bin_size": 0.1})
+    with pytest.raises(InputError, match=r"day1 has bins of 0\.1 s, but was trained with bins of 0\.02 s"):
+        predict(spikes, data=tmp_path / "day1.npz", out=tmp_path / "out")
+
+
 def test_the_command_writes_every_bin_once_for_numpy_and_pandas(spikes, capsys):
     assert main(["predict", str(spikes.folder)]) == 0
     paths = [Path(line) for line in capsys.readouterr().out.splitlines()]

@@ -17,3 +17,8 @@ def test_a_model_that_cannot_fit_is_refused_without_being_built(tmp_path):
 def test_only_a_large_step_gets_more_threads(tmp_path, settings, helps):
     run = new_run(tmp_path, "mtm", overrides=settings)
     assert (sizing.useful_threads(RunSpec.of(run), run.store()) > 1) == helps
+
+
+@pytest.mark.parametrize(("training", "expected"), [(0.1e9, 16), (10e9, 3), (60e9, 1)])
+def test_as_many_trials_share_a_gpu_as_fit_with_room_to_grow(training, expected):
+    assert sizing.trials_that_fit(80e9, 0.6e9, training) == expected

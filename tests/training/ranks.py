@@ -54,6 +54,9 @@ def main(folder, cache, rank):
         settings = {"model.batch_norm": True, "data.train_rows": [24, 24, 24], "train.batch_size": 12}
         loop = make_loop(cache, TOY, settings, collective=ProcessGroup()).run()
         results[f"norm-{ranks}"] = loop.collective.gather(loop.model.core[1].running_mean.tolist())
+        settings = {"train.precision": "fp16", "data.train_rows": [2], "data.val_rows": [2]}
+        loop = make_loop(cache, TOY, settings, collective=ProcessGroup()).run()
+        results[f"fp16-{ranks}"] = loop.collective.gather(loop.model.heads[0].weight.tolist())
         dist.destroy_process_group()
     if rank == 0:
         (folder / "results.json").write_text(json.dumps(results))

@@ -16,8 +16,9 @@ def test_a_gpu_scores_about_as_the_cpu_does(cache, task, precision):
     assert gpu.best_row[name] == pytest.approx(cpu.best_row[name], rel=0.1, abs=0.1)
 
 
-def test_an_mtm_step_does_not_wait_for_the_gpu(cache):
-    loop = make_loop(cache, tiny("mtm"), {"train.precision": "bf16"}, device=torch.device("cuda"))
+@pytest.mark.parametrize("task", ["mtm", "decode", "vision", "cells", "snn"])
+def test_a_step_does_not_wait_for_the_gpu(cache, task):
+    loop = make_loop(cache, tiny(task), {"train.precision": "bf16"}, device=torch.device("cuda"))
     loop.advance()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -39,3 +39,8 @@ def test_the_worker_count_does_not_change_the_result_even_across_a_resume(ranks,
 def test_ranks_validate_with_the_same_running_statistics(ranks):
     first, *others = ranks[1]["norm-3"]
     assert any(first) and others == [first, first]
+
+
+def test_a_rank_that_never_has_a_row_follows_the_others_under_a_scaler(ranks):
+    first, *others = ranks[1]["fp16-3"]
+    assert others == [first, first] and first == ranks[1]["fp16-2"][0]

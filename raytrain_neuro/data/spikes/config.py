@@ -27,6 +27,7 @@ class SpikeDataConfig(DataConfig):
     use_file_bins: ClassVar[bool] = False
 
     bin_size: float = Field(default=DEFAULT_BIN_SIZE, ge=1e-4, le=60)
+    keep_wider_bins: bool = False
     window: float | None = Field(default=None, gt=0, le=3600)
 
     sessions: Names | None = None
@@ -75,6 +76,10 @@ class SpikeDataConfig(DataConfig):
         if self.fold >= (self.folds or 1):
             raise ValueError("fold counts from 0, and must be less than folds")
         return self
+
+    def keeps_bins(self, file_bin_size: float) -> bool:
+        """Whether a file of counts keeps its bins. One of a second or more has probably stated milliseconds."""
+        return self.use_file_bins or (self.keep_wider_bins and 1.001 * self.bin_size < file_bin_size < 1)
 
     @property
     def aligned_span(self) -> list[float]:

@@ -70,7 +70,7 @@ def fitted_bin_size(stated: float | None, config: SpikeDataConfig) -> float:
         raise InputError("doesn't say how long its bins are. Set data.file_bin_size, in seconds (such as 0.005).")
     if not 0 < file_bin_size < math.inf:
         raise InputError(f"its bin_size is {file_bin_size:g}. Save it as a positive number of seconds.")
-    if config.use_file_bins:
+    if config.keeps_bins(file_bin_size):
         return float(f"{file_bin_size:.7g}") if np.float32(file_bin_size).item() == file_bin_size else file_bin_size
     factor = round(bin_size / file_bin_size, 0)
     if not math.isclose(factor * file_bin_size, bin_size, rel_tol=1e-4):

@@ -6,6 +6,7 @@ import numpy as np
 
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
+from raytrain_neuro.data.spikes.layout import NOTABLE_LOSS
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
 from raytrain_neuro.data.spikes.targets import TargetValues
@@ -44,7 +45,7 @@ def labelled_time(
     else:
         reach = intervals.merge(starts[known, None] + [0, size + KEPT_GAP_SECONDS]) - [0, KEPT_GAP_SECONDS]
         kept = intervals.intersect(observed, reach)
-        if (used := intervals.duration(kept)) < 0.95 * (total := intervals.duration(observed)):
+        if (used := intervals.duration(kept)) < (1 - NOTABLE_LOSS) * (total := intervals.duration(observed)):
             recording.notes.append(f"Only the time with {names} is used: {used:,.0f} of {total:,.0f} s.")
     if not len(kept):
         raise InputError(f"has no {names} while its spikes were recorded. Check that both are on one clock.")

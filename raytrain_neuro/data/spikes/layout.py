@@ -20,6 +20,8 @@ SHORTER = "A shorter data.window loses less"
 PAST_THE_END = f"past a trial's last window. {SHORTER}"
 # Intervals this few and this long are a session's phases, not its trials.
 PHASES, PHASE_SECONDS = 10, 60.0
+# Wide bins get a longer default window.
+FEWEST_BINS = 20
 # A decoder's default window in continuous data: seconds, and at least this many bins.
 DECODING_WINDOW, DECODING_BINS = 4.0, 40
 # Continuous data is dealt into the splits in about so many blocks. Behaviour varies more between them than BPS does.
@@ -154,6 +156,7 @@ def _window(bins: np.ndarray, by_trial: bool, whole_trials: bool, config: SpikeD
         usual = max(round(DECODING_WINDOW / config.bin_size), DECODING_BINS)
         return max(1, int(longest if whole_trials and by_trial else min(longest, usual)))
     if config.window is None:
+        window = max(window, FEWEST_BINS) if config.keep_wider_bins else window
         # A few aborted trials shouldn't shorten everyone's window.
         fitting = np.quantile(bins, 0.1, method="lower") if by_trial else bins.max()
         return int(min(window, max(fitting, np.median(bins) // 2, 1)))

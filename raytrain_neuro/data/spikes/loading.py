@@ -98,7 +98,11 @@ def load(source: Source, config: SpikeDataConfig) -> Recording:
 
 
 def _bin_size(contents: Contents, config: SpikeDataConfig) -> float:
-    return contents.spikes.bin_size if config.use_file_bins and isinstance(contents.spikes, Counts) else config.bin_size
+    if not (isinstance(contents.spikes, Counts) and config.keeps_bins(size := contents.spikes.bin_size)):
+        return config.bin_size
+    if not config.use_file_bins:
+        contents.notes.append(f"Its bins of {size:g} s are wider than data.bin_size, so it keeps them.")
+    return size
 
 
 def _activity(contents: Contents, config: SpikeDataConfig) -> SpikeTimes | BinnedCounts:

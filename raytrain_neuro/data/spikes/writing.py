@@ -18,12 +18,11 @@ from raytrain_neuro.data.spikes.slabs import SLAB_COUNTS, narrow
 from raytrain_neuro.data.spikes.sources import reading
 from raytrain_neuro.data.spikes.spelling import labels
 from raytrain_neuro.data.spikes.splits import TRAIN
-from raytrain_neuro.data.spikes.whole import whole_session
+from raytrain_neuro.data.spikes.whole import Timed, whole_session
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
 
 OWN_COLUMNS = ("counts", "start", "true_rates", "recorded")
-Timed = dict[str, Iterator[np.ndarray]]
 
 
 def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter) -> None:

@@ -1,5 +1,6 @@
 """Matches a session that was just read, and its units, to those that a model was trained on."""
 
+import math
 import shlex
 from dataclasses import dataclass
 
@@ -35,6 +36,11 @@ class Match:
             # No part of the model has this index, so a task that needs one can't use another session's.
             window = max(session.window or 0 for session in sessions) or new.window
             return cls(new.model_copy(update={"index": len(sessions), "window": window}))
+        sizes = [one.info.get("bin_size", 0) for one in (new, known)]
+        if not math.isclose(*sizes, rel_tol=1e-4):
+            raise InputError(
+                f"Session {new.id} has bins of {sizes[0]:g} s, but was trained with bins of {sizes[1]:g} s."
+            )
         if "unit_ids" not in known.info:
             return cls(known.model_copy(update={"info": known.info | new.info, "columns": new.columns}))
         units, read = _unit_places(known, new), len(new.info["unit_ids"])

@@ -162,6 +162,9 @@ class CellsTask(Task[CellsConfig]):
     def baselines(self, data: SessionData) -> dict[str, Any]:
         return {"no latent": fit_no_latent(data, self.config)}
 
+    def compiled_methods(self, model: Autoencoder) -> list[tuple[nn.Module, str]]:
+        return [(encoder, "forward") for panel in model.panels.values() for encoder in panel.encoders]
+
     def session_modules(self, model: Autoencoder, session: Session) -> list[nn.Module]:
         return [model.parts[session.index]]
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from raytrain_neuro.tasks.decode.config import ModelConfig
-from raytrain_neuro.tasks.mtm.transformer import drop
+from raytrain_neuro.training.dropout import dropped
 
 RELATIVE_PLACES = 32
 MOST_DILATIONS = 6
@@ -54,7 +54,7 @@ class Convolutional(nn.Module):
             # Bins longer than the stride make the context fewer steps than was planned for.
             dilation = min(2 ** (number % self._dilations), max(1, context // 4))
             seen = _neighbours(F.layer_norm(steps, steps.shape[2:]), dilation, self._config.causal)
-            steps = steps + drop(F.gelu(block(seen)), self._config.dropout * self.training, each_token=False)
+            steps = steps + dropped(F.gelu(block(seen)), self._config.dropout * self.training)
         return steps
 
 
@@ -71,8 +71,8 @@ class _AttentionLayer(nn.Module):
         mixed = self.query_key_value(F.layer_norm(steps, steps.shape[2:])).unflatten(2, (3, self._config.heads, -1))
         query, key, value = mixed.permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, bias.to(query.dtype)).transpose(1, 2).flatten(2)
-        steps = steps + drop(self.out(attended), self._config.dropout * self.training, each_token=False)
-        return steps + drop(self.feedforward(steps), self._config.dropout * self.training, each_token=False)
+        steps = steps + dropped(self.out(attended), self._config.dropout * self.training)
+        return steps + dropped(self.feedforward(steps), self._config.dropout * self.training)
 
 
 class Transformer(nn.Module):

@@ -16,7 +16,7 @@ from raytrain_neuro.tasks.decode.heads import Head, TargetScale
 from raytrain_neuro.tasks.decode.resampling import resampling
 from raytrain_neuro.tasks.decode.targets import Estimates, targets_of
 from raytrain_neuro.tasks.mtm.masked_batch import square_roots
-from raytrain_neuro.tasks.mtm.transformer import drop
+from raytrain_neuro.training.dropout import dropped
 
 
 class SessionParts(nn.Module):
@@ -97,10 +97,10 @@ class Decoder(nn.Module):
             steps = down @ (self.encoder(counts, session.index, hidden) * recorded)
         else:
             steps = (down @ square_roots(counts) - weights * parts.centre) * (gain * parts.scale)
-            steps = drop(steps, config.unit_dropout * self.training, each_token=False)
+            steps = dropped(steps, config.unit_dropout * self.training)
         steps = F.dropout(steps, config.bin_dropout, self.training)
         features = self.body(parts.linear(steps), max(1, round(config.context / (stride * size))))
-        features = drop(features, config.dropout * self.training, each_token=False)
+        features = dropped(features, config.dropout * self.training)
         pairs = zip(self.heads, parts.targets, strict=True)
         return [(head, head(features, weights, up, scale), scale) for head, scale in pairs]  # type: ignore[misc]
 

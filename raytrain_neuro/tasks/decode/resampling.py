@@ -5,6 +5,8 @@ from functools import lru_cache
 
 import torch
 
+from raytrain_neuro.data.batch import to_device
+
 
 def gaussian(centres: torch.Tensor, bins: int, sigma: float, *, causal: bool) -> torch.Tensor:
     """(centres, bins) weights that add up to 1. Causal ones give later bins exactly nothing."""
@@ -25,4 +27,5 @@ def resampling(
     down = gaussian(centres, bins, sigma, causal=causal)
     up = (times // stride == steps).double() if causal else (1 - (times - centres).abs() / stride).clamp_min(0)
     gain = math.sqrt(max(1, sigma * math.sqrt(math.pi) * (1 if causal else 2)))
-    return down.to(device, dtype), (up / up.sum(1, keepdim=True)).to(device, dtype), gain
+    down, up = (to_device(one.to(dtype).numpy(), device) for one in (down, up / up.sum(1, keepdim=True)))
+    return down, up, gain

@@ -163,6 +163,10 @@ class DecodeTask(SpikeTask[DecodeConfig]):
     def baselines(self, data: SessionData) -> dict[str, Any]:
         return session_baselines(data, causal=self.config.model.causal)
 
+    def compiled_methods(self, model: Decoder) -> list[tuple[nn.Module, str]]:
+        # torch doesn't compile an LSTM, which is one fused kernel already.
+        return [] if self.config.model.body == "recurrent" else [(model.body, "forward")]
+
     def session_modules(self, model: Decoder | DecoderEnsemble, session: Session) -> list[nn.Module]:
         if isinstance(model, DecoderEnsemble):
             return [part for one in model.members for part in self.session_modules(one, session)]  # type: ignore[arg-type]
@@ -172,7 +176,8 @@ class DecodeTask(SpikeTask[DecodeConfig]):
     def inherited_settings(cls, donor: Task) -> dict[str, Any] | None:
         if not isinstance(donor, MtmTask) or donor.config.model.network:
             return None
-        size, window = donor.config.data.bin_size, max(session.window or 1 for session in donor.sessions)
+        size = max(session.info["bin_size"] for session in donor.sessions)
+        window = max(session.window or 1 for session in donor.sessions)
         return {
             "encoder.model": donor.config.model.model_dump(mode="json"),
             "encoder.window": window,

@@ -1,6 +1,7 @@
 """A trained MtM model, for use with numpy."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,9 @@ class FittedMtm:
         if hidden.dtype != bool or hidden.shape not in (counts.shape[1:], counts.shape[2:]):
             raise InputError(f"hidden must be bool of shape {counts.shape[1:]}, not {hidden.dtype} {hidden.shape}.")
         mask = Mask(mode, np.atleast_2d(hidden)[None][..., kept])
+        first = len(hidden) - int(mask.hidden[0].all(1).sum())
+        forecast = mode == "causal" and 0 < first < len(hidden) == counts.shape[1] and hidden.ndim == 2
+        forecast = forecast and not mask.hidden[0, :first].any()
         parameter = next(self.module.parameters())
         log_rates = np.full(counts.shape, np.nan, np.float32)
         with torch.no_grad():
@@ -70,4 +74,7 @@ class FittedMtm:
                 part = slice(start, start + WINDOWS_A_PASS)
                 shown = torch.from_numpy(np.where(mask.hidden, 0.0, counts[part][..., kept])).to(parameter)
                 log_rates[part, :, kept] = self.module(MaskedBatch(known.index, shown, mask)).cpu().numpy()
+                if forecast:
+                    ahead = MaskedBatch(known.index, shown, replace(mask, first_bin=first))
+                    log_rates[part, first:, kept] = self.module(ahead).cpu().numpy()
         return log_rates

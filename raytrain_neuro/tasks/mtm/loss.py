@@ -36,6 +36,20 @@ class _PoissonSum(torch.autograd.Function):
         return context.saved_tensors[0] * outer, None, None
 
 
+class _SquaredNorm(torch.autograd.Function):
+    """`share` times the sum of squares, in half the operations."""
+
+    @staticmethod
+    def forward(context, weight: torch.Tensor, share: float) -> torch.Tensor:  # type: ignore[no-untyped-def]
+        scaled = weight * share
+        context.save_for_backward(scaled)
+        return torch.dot(scaled.view(-1), weight.view(-1))
+
+    @staticmethod
+    def backward(context, outer: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[no-untyped-def]
+        return context.saved_tensors[0] * (2 * outer), None
+
+
 def masked_loss(model: nn.Module, batch: Batch, mask: Mask, *, equal_entries: bool = False) -> Loss:
     """Poisson negative log-likelihood of the scored entries, with Stirling's term.
 
@@ -45,14 +59,14 @@ def masked_loss(model: nn.Module, batch: Batch, mask: Mask, *, equal_entries: bo
     counts = batch["counts"].to(batch.dtype)
     masked = MaskedBatch(batch.session.index, counts, mask)
     log_rates = model(masked).to(batch.dtype)
-    hidden = mask.hidden[:, mask.first_bin :, slice(None) if mask.units is None else mask.units]
+    hidden = mask.hidden[..., slice(None) if mask.units is None else mask.units] | bool(mask.first_bin)
     targets, scored = masked.wanted(counts), None
     if not hidden.all():
         scored = 1 - masked.wanted(masked.visible)
         targets = targets * scored
     with torch.autocast(batch.device.type, enabled=False):
         total = _PoissonSum.apply(log_rates, targets, scored) + stirling(targets)
-    count = int(np.count_nonzero(hidden)) * (targets.numel() // max(hidden.size, 1))
+    count = int(np.count_nonzero(hidden)) * targets.numel() // max(hidden.size, 1)
     divisor = TYPICAL_SHARE * counts.numel() if equal_entries and not mask.empty else count
     return Loss(total, divisor, {"loss": (total, count), f"loss_{mask.mode}": (total, count)})
 
@@ -65,5 +79,6 @@ def readout_penalty(model: MtmModel, strength: float, sessions: Sequence[Session
     terms = []
     for session in sessions:
         weight = model.parts(session.index).readout.weight
-        terms.append(weight.square().sum() * (strength / (2 * len(weight) * session.info["training_bins"])))
-    return {"readout_l2": torch.stack(terms).mean()}
+        share = strength / (2 * len(weight) * session.info["training_bins"] * len(sessions))
+        terms.append(_SquaredNorm.apply(weight, share))
+    return {"readout_l2": sum(terms[1:], terms[0])}

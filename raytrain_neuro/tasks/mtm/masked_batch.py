@@ -2,8 +2,8 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 
 from raytrain_neuro.data.batch import to_device
 from raytrain_neuro.tasks.mtm.masks import Mask
@@ -24,7 +24,7 @@ class MaskedBatch:
     def __init__(self, session: int, counts: torch.Tensor, mask: Mask, roots: torch.Tensor | None = None) -> None:
         """Masks of the same counts can share their `square_roots`."""
         self.session, self.mask = session, mask
-        self.visible = to_device(~mask.hidden, counts.device).to(counts.dtype)
+        self.visible = to_device((~mask.hidden).astype(np.float32), counts.device).to(counts.dtype)
         self.units, self._within = (
             None if units is None else to_device(units, counts.device) for units in (mask.units, mask.within)
         )
@@ -33,20 +33,27 @@ class MaskedBatch:
     @cached_property
     def counts(self) -> torch.Tensor:
         """(windows, bins, units), zero where hidden."""
-        return self._counts * self.visible
+        return self._counts * self.visible if self.mask.hidden.any() else self._counts
 
-    def project(self, weight: torch.Tensor, *, roots: bool = False) -> torch.Tensor:
-        """`counts`, or their square roots, through a (channels, units) weight, in as few passes over them as can be."""
-        weight, visible = self.narrow(weight), self.narrow(self.visible)
-        if roots:
-            values = square_roots(self.narrow(self._counts)) if self._roots is None else self.narrow(self._roots)
-        else:
-            values = self.narrow(self._counts)
-        if self.mask.first_bin:
-            return F.linear(values, weight) * visible[..., :1]
-        if visible.shape[:2] == (1, 1):
-            return F.linear(values, weight * visible[0])
-        return F.linear(values * visible, weight)
+    def inputs(self, centre: torch.Tensor | None, scale: torch.Tensor | None) -> torch.Tensor:
+        """`narrow` of `counts`. With a centre and a scale, it is their standardised square roots, zero where hidden."""
+        if centre is None or scale is None:
+            return self.narrow(self._counts) * self.narrow(self.visible)
+        centre, factor = self.narrow(centre), self.narrow(self.visible * scale)
+        if self._roots is None:
+            return square_roots(self.narrow(self._counts)).sub_(centre).mul_(factor)
+        return (self.narrow(self._roots) - centre).mul_(factor)
+
+    @cached_property
+    def horizons(self) -> np.ndarray:
+        """For each bin of a forecast, how many bins it lies after the last one that it may see."""
+        given = self.mask.horizons
+        return np.arange(1, self._counts.shape[1] - self.mask.first_bin + 1) if given is None else given
+
+    @cached_property
+    def origins(self) -> np.ndarray:
+        """For each bin of a forecast, the last one that it may see."""
+        return np.arange(self.mask.first_bin, self._counts.shape[1]) - self.horizons
 
     def narrow(self, values: torch.Tensor) -> torch.Tensor:
         """(..., units) values without the regions that the mask hides from every window."""

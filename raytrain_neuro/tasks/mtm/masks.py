@@ -1,7 +1,9 @@
 """Which entries are hidden and which are scored, in training and in the exam."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,8 @@ class Mask:
         first_bin: Above 0, every unit is hidden from this bin on, and none before it.
         within: Indices of a region, if every unit outside it is hidden.
         empty: Nothing is scored in the whole batch, of which this mask may cover a part.
+        horizons: For an autoregressive model in training. Each bin from `first_bin` on is then forecast from so many
+            bins before it, and the model itself keeps later bins out.
     """
 
     mode: str
@@ -32,6 +36,7 @@ class Mask:
     first_bin: int = 0
     within: np.ndarray | None = None
     empty: bool = False
+    horizons: np.ndarray | None = None
 
 
 def causal_bins(ratio: float, bins: int) -> int:
@@ -66,21 +71,19 @@ class Masker:
         self.regions = [np.flatnonzero(labels == name) for name in targets] if len(names) > 1 else []
         self.modes = MODES if self.regions else MODES[:2]
 
-    def shares(self, config: MaskingConfig) -> np.ndarray:
+    def shares(self, config: MaskingConfig) -> list[float]:
         """How often each of `modes` is drawn."""
-        weights = np.array([getattr(config.weights, mode) for mode in self.modes])
-        if not weights.sum():
+        weights = [getattr(config.weights, mode) for mode in self.modes]
+        if not (total := sum(weights)):
             raise InputError(f"masking.weights: session {self._session.id} can use only {', '.join(self.modes)}.")
-        return weights / weights.sum()
+        return [weight / total for weight in weights]
 
-    def draw(self, batch: Batch, config: MaskingConfig) -> Mask:
+    def draw(self, batch: Batch, config: MaskingConfig, *, autoregressive: bool = False) -> Mask:
         """A training mask. The mode and region belong to the whole batch, and the hidden units may."""
         shared = batch.shared_random("mask")
-        mode = self.modes[
-            min(int(np.searchsorted(self.shares(config).cumsum(), shared.random(), "right")), len(self.modes) - 1)
-        ]
+        mode = self.modes[min(bisect_right([*accumulate(self.shares(config))], shared.random()), len(self.modes) - 1)]
         if mode == "causal":
-            return self._causal(config.causal_ratio)
+            return self._forecasts(config.causal_ratio, shared) if autoregressive else self._causal(config.causal_ratio)
         region = None if mode == "neuron" else self.regions[shared.integers(len(self.regions))]
         units = np.arange(self._units) if region is None else region
         if mode == "inter_region":
@@ -125,3 +128,12 @@ class Masker:
         hidden = np.zeros((1, self._bins, self._units), bool)
         hidden[:, first:] = True
         return Mask("causal", hidden, first_bin=first)
+
+    def _forecasts(self, ratio: float, random: np.random.Generator) -> Mask:
+        """Scores the later half of the window, where `_causal` scores only its end."""
+        furthest = causal_bins(ratio, self._bins)
+        first = max(furthest, self._bins // 2)
+        if first >= self._bins:
+            return self._causal(ratio)
+        horizons = random.integers(1, furthest + 1, self._bins - first)
+        return Mask("causal", np.zeros((1, 1, self._units), bool), first_bin=first, horizons=horizons)

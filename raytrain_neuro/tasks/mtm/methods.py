@@ -17,11 +17,15 @@ BITS_PER_SPIKE = (
 def mtm_methods(config: MtmConfig) -> Methods:
     model = config.model
     shape = f"{count(model.layers, 'layer')} and width {model.width}"
-    transformer = f"a transformer of {shape}, with an input layer and a readout for each session,"
+    kind = "a transformer" if model.body == "transformer" else "a residual feedforward network"
+    transformer = f"{kind} of {shape}, with an input layer and a readout for each session,"
+    forecasts = "Forecasts were trained for every bin of a window's later half. " if model.autoregressive else ""
+    forecasts += "Forecasts also used each unit's own spike history. " if model.spike_history else ""
     text = (
         f"We trained {'our own network' if model.network else transformer} by multi-task masking (MtM; Zhang et al. "
         f"2024): it predicted the Poisson rates of hidden units ({config.masking.ratio:.0%} at a time), of the last "
-        f"{config.masking.causal_ratio:.0%} of a window and, where a session had several, of brain regions. The score "
+        f"{config.masking.causal_ratio:.0%} of a window and, where a session had several, of brain regions. "
+        f"{'' if model.network else forecasts}The score "
         "is bits per spike (BPS; Pei et al. 2021): the log-likelihood of the hidden counts above that of each unit's "
         "mean rate, divided by the number of spikes, and averaged over sessions and masking modes."
     )

@@ -16,6 +16,7 @@ def build_optimiser(model: nn.Module, config: MtmTrainConfig) -> torch.optim.Ada
     sessions = [model.parts(index) for index in range(len(model.sessions))] if isinstance(model, MtmModel) else []
     stitchers = [parameter for parts in sessions for parameter in parts.stitcher.parameters()]
     readouts = [parameter for parts in sessions for parameter in parts.readout.parameters()]
+    readouts += [parts.history.weight for parts in sessions if parts.history]
     if not config.stitcher_lr_scale:
         for parameter in stitchers:
             parameter.requires_grad_(False)

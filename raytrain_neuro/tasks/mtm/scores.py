@@ -22,7 +22,7 @@ class SessionScores:
         self.silent_units = 0
 
     def of(self, metrics: Mapping[str, BitsPerSpike]) -> "SessionScores":
-        sums = pack(metrics.values()).cpu()
+        sums = pack(metrics.values())
         if not torch.equal(sums, self._sums):
             self._sums = sums
             self.values = {
@@ -38,7 +38,7 @@ class SessionScores:
         # Whether a score exists depends on the counts alone, so this never hides a model's NaN.
         if metric.spikes.any():
             scores["bps"] = metric.bits_per_spike()
-            scores["bps_all_units"] = metric.bits_per_spike_against(self._means.to(metric.device))
+            scores["bps_all_units"] = metric.bits_per_spike_against(self._means)
         if metric.varied().any():
             scores["d2"] = metric.d2()
         return scores

@@ -1,12 +1,14 @@
 """Turns one session's visible counts into channels that every session shares, and smooths them."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from raytrain_neuro.data.batch import to_device
 from raytrain_neuro.tasks.mtm.config import ModelConfig
 from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
 
@@ -14,6 +16,7 @@ from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
 PRIOR = 0.1
 # The correction's cost grows with the square of this, and more scored no better.
 MOST_CORRECTED = 16
+BARRED = 1e9
 
 
 class Stitcher(nn.Module):
@@ -27,6 +30,9 @@ class Stitcher(nn.Module):
     scale: torch.Tensor
     axes: torch.Tensor
     gains: torch.Tensor
+    prior: torch.Tensor
+    rescaling: torch.Tensor
+    identity: torch.Tensor
 
     def __init__(self, units: int, config: ModelConfig) -> None:
         super().__init__()
@@ -37,6 +43,10 @@ class Stitcher(nn.Module):
         self.register_buffer("scale", torch.ones(units))
         self.register_buffer("axes", torch.zeros(corrected, units))
         self.register_buffer("gains", torch.ones(corrected))
+        self.register_buffer("prior", PRIOR * torch.eye(corrected), persistent=False)
+        self.register_buffer("rescaling", torch.full((corrected, corrected), PRIOR), persistent=False)
+        self.register_buffer("identity", torch.eye(config.channels if corrected else 0), persistent=False)
+        self.register_load_state_dict_post_hook(Stitcher._derive)
 
     def start_from(self, statistics: Mapping[str, np.ndarray]) -> None:
         centre, scale, axes, spread = (
@@ -53,29 +63,45 @@ class Stitcher(nn.Module):
             self.linear.weight[:started] = (axes * gains[:, None] * scale / self.scale)[:started]
             self.linear.bias.zero_()
             self.axes[:corrected], self.gains[:corrected] = axes[:corrected], gains[:corrected]
+        self._derive()
 
     def forward(self, masked: MaskedBatch) -> torch.Tensor:
         """(windows, bins, channels)."""
-        if not self._config.scale_inputs:
-            channels = masked.project(self.linear.weight)
-        else:
-            # Scaling and centring are linear, so they are applied to the weights and not to every count.
-            weight = self.linear.weight * self.scale
-            channels = masked.project(weight, roots=True) - F.linear(masked.visible * self.centre, weight)
-        if len(self.axes) and not masked.mask.first_bin:
-            leading, rest = channels.tensor_split([len(self.axes)], dim=2)
-            channels = torch.cat([leading @ self._correction(masked), rest], dim=2)
-        return channels + self.linear.bias
+        inputs = masked.inputs(*((self.centre, self.scale) if self._config.scale_inputs else (None, None)))
+        weight, bias = masked.narrow(self.linear.weight), self.linear.bias
+        if not len(self.axes) or masked.mask.first_bin:
+            return F.linear(inputs, weight, bias)
+        correction = self._correction(masked)
+        if correction.ndim == 2:
+            return F.linear(F.linear(inputs, weight), correction.T, bias)
+        return torch.baddbmm(bias, F.linear(inputs, weight), correction)
+
+    @torch.no_grad()
+    def _derive(self, *_: object) -> None:
+        """The parts of the correction that no mask changes."""
+        prior = PRIOR * (self.gains / self.gains[:1]).square()
+        self.prior.copy_(prior.diag())
+        self.rescaling.copy_(self.gains * ((self.axes.square().sum(1) + prior) / self.gains)[:, None])
 
     @torch.no_grad()
     def _correction(self, masked: MaskedBatch) -> torch.Tensor:
-        """(windows or 1, channels, channels), which is the identity when every unit is visible."""
-        axes, visible = masked.narrow(self.axes), masked.narrow(masked.visible).amax(1, keepdim=True)
+        """(channels, channels), or one for each window. It is the identity when every unit is visible."""
+        axes, visible = masked.narrow(self.axes), masked.narrow(masked.visible)
+        visible = visible if visible.shape[1] == 1 else visible.amax(1, keepdim=True)
         with torch.autocast(visible.device.type, enabled=False):
-            seen = (axes * visible) @ axes.T
-            prior = PRIOR * (self.gains / self.gains[0]).square()
-            inverse = torch.linalg.inv_ex(seen + prior.diag()).inverse  # inv would wait for a GPU, to check it.
-            return inverse * self.gains * ((self.axes.square().sum(1) + prior) / self.gains)[:, None]
+            seen = F.linear(axes * (visible[0] if len(visible) == 1 else visible), axes) + self.prior
+            inverse = torch.linalg.inv_ex(seen).inverse  # inv would wait for a GPU, to check it.
+            correction = self.identity.expand(*seen.shape[:-2], -1, -1).clone()
+            torch.mul(inverse, self.rescaling, out=correction[..., : len(axes), : len(axes)])
+            return correction
+
+
+@lru_cache(maxsize=64)
+def _log_gaussians(bins: int, past_only: bool, device: torch.device, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    """(bins, bins) logs of Gaussians of width 1, and what to add to leave out later bins."""
+    lags = np.arange(bins)[:, None] - np.arange(bins)
+    with torch.inference_mode(False):
+        return tuple(to_device(one, device).to(dtype) for one in (-0.5 * lags**2, -BARRED * (past_only & (lags < 0))))
 
 
 class Smoothing(nn.Module):
@@ -86,14 +112,17 @@ class Smoothing(nn.Module):
         self.log_width = nn.Parameter(torch.tensor(widths).log().repeat_interleave(channels))
         self._copies = len(widths)
 
-    def forward(self, channels: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
-        bins = centres = torch.arange(channels.shape[1], device=channels.device)
-        barred: torch.Tensor | float = 0.0
-        if visible.shape[1] > 1:
+    def forward(self, channels: torch.Tensor, visible: torch.Tensor, *, past_only: bool = False) -> torch.Tensor:
+        logs, later = _log_gaussians(channels.shape[1], past_only, channels.device, self.log_width.dtype)
+        precision = (-2 * self.log_width).exp()[:, None, None]
+        if past_only:
+            closeness = logs * precision + later
+        elif visible.shape[1] > 1:
             # A wholly hidden bin gives nothing, and takes the smoothed value of the nearest visible one.
-            barred = 1e6 * (1 - visible.amax((0, 2)))
-            centres = ((bins[:, None] - bins).abs() + barred).argmin(1)
-        closeness = (centres[:, None] - bins).square() * (-0.5 * (-2 * self.log_width).exp())[:, None, None] - barred
-        smoothed = torch.bmm(closeness.softmax(2), channels.permute(2, 1, 0).repeat(self._copies, 1, 1))
+            barred = BARRED * (1 - visible.amax((0, 2)))
+            closeness = logs[(logs - barred).argmax(1)] * precision - barred
+        else:
+            closeness = logs * precision
+        smoothed = torch.bmm(closeness.softmax(2), torch.cat([channels.permute(2, 1, 0)] * self._copies))
         # Through a flat view, so that the gradient comes back contiguous: bmm is slow on strided ones.
         return smoothed.view(-1).view_as(smoothed).permute(2, 1, 0).contiguous()

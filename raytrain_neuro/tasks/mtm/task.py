@@ -84,8 +84,11 @@ class MtmTask(SpikeTask[MtmConfig]):
         masking = self.config.masking
         own = masking.masker and masking.masker.build(masking)
 
+        autoregressive = isinstance(model, MtmModel) and self.config.model.autoregressive
+
         def loss(batch: Batch) -> Loss:
-            mask = own_mask(own(batch), batch) if own else self._maskers[batch.session.index].draw(batch, masking)
+            masker = self._maskers[batch.session.index]
+            mask = own_mask(own(batch), batch) if own else masker.draw(batch, masking, autoregressive=autoregressive)
             return masked_loss(model, batch, mask, equal_entries=masking.equal_entries)
 
         strength = self.config.train.readout_l2
@@ -121,6 +124,14 @@ class MtmTask(SpikeTask[MtmConfig]):
 
     def baselines(self, data: SessionData) -> dict[str, Any]:
         return session_baselines(data, self.exam_masks(data.session, complete=False))
+
+    def compiled_methods(self, model: nn.Module) -> list[tuple[nn.Module, str]]:
+        if isinstance(model, OwnNetwork):
+            return [(model.network, "forward")]
+        # Dropout stays outside, or each searched value would be compiled anew.
+        return [
+            (layer, name) for layer in model.get_submodule("layers").children() for name in ("attend", "feed_forward")
+        ]
 
     def session_modules(self, model: nn.Module, session: Session) -> list[nn.Module]:
         members = model.members if isinstance(model, MtmEnsemble) else [model]

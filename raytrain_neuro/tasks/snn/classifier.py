@@ -11,6 +11,7 @@ from raytrain_neuro.tasks.snn.config import SnnConfig
 from raytrain_neuro.tasks.snn.feed import Feed
 from raytrain_neuro.tasks.snn.network import OwnNetwork, SpikingNetwork
 from raytrain_neuro.tasks.snn.stimulus import Showing, build_stimulus
+from raytrain_neuro.training.exam import CPU
 
 # Gives (samples, *shape) draws from [0, 1) for a name, as Batch.uniform does.
 Uniform = Callable[..., np.ndarray]
@@ -38,6 +39,7 @@ class SpikingClassifier(nn.Module):
         self.timing = config.stimulus
         # In a tuple, so that a stimulus which is a Module isn't trained or saved.
         self._stimulus = (build_stimulus(config.stimulus),)
+        self._replayed = False
         probe = self.feed(torch.zeros(2, *shape), lambda name, *shape: np.zeros((2, *shape)))
         kind = OwnNetwork if config.model.network else SpikingNetwork
         self.network = kind(config.model, probe.frame(0).shape[1], classes)
@@ -50,7 +52,10 @@ class SpikingClassifier(nn.Module):
 
         timing = self.timing
         showing = Showing(images, timing.steps, timing.start, timing.end or timing.steps, draws)
-        return Feed(lambda: self._stimulus[0](showing), timing.steps, images)
+        # Only a lab's own stimulus can differ in a replay. On a GPU, the first step alone waits to find out.
+        checked = bool(timing.custom) and torch.is_grad_enabled() and (images.device == CPU or not self._replayed)
+        self._replayed |= checked and images.device != CPU
+        return Feed(lambda: self._stimulus[0](showing), timing.steps, images, checked=checked)
 
     @torch.no_grad()
     def start(self, images: torch.Tensor, largest: float, uniform: Uniform) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from raytrain_neuro.errors import InputError
+from raytrain_neuro.training.exam import CPU
 
 _ENDED = object()
 
@@ -15,11 +16,12 @@ class Feed:
     """The input of one simulation, as (samples, features) tensors in the type and on the device of `like`.
 
     `make` returns a function of the step, an indexable sequence, an iterable, or a factory of iterables.
-    To replay an iterable, it is made again and run on to the step that is wanted.
+    To replay an iterable, it is made again and run on to the step that is wanted. With `checked`, a replay must
+    give the same values, and finding that out waits for a GPU.
     """
 
-    def __init__(self, make: Callable[[], Any], steps: int, like: torch.Tensor) -> None:
-        self.steps = steps
+    def __init__(self, make: Callable[[], Any], steps: int, like: torch.Tensor, *, checked: bool = True) -> None:
+        self.steps, self._checked = steps, checked
         self._like = like
         self._iterator: Iterator[Any] = iter(())
         self._position = 0
@@ -44,18 +46,22 @@ class Feed:
         return len(self._like)
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[torch.Tensor, bool]]:
-        """The input of each step from `start` to `stop`, and whether it differs from the one before."""
+        """The input of each step from `start` to `stop`, and whether it may differ from the one before."""
         last, checksum = None, self._like.new_zeros(len(self))
         for step in range(start, stop):
             frame = self.frame(step)
-            changed = last is None or not torch.equal(frame, last)
+            # On a GPU, comparing would cost more than the layer that it spares.
+            changed = last is None or frame.device != CPU or not torch.equal(frame, last)
             if last is None or changed:
                 # A copy, because a stimulus may fill the same array again.
                 last = frame.clone()
-                checksum += (last * torch.linspace(1, 2 + step, last.shape[1], device=last.device)).sum(1)
+                if self._checked:
+                    checksum += (last * torch.linspace(1, 2 + step, last.shape[1], device=last.device)).sum(1)
             yield last, changed
         total = checksum.sum()
-        if not torch.isclose(self._checksums.setdefault(start, total), total, rtol=1e-6, equal_nan=True):
+        if self._checked and not torch.isclose(
+            self._checksums.setdefault(start, total), total, rtol=1e-6, equal_nan=True
+        ):
             raise InputError(
                 f"The stimulus gave other values when steps {start} to {stop - 1} were replayed, so the gradients "
                 "would be wrong. Draw its noise from showing.uniform(step), and keep no state between calls."

@@ -10,16 +10,15 @@ THRESHOLD = 1.0
 
 class _Spike(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, excess: torch.Tensor, slope: float) -> torch.Tensor:
+    def forward(context: Any, excess: torch.Tensor) -> torch.Tensor:
         context.save_for_backward(excess)
-        context.slope = slope
         # The product is zero, unless the potential is NaN or infinite, which must not pass for silence.
         return (excess > 0) + 0 * excess
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
         (excess,) = context.saved_tensors
-        return gradient * (context.slope / 2) / (1 + (math.pi / 2 * context.slope * excess).square()), None
+        return gradient / (2 + math.pi**2 / 2 * excess.square())
 
 
 def integrate_and_fire(
@@ -27,5 +26,5 @@ def integrate_and_fire(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """One step's spikes and potential. A spike takes the threshold off at the next step, outside the gradient."""
     reset = (potential > THRESHOLD).to(potential.dtype)
-    potential = torch.add(current, potential, alpha=decay).sub(reset, alpha=THRESHOLD)
-    return _Spike.apply(potential - THRESHOLD, slope), potential
+    potential = (current + decay * potential).sub(reset, alpha=THRESHOLD)
+    return _Spike.apply(slope * (potential - THRESHOLD)), potential

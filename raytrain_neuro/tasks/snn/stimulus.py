@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from raytrain_neuro.data.batch import to_device
 from raytrain_neuro.tasks.snn.config import StimulusConfig
 
 
@@ -50,7 +51,7 @@ def build_stimulus(config: StimulusConfig) -> Stimulus:
 def shifted(images: torch.Tensor, draws: np.ndarray, reach: int) -> torch.Tensor:
     """(samples, ..., height, width) images, moved by up to `reach` pixels according to (samples, 2) uniform draws."""
     padded = pad(images, (reach,) * 4).movedim((-2, -1), (1, 2))
-    corners = torch.from_numpy((draws * (2 * reach + 1)).astype(np.int64)).to(images.device)
+    corners = to_device((draws * (2 * reach + 1)).astype(np.int64), images.device)
     samples, rows, columns = (torch.arange(size, device=images.device) for size in (len(images), *images.shape[-2:]))
     moved = padded[samples[:, None, None], (corners[:, :1] + rows)[:, :, None], (corners[:, 1:] + columns)[:, None]]
     return moved.movedim((1, 2), (-2, -1))

@@ -137,5 +137,8 @@ class SnnTask(Task[SnnConfig]):
         counts = self._counts(model, batch)
         return {"class": counts.argmax(1), "probabilities": log_probabilities(counts).exp(), "spike_counts": counts}
 
+    def compiled_methods(self, model: SpikingClassifier) -> list[tuple[torch.nn.Module, str]]:
+        return [(model.network, "forward" if self.config.model.network else "step")]
+
     def fitted(self, model: SpikingClassifier) -> FittedSnn:
         return FittedSnn(model, self.classes, self.shape)

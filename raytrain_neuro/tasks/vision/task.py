@@ -124,6 +124,9 @@ class VisionTask(Task[VisionConfig]):
     def baselines(self, data: SessionData) -> dict[str, Any]:
         return fit_baselines(data, self.config.data.skip_frames)
 
+    def compiled_methods(self, model: VisionModel) -> list[tuple[nn.Module, str]]:
+        return [(model.core, "forward")]
+
     def session_modules(self, model: VisionModel, session: Session) -> list[nn.Module]:
         return [model.head(session.index)]
 

@@ -125,10 +125,12 @@ def batch_and_mask(loop, cache, mode, **masking):
 
 @pytest.mark.parametrize("per_window", [True, False])
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("model", [{"layers": 2}, {"layers": 0}, {"scale_inputs": False}])
+@pytest.mark.parametrize(
+    "model", [{"layers": 2, "prefix_tokens": True}, {"layers": 0}, {"scale_inputs": False, "body": "feedforward"}]
+)
 def test_shortcuts_give_the_answers_and_gradients_of_a_whole_pass_over_zeroed_counts(cache, model, mode, per_window):
     settings = {"model.dropout": 0, "train.precision": "float64"} | {f"model.{key}": model[key] for key in model}
-    loop = make_loop(cache, TINY, settings)
+    loop = make_loop(cache, TINY, settings | {"model.autoregressive": False, "model.spike_history": []})
     torch.nn.init.normal_(loop.model.parts(0).readout.weight)
     batch, mask = batch_and_mask(loop, cache, mode, per_window=per_window)
     counts = batch["counts"].double()
