@@ -27,7 +27,7 @@ from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.training.local import local_store
 from raytrain_neuro.training.loop import DivergedError, Loop
 
-SAMPLERS = ("curves", "tpe", "gp", "random")
+SAMPLERS = ("tpe", "gp", "random")
 
 
 def search(space: Space, store: Store, seconds: float) -> tuple[float, int, float]:
@@ -79,11 +79,11 @@ def main() -> None:
             space = load_space("mtm", settings | {"train.seed": seed, "search.sampler": name})
             results[name].append(search(space, store, options.seconds))
             print(seed, name, results[name][-1], flush=True)
-    ours = np.array(results["curves"])[:, 0]
+    tpe = np.array(results["tpe"])[:, 0]
     for name, found in results.items():
         scores, trials, sampling = np.array(found).T
-        low, high = interval(list((ours - scores)[:, None])) or (np.nan, np.nan)
-        behind = f"{(ours - scores).mean():.4f} ({low:.4f} to {high:.4f}) behind ours"
+        low, high = interval(list((tpe - scores)[:, None])) or (np.nan, np.nan)
+        behind = f"{(tpe - scores).mean():.4f} ({low:.4f} to {high:.4f}) behind tpe"
         print(f"{name}: {scores.mean():.4f}, {behind}, in {trials.mean():.0f} trials; its own: {sampling.mean():.1f} s")
 
 

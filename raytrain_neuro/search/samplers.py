@@ -7,14 +7,11 @@ from typing import Any
 import optuna
 from optuna.samplers import BaseSampler
 
-from raytrain_neuro.search.sampler import CurveSampler
 from raytrain_neuro.spaces.space import Space
 
 
 def _named(space: Space, seed: int) -> BaseSampler:
     name, random_trials = space.search.sampler, space.search.random_trials
-    if name == "curves":
-        return CurveSampler(space.rungs(), seed=seed, random_trials=random_trials)
     if name == "tpe":
         return optuna.samplers.TPESampler(seed=seed, n_startup_trials=random_trials, multivariate=True)
     if name == "gp":

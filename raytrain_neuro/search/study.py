@@ -14,12 +14,13 @@ from raytrain_neuro.data.keys import keyed_seed
 from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.widening import widened
 from raytrain_neuro.search.budget import shortened
-from raytrain_neuro.search.sampler import STEPS
 from raytrain_neuro.search.samplers import AdjustedSampler
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.training.objective import Objective
 
 NAME = "raytrain-neuro"
+# Optuna's steps are whole numbers, so progress is reported in thousandths.
+STEPS = 1000
 # By trial number, the rows of its history that have a `best` score.
 Curves = Mapping[int, Sequence[Mapping[str, float]]]
 
@@ -116,7 +117,8 @@ class Study:
         if record.status == "completed":
             self.optuna.tell(trial, record.objective)
         else:
-            self.optuna.tell(trial, state=TrialState.FAIL if record.status == "failed" else TrialState.PRUNED)
+            # Also for a failure: TPE ignores failed trials, and would suggest their values again and again.
+            self.optuna.tell(trial, state=TrialState.PRUNED)
 
     def journal(self) -> bytes:
         """In the format of Optuna's `JournalFileBackend`."""

@@ -29,7 +29,7 @@ class SearchConfig(Section):
     first_rung: float = Field(default=0.1, gt=0, lt=1)
     reduction_factor: float = Field(default=3.0, gt=1)
     baselines: bool = True
-    sampler: Literal["curves", "tpe", "gp", "random"] = "curves"
+    sampler: Literal["tpe", "gp", "random"] = "tpe"
     starts: list[dict[str, Any]] = Field(default_factory=list)
     retrain_share: float = Field(default=0.0, ge=0, lt=1)
     ensemble: bool | Literal["auto"] = False

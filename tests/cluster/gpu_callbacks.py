@@ -25,7 +25,12 @@ class Crowded(Callback):
     """Logs each step. The first trial runs out of memory once, when another has taken a step."""
 
     def __init__(self, folder):
-        self.log, self.failed = Path(folder) / "steps.jsonl", Path(folder) / "failed"
+        self.log, self.started, self.failed = (Path(folder) / name for name in ("steps.jsonl", "started", "failed"))
+
+    def on_start(self, loop):
+        if is_first(loop):
+            self.started.touch()
+        until(self.started.exists)
 
     def on_step(self, loop):
         if is_first(loop) and not self.failed.exists():

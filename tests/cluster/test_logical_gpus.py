@@ -15,7 +15,7 @@ SETTINGS = {"search.prune": False, "search.baselines": False, "model.step_second
 
 
 def calling(name, **options):
-    return SETTINGS | {"train.callbacks": [{"use": f"{TESTS}/cluster/gpu_callbacks.py:{name}", **options}]}
+    return SETTINGS | {"train.callbacks": [{"use": f"{TESTS}/cluster/gpu_callbacks.py:{name}", "options": options}]}
 
 
 @pytest.fixture(scope="module")

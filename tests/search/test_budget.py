@@ -51,7 +51,7 @@ def test_a_range_that_the_user_writes_over_a_built_in_one_has_no_limits():
     assert not load_space("decode", {"train.base_lr": {"low": 1e-3, "high": 1e-2}}).searched["train.base_lr"].limits
 
 
-@pytest.mark.parametrize("sampler", ["curves", "tpe", "gp", "random"])
+@pytest.mark.parametrize("sampler", ["tpe", "gp", "random"])
 def test_a_conditional_key_is_searched_only_where_it_applies(sampler):
     searched = {"train.warmup": {"default": 0.2, "low": 0, "high": 0.5, "when": {"train.lr_schedule": "onecycle"}}}
     searched["train.lr_schedule"] = {"choices": ["constant", "onecycle"]}
@@ -140,3 +140,14 @@ def test_a_format_1_run_resumes_with_the_built_in_space_as_it_was(tmp_path):
     run = new_run(tmp_path, BUILT_IN_FOLDER / "format-1/mtm.yaml", overrides={FORMAT_1_KEY: True})
     space = resolve(Request(kind="tune", space="mtm"), run).space
     assert space.values[FORMAT_1_KEY] and space.searched == run.stored_space.searched and not space.search.ensemble
+
+
+def test_values_that_fail_are_avoided():
+    space = load_space(TOY, {"model.dropout": {"low": 0, "high": 0.9}})
+    study, failed = Study(space, HIGHER, [], {}), []
+    for number in range(40):
+        record = study.ask(number)
+        failed.append(record.params["model.dropout"] > 0.45)
+        outcome = {"status": "failed"} if failed[-1] else {"status": "completed", "objective": 1.0}
+        study.tell(record.model_copy(update=outcome))
+    assert sum(failed[10:]) <= 10  # Chance would give 15.

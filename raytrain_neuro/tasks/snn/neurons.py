@@ -1,6 +1,5 @@
 """Leaky integrate-and-fire neurons with an arctangent surrogate gradient."""
 
-import math
 from typing import Any
 
 import torch
@@ -18,7 +17,8 @@ class _Spike(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
         (excess,) = context.saved_tensors
-        return gradient / (2 + math.pi**2 / 2 * excess.square())
+        # This is half of pi squared. torch.compile fails on a named number here.
+        return gradient / (2 + 4.934802200544679 * excess.square())
 
 
 def integrate_and_fire(
