@@ -1,9 +1,9 @@
 """How often ASHA stops the trial that would have won, and what that costs.
 
-    python benchmarks/false_stops.py OUT
+    python benchmarks/false_stops.py CURVES.jsonl ...
 
-It replays the unpruned searches that time_to_quality.py left in OUT through Tune's ASHA, with their trials in
-random orders, for the `mtm` space's rungs and some others.
+It replays random draws of 32 of the trials that record_curves.py has kept through Tune's ASHA,
+for the `mtm` space's rungs and some others.
 """
 
 import itertools
@@ -17,17 +17,14 @@ from ray.tune.schedulers import ASHAScheduler
 
 from raytrain_neuro.spaces.load import load_space
 
-ORDERS = 200
+ORDERS, TRIALS = 200, 32
 Curve = list[tuple[float, float]]
 
 
 def curves_in(path: Path) -> list[Curve]:
     """Each trial's (progress, best score so far)."""
-    curves: dict[str, Curve] = {}
-    for point in json.loads(path.read_text()):
-        curve = curves.setdefault(point["trial"], [])
-        curve.append((point["progress"], max([point["score"], *(score for _, score in curve[-1:])])))
-    return list(curves.values())
+    curves = [np.array(json.loads(line)["curve"]).T for line in path.read_text().splitlines()]
+    return [list(zip(progress, np.maximum.accumulate(scores), strict=True)) for progress, scores in curves]
 
 
 def replay(curves: list[Curve], rungs: list[float], factor: float) -> tuple[float, float]:
@@ -46,18 +43,19 @@ def replay(curves: list[Curve], rungs: list[float], factor: float) -> tuple[floa
 
 
 def main() -> None:
-    searches = [curves_in(path) for path in sorted(Path(sys.argv[1]).glob("baseline-*.json"))]
+    searches = [curves_in(Path(path)) for path in sys.argv[1:]]
     search, random = load_space("mtm").search, np.random.default_rng(0)
     ours = (search.first_rung, search.reduction_factor)
-    for setting in sorted({ours, *itertools.product((0.1, 0.2, 0.3), (2, 3, 4))}):
+    for setting in sorted({ours, *itertools.product((0.1, 0.2, 0.3), (2, 3))}):
         rungs = load_space("mtm", {"search.first_rung": setting[0], "search.reduction_factor": setting[1]}).rungs()
         lost, trained = [], []
-        for curves in searches * ORDERS:
-            best, share = replay([curves[place] for place in random.permutation(len(curves))], rungs, setting[1])
+        for recorded in searches * ORDERS:
+            curves = [recorded[place] for place in random.permutation(len(recorded))[:TRIALS]]
+            best, share = replay(curves, rungs, setting[1])
             lost.append(1 - best / max(curve[-1][1] for curve in curves))
             trained.append(share)
         print(
-            f"first rung {setting[0]:g}, factor {setting[1]:g}{' (mtm)' * (setting == ours)}: "
+            f"first rung {setting[0]:g}, factor {setting[1]:g}{' (mtm)' if setting == ours else ''}: "
             f"the winner is stopped in {np.mean(np.array(lost) > 0):.0%} of searches, the best score falls by "
             f"{np.mean(lost):.2%} on average, and {np.mean(trained):.0%} of the steps are trained"
         )

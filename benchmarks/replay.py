@@ -1,6 +1,6 @@
 """Searches on two workers, replayed over the curves that record_curves.py has kept, for ten seeds a recording.
 
-    python benchmarks/replay.py samplers|time CURVES.jsonl ... [--seeds 10]
+    python benchmarks/replay.py samplers|time CURVES.jsonl ... [--seeds 10] [--set KEY=VALUE ...]
 
 A forest of the recorded trials gives any setting's curve, and a regression its cost. No search starts from the
 space's defaults. `samplers` compares the values of `search.sampler` under ASHA, in the time of 15 average trials.
@@ -28,6 +28,7 @@ from sklearn.metrics import r2_score
 from raytrain_neuro.cluster.pruning import RunASHA
 from raytrain_neuro.runner.bootstrap import interval
 from raytrain_neuro.search.study import Study
+from raytrain_neuro.spaces.assignments import parse_assignments
 from raytrain_neuro.spaces.load import load_space
 from raytrain_neuro.spaces.space import SearchConfig
 
@@ -150,7 +151,10 @@ def ratios_of_time(recorded: Recorded, seed: int, options: argparse.Namespace) -
     def arrival(points: Any, never: float) -> float:
         return next((now for now, score in until(whole, points) if score >= best - WITHIN * abs(best)), never)
 
-    slow, ours = options.plain * arrival(unpruned, whole), arrival(search(Ours(seed), recorded), math.inf)
+    slow, ours = (
+        options.plain * arrival(unpruned, whole),
+        arrival(search(Ours(seed, **parse_assignments(options.set)), recorded), math.inf),
+    )
     expert = arrival(search(Tpe(seed, optuna.pruners.HyperbandPruner(10, 100)), recorded), whole)
     return [theirs / (ours + start) for theirs in (slow, expert) for start in (options.start, 0)]
 
@@ -162,6 +166,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--plain", type=float, default=2.5, help="a plain loop's time over ours, from step.py")
     parser.add_argument("--start", type=float, default=36, help="our start-up in seconds, from trial_overhead.py")
+    parser.add_argument("--set", nargs="+", default=[], help="for our side of `time`")
     options = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     ratios = []

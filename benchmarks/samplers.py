@@ -1,8 +1,8 @@
 """Compares the values of `search.sampler` in real `mtm` searches, one trial at a time and without Ray's processes.
 
-    python benchmarks/samplers.py DATA [--seconds 20] [--seeds 10] [--set KEY=VALUE ...]
+    python benchmarks/samplers.py DATA [--seconds 20] [--seeds 10] [--samplers tpe ...] [--set KEY=VALUE ...]
 
-Each search starts from the defaults alone, prunes with ASHA, and ends once its trials have trained for so many
+As in replay.py, each search starts from no known values, prunes with ASHA, and ends once its trials have trained for so many
 seconds. A sampler's own time is given beside that, because with real trials it is a far smaller share.
 """
 
@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import optuna
 import torch
+from record_curves import SETTINGS
 
 from raytrain_neuro.cluster.pruning import RunASHA
 from raytrain_neuro.data.store import Store
@@ -37,7 +38,7 @@ def search(space: Space, store: Store, seconds: float) -> tuple[float, int, floa
     best, trained, sampling = -np.inf, 0.0, 0.0
     for number in itertools.count():
         started = time.process_time()
-        record = study.ask(number, None if number else space.defaults())
+        record = study.ask(number)
         sampling += time.process_time() - started
         started, status, score = time.process_time(), "completed", None
         loop = Loop(space.task_class(space.config(record.params), store.sessions), store)
@@ -64,26 +65,25 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=SAMPLERS)
     parser.add_argument("--set", nargs="+", default=[])
     options = parser.parse_args()
     torch.set_num_threads(1)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    settings = {"search.starts": [], "data.val_fraction": 0.25, "data.test_fraction": 0} | parse_assignments(
-        options.set
-    )
-    results: dict[str, list[tuple[float, int, float]]] = {name: [] for name in SAMPLERS}
+    settings = SETTINGS | parse_assignments(options.set)
+    results: dict[str, list[tuple[float, int, float]]] = {name: [] for name in options.samplers}
     with tempfile.TemporaryDirectory() as cache:
         space = load_space("mtm", settings)
         store = local_store(space.task_class, space.config(), [options.data.absolute()], Path(cache))
-        for seed, name in itertools.product(range(options.seeds), SAMPLERS):
+        for seed, name in itertools.product(range(options.seeds), options.samplers):
             space = load_space("mtm", settings | {"train.seed": seed, "search.sampler": name})
             results[name].append(search(space, store, options.seconds))
             print(seed, name, results[name][-1], flush=True)
-    tpe = np.array(results["tpe"])[:, 0]
+    first = np.array(results[options.samplers[0]])[:, 0]
     for name, found in results.items():
         scores, trials, sampling = np.array(found).T
-        low, high = interval(list((tpe - scores)[:, None])) or (np.nan, np.nan)
-        behind = f"{(tpe - scores).mean():.4f} ({low:.4f} to {high:.4f}) behind tpe"
+        low, high = interval(list((first - scores)[:, None])) or (np.nan, np.nan)
+        behind = f"{(first - scores).mean():.4f} ({low:.4f} to {high:.4f}) behind the first"
         print(f"{name}: {scores.mean():.4f}, {behind}, in {trials.mean():.0f} trials; its own: {sampling.mean():.1f} s")
 
 

@@ -130,6 +130,11 @@ def test_a_search_is_extended_with_wandb_and_its_runner_up_evaluated(cluster, tm
     assert all(text.encode() in offline.read_bytes() for text in ("trial_0001", "train.base_lr", "val/error"))
     scores = raytrain_neuro.evaluate(run, seeds=1, runner_up=True).scores
     assert scores.trial.unique().tolist() == [record.number for record in run.ranking()]
+    for record in run.ranking():  # The same workers trained both.
+        (history,) = tmp_path.glob(f"evaluation/trial-{record.number:04}/trials/*/history.jsonl")
+        assert set(pd.read_json(history, lines=True, precise_float=True)["train/lr"]) == {
+            record.params["train.base_lr"]
+        }
 
 
 @pytest.mark.slow
