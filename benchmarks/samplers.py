@@ -2,8 +2,8 @@
 
     python benchmarks/samplers.py DATA [--seconds 20] [--seeds 10] [--samplers tpe ...] [--set KEY=VALUE ...]
 
-As in replay.py, each search starts from no known values, prunes with ASHA, and ends once its trials have trained for so many
-seconds. A sampler's own time is given beside that, because with real trials it is a far smaller share.
+As in replay.py, each search starts from no known values, prunes with ASHA, and ends once its trials have trained for
+so many seconds. A sampler's own time is given beside that, because with real trials it is a far smaller share.
 """
 
 import argparse

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 
 def _kept(values: torch.Tensor, share: float) -> torch.Tensor:
-    return values.new_empty(len(values), 1, values.shape[2]).bernoulli_(1 - share)
+    return torch.bernoulli(values.detach()[:, :1], 1 - share)
 
 
 def dropped(values: torch.Tensor, share: float) -> torch.Tensor:

@@ -89,7 +89,10 @@ class Stitcher(nn.Module):
         axes, visible = masked.narrow(self.axes), masked.narrow(masked.visible)
         visible = visible if visible.shape[1] == 1 else visible.amax(1, keepdim=True)
         with torch.autocast(visible.device.type, enabled=False):
-            seen = F.linear(axes * (visible[0] if len(visible) == 1 else visible), axes) + self.prior
+            if len(visible) == 1:
+                seen = torch.addmm(self.prior, axes * visible[0], axes.T)
+            else:
+                seen = (axes * visible) @ axes.T + self.prior
             inverse = torch.linalg.inv_ex(seen).inverse  # inv would wait for a GPU, to check it.
             correction = self.identity.expand(*seen.shape[:-2], -1, -1).clone()
             torch.mul(inverse, self.rescaling, out=correction[..., : len(axes), : len(axes)])
