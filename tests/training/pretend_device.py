@@ -26,11 +26,11 @@ class OnDevice(torch.Tensor):
 
 
 class PretendDevice(TorchDispatchMode):
-    """`waits` says where the host would have waited for the device, and `operations` what ran there."""
+    """`waits` says where the host would have waited for the device."""
 
     def __init__(self):
         super().__init__()
-        self.waits, self.operations = [], []
+        self.waits = []
 
     def __enter__(self):
         torch.__future__.set_overwrite_module_params_on_conversion(True)  # Or `to` would keep the plain parameters.
@@ -62,8 +62,6 @@ class PretendDevice(TorchDispatchMode):
         if waits:
             ours = [frame for frame in traceback.extract_stack() if "raytrain_neuro" in frame.filename]
             self.waits.append(f"{name} at {ours[-1].filename}:{ours[-1].lineno}" if ours else name)
-        if on_device and not (operation.is_view or "view" in name):
-            self.operations.append(name)
         arguments, options = tree_map_only(OnDevice, lambda one: one.inner, (arguments, options))
         result = operation(*arguments, **options)
         if not on_device:
