@@ -105,7 +105,7 @@ def _evaluate(
         )
     unfinished = [child for child in seeded if child.remaining_trials(total)]
     with datasets.shared_data(Store(folders), run.files.evaluation, plan, connection) as data, ExitStack() as stack:
-        if unfinished and remote_tasks.could_pack(plan_with):
+        if unfinished and remote_tasks.could_pack(plan, plan_with):
             plan = remote_tasks.packed_plan(plan_with, specs[0], data, connection)
         progress.notice(nodes.describe_plan(plan))
         groups = stack.enter_context(WorkerGroups(plan, connection)) if unfinished else None

@@ -104,7 +104,8 @@ def _train(
     callbacks = [*request.callbacks, *(loggers.logger_for(name, folder) for name in as_list(request.log_to))]
     trials = resumed.remaining_trials(resolved.trials) if resumed else resolved.trials or sys.maxsize
     plan_with = partial(nodes.plan_for, compute, trials, connection)
-    plan, packing = plan_with(), remote_tasks.could_pack(plan_with)
+    plan = plan_with()
+    packing = remote_tasks.could_pack(plan, plan_with)
     if sources is None:
         assert resolved.earlier is not None
         nodes.check_nodes()

@@ -55,9 +55,9 @@ def _trials_a_gpu(spec: RunSpec, data: SharedData) -> int:
     return trials_a_device(spec, data.store(), _own_device())
 
 
-def could_pack(plan_with: Callable[..., Plan]) -> bool:
-    """Whether more trials would run at once if they shared GPUs. `plan_with` is `plan_for` with its first arguments."""
-    return plan_with(trials_a_gpu=MOST_TRIALS_A_GPU).concurrent > plan_with().concurrent
+def could_pack(plan: Plan, plan_with: Callable[..., Plan]) -> bool:
+    """Whether sharing GPUs would run more trials at once. `plan_with` is `plan_for` with the plan's arguments."""
+    return plan.gpus > 0 and plan_with(trials_a_gpu=MOST_TRIALS_A_GPU).concurrent > plan.concurrent
 
 
 def packed_plan(plan_with: Callable[..., Plan], spec: Any, data: Any, connection: Connection) -> Plan:

@@ -39,6 +39,13 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor
 
 
+def tensors_and_texts(
+    arrays: Mapping[str, np.ndarray], device: torch.device
+) -> tuple[dict[str, torch.Tensor], dict[str, np.ndarray]]:
+    texts = {name: array for name, array in arrays.items() if array.dtype.kind == "U"}
+    return {name: to_device(array, device) for name, array in arrays.items() if name not in texts}, texts
+
+
 @dataclass
 class Batch:
     """Samples of one session. `batch[name]` is a column on the model's device, in the type it was stored in.
@@ -79,8 +86,7 @@ class Batch:
         device: torch.device,
         dtype: torch.dtype,
     ) -> "Batch":
-        texts = {name: array for name, array in arrays.items() if array.dtype.kind == "U"}
-        tensors = {name: to_device(array, device) for name, array in arrays.items() if name not in texts}
+        tensors, texts = tensors_and_texts(arrays, device)
         return cls(session, split, piece, tensors, texts, device, dtype, step_rows=piece.whole)
 
     def __len__(self) -> int:

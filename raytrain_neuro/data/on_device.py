@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from raytrain_neuro.data.batch import Batch, to_device
+from raytrain_neuro.data.batch import Batch, tensors_and_texts, to_device
 from raytrain_neuro.data.plan import Piece
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.store import SessionData
@@ -19,9 +19,7 @@ class _KeptRows:
 
     def __init__(self, data: SessionData, split: Split, device: torch.device) -> None:
         self._device, self._session, self._edges = device, data.session, data.row_edges(split)
-        columns = data.columns(split)
-        self._texts = {name: array for name, array in columns.items() if array.dtype.kind == "U"}
-        self._tensors = {name: to_device(array, device) for name, array in columns.items() if name not in self._texts}
+        self._tensors, self._texts = tensors_and_texts(data.columns(split), device)
 
     def gather(self, piece: Piece) -> tuple[dict[str, torch.Tensor], dict[str, np.ndarray]]:
         bins = (self._edges[piece.rows] + piece.offsets)[:, None] + np.arange(self._session.window or 1)

@@ -25,8 +25,7 @@ class RunningLosses:
             values = torch.stack([entry[1] for entry in alike]).cpu().tolist()
             for (name, _, count, if_finite), value in zip(alike, values, strict=True):
                 if not if_finite or math.isfinite(value):
-                    before = self._totals.get(name, [0.0, 0.0])
-                    self._totals[name] = [before[0] + value, before[1] + count]
+                    _add(self._totals, name, value, count)
         return self._totals
 
     def non_finite(self) -> list[str]:
@@ -38,8 +37,7 @@ class RunningLosses:
         totals: dict[str, list[float]] = {}
         for rank in collective.gather(self._own_totals()):
             for name, (total, count) in rank.items():
-                before = totals.get(name, [0.0, 0.0])
-                totals[name] = [before[0] + total, before[1] + count]
+                _add(totals, name, total, count)
         return totals
 
     def take_means(self, collective: Collective) -> dict[str, float]:
@@ -58,6 +56,11 @@ class RunningLosses:
 
     def load(self, totals: dict[str, Any]) -> None:
         self._noted, self._totals = [], {name: list(entry) for name, entry in totals.items()}
+
+
+def _add(totals: dict[str, list[float]], name: str, total: float, count: float) -> None:
+    before = totals.get(name, [0.0, 0.0])
+    totals[name] = [before[0] + total, before[1] + count]
 
 
 def _minus(one: dict[str, list[float]], other: dict[str, list[float]]) -> dict[str, list[float]]:

@@ -19,6 +19,12 @@ from raytrain_neuro.training.known_sessions import KnownSessions
 WINDOWS_A_PASS = 64
 
 
+def _first_forecast_bin(hidden: np.ndarray) -> int:
+    """Where (bins or 1, units) `hidden` turns from showing every unit to hiding them all, or 0 if it doesn't."""
+    first = int((~hidden.all(1)).sum())
+    return first if first < len(hidden) and not hidden[:first].any() else 0
+
+
 class FittedMtm:
     """`module` is the torch network, and `sessions` are the ids that it knows."""
 
@@ -64,9 +70,7 @@ class FittedMtm:
         if hidden.dtype != bool or hidden.shape not in (counts.shape[1:], counts.shape[2:]):
             raise InputError(f"hidden must be bool of shape {counts.shape[1:]}, not {hidden.dtype} {hidden.shape}.")
         mask = Mask(mode, np.atleast_2d(hidden)[None][..., kept])
-        first = len(hidden) - int(mask.hidden[0].all(1).sum())
-        forecast = mode == "causal" and 0 < first < len(hidden) == counts.shape[1] and hidden.ndim == 2
-        forecast = forecast and not mask.hidden[0, :first].any()
+        first = _first_forecast_bin(mask.hidden[0]) if mode == "causal" else 0
         parameter = next(self.module.parameters())
         log_rates = np.full(counts.shape, np.nan, np.float32)
         with torch.no_grad():
@@ -74,7 +78,7 @@ class FittedMtm:
                 part = slice(start, start + WINDOWS_A_PASS)
                 shown = torch.from_numpy(np.where(mask.hidden, 0.0, counts[part][..., kept])).to(parameter)
                 log_rates[part, :, kept] = self.module(MaskedBatch(known.index, shown, mask)).cpu().numpy()
-                if forecast:
+                if first:
                     ahead = MaskedBatch(known.index, shown, replace(mask, first_bin=first))
                     log_rates[part, first:, kept] = self.module(ahead).cpu().numpy()
         return log_rates

@@ -35,10 +35,12 @@ class MaskedBatch:
         """(windows, bins, units), zero where hidden."""
         return self._counts * self.visible if self.mask.hidden.any() else self._counts
 
-    def inputs(self, centre: torch.Tensor | None, scale: torch.Tensor | None) -> torch.Tensor:
-        """`narrow` of `counts`. With a centre and a scale, it is their standardised square roots, zero where hidden."""
-        if centre is None or scale is None:
-            return self.narrow(self._counts) * self.narrow(self.visible)
+    def raw(self) -> torch.Tensor:
+        """`narrow` of `counts`."""
+        return self.narrow(self._counts) * self.narrow(self.visible)
+
+    def standardised(self, centre: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        """As `raw`, for the counts' centred and scaled square roots."""
         centre, factor = self.narrow(centre), self.narrow(self.visible * scale)
         if self._roots is None:
             return square_roots(self.narrow(self._counts)).sub_(centre).mul_(factor)

@@ -67,7 +67,7 @@ class Stitcher(nn.Module):
 
     def forward(self, masked: MaskedBatch) -> torch.Tensor:
         """(windows, bins, channels)."""
-        inputs = masked.inputs(*((self.centre, self.scale) if self._config.scale_inputs else (None, None)))
+        inputs = masked.standardised(self.centre, self.scale) if self._config.scale_inputs else masked.raw()
         weight, bias = masked.narrow(self.linear.weight), self.linear.bias
         if not len(self.axes) or masked.mask.first_bin:
             return F.linear(inputs, weight, bias)
@@ -100,11 +100,11 @@ class Stitcher(nn.Module):
 
 
 @lru_cache(maxsize=64)
-def _log_gaussians(bins: int, past_only: bool, device: torch.device, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+def _log_gaussians(bins: int, device: torch.device, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
     """(bins, bins) logs of Gaussians of width 1, and what to add to leave out later bins."""
     lags = np.arange(bins)[:, None] - np.arange(bins)
     with torch.inference_mode(False):
-        return tuple(to_device(one, device).to(dtype) for one in (-0.5 * lags**2, -BARRED * (past_only & (lags < 0))))
+        return tuple(to_device(one, device).to(dtype) for one in (-0.5 * lags**2, -BARRED * (lags < 0)))
 
 
 class Smoothing(nn.Module):
@@ -116,7 +116,7 @@ class Smoothing(nn.Module):
         self._copies = len(widths)
 
     def forward(self, channels: torch.Tensor, visible: torch.Tensor, *, past_only: bool = False) -> torch.Tensor:
-        logs, later = _log_gaussians(channels.shape[1], past_only, channels.device, self.log_width.dtype)
+        logs, later = _log_gaussians(channels.shape[1], channels.device, self.log_width.dtype)
         precision = (-2 * self.log_width).exp()[:, None, None]
         if past_only:
             closeness = logs * precision + later

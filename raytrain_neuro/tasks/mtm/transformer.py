@@ -17,6 +17,7 @@ class Layer(nn.Module):
         self.heads = config.heads if config.body == "transformer" else 0
         self.dropout = config.dropout
         self.full_dropout = config.dropout_style == "token"
+        # In this order, because a stored optimiser state goes by the order of the parameters.
         if self.heads:
             self.attention_norm = nn.LayerNorm(width)
         self.feedforward_norm = nn.LayerNorm(width)
