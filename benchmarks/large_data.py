@@ -77,7 +77,7 @@ def in_memory(out: Path) -> dict[str, float]:
     torch.set_num_threads(1)
     keep_freed_memory()
     run = raytrain_neuro.load_run(out, trusted=True)
-    store = Store(run.store().folders, InMemory(), capacity=1 << 62)
+    store = Store(run.store().folders, InMemory())
     size = sum(store.cache[path].bytes for data in store for paths in data.block_paths.values() for path in paths)
     return Loop(run.task(), store).run().history[-1] | {"gigabytes": size / 1e9}
 

@@ -106,7 +106,7 @@ def delete_copies(name: str) -> None:
 
 
 class FetchedBlocks(CacheFiles):
-    """Fetches each block once, in the background. Those too many for the object store are mapped from a local disk."""
+    """Fetches each block once, in the background. Those too many for the object store are kept on a local disk."""
 
     def __init__(self, shared: SharedData) -> None:
         self._shared, self._folder = shared, _copies_folder(shared.copies)
@@ -117,10 +117,9 @@ class FetchedBlocks(CacheFiles):
     def read_bytes(self, path: Path) -> bytes:
         return self._shared.small_files[path]
 
-    def block(self, path: str) -> pa.Table:
+    def block(self, path: str) -> pa.Table | Path:
         self.prefetch([path])
-        block = self._arrivals[path].result()
-        return read_block(block) if isinstance(block, Path) else block
+        return self._arrivals[path].result()
 
     def prefetch(self, paths: Sequence[str]) -> None:
         if new := [path for path in paths if path not in self._arrivals]:

@@ -1,7 +1,9 @@
 """Columns of rows as Arrow tables, and back as zero-copy views."""
 
 import math
+import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -57,33 +59,60 @@ def read_block(path: Path | str) -> pa.Table:
         return pa.ipc.open_file(file).read_all()
 
 
+@dataclass(frozen=True)
+class _ArrayInFile:
+    path: str
+    offset: int
+    dtype: np.dtype
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        size, file = self.dtype.itemsize, os.open(self.path, os.O_RDONLY)
+        try:  # Several times as fast as np.fromfile, for a short row.
+            content = os.pread(file, (span.stop - span.start) * size, self.offset + span.start * size)
+        finally:
+            os.close(file)
+        return np.frombuffer(content, self.dtype)
+
+
 class BlockView:
-    """Numpy views of one block's buffers."""
+    """Numpy views of one block's buffers: for each column, where its rows start and end, and their values."""
 
     def __init__(self, table: pa.Table) -> None:
         self.bytes: int = table.nbytes
-        self._texts: dict[str, pa.Array] = {}
-        self._lists: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._lists: dict[str, tuple[np.ndarray, Any]] = {}
         for name, chunks in zip(table.column_names, table.columns, strict=True):
             array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
             if pa.types.is_large_string(array.type):
-                self._texts[name] = array
+                _, ends, text = array.buffers()
+                self._lists[name] = (np.frombuffer(ends, np.int64)[array.offset :], np.frombuffer(text, np.uint8))
             else:
                 self._lists[name] = (array.offsets.to_numpy(), array.values.to_numpy())
 
+    @classmethod
+    def unmapped(cls, path: str) -> "BlockView":
+        """A view that reads each row from the file, and so takes next to no memory."""
+        with pa.memory_map(path) as file:
+            whole = file.read_buffer()
+        view = cls(pa.ipc.open_file(whole).read_all())
+        for name, (ends, flat) in view._lists.items():
+            values = _ArrayInFile(path, flat.ctypes.data - whole.address, flat.dtype) if flat.size else flat.copy()
+            view._lists[name] = (ends.copy(), values)
+        return view
+
     def row(self, name: str, column: Column, row: int, bins: slice) -> np.ndarray:
         """One row of a column. `bins` cuts a timed one, and a sparse one is made dense."""
-        if column.kind == "text":
-            return np.asarray(self._texts[name][row].as_py())
         ends, flat = self._lists[name]
-        span = slice(ends[row], ends[row + 1])
+        start, stop = ends[row : row + 2].tolist()
+        if column.kind == "text":
+            return np.asarray(flat[start:stop].tobytes().decode())
         if column.kind == "sparse":
             dense = np.zeros(column.shape, flat.dtype)
-            dense[self._lists[f"{name}.indices"][1][span]] = flat[span]
+            dense[self._lists[f"{name}.indices"][1][start:stop]] = flat[start:stop]
             return dense
         if column.kind == "timed":
-            return flat[span].reshape(-1, *column.shape)[bins]
-        return flat[span].reshape(column.shape)
+            starts = range(start, stop, math.prod(column.shape))[bins]
+            return flat[starts.start : starts.stop].reshape(-1, *column.shape)
+        return flat[start:stop].reshape(column.shape)
 
 
 def row_bytes(values: Any, column: Column) -> np.ndarray:

@@ -1,6 +1,5 @@
-"""Reads rows of prepared sessions through a bounded cache of blocks."""
+"""Reads rows of prepared sessions with a bounded share of their blocks in memory."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -25,30 +24,38 @@ class CacheFiles:
     def read_bytes(self, path: Path) -> bytes:
         return path.read_bytes()
 
-    def block(self, path: str) -> pa.Table:
-        return read_block(path)
+    def block(self, path: str) -> pa.Table | Path:
+        """It, or a file on this machine that has it."""
+        return Path(path)
 
     def prefetch(self, paths: Sequence[str]) -> None:
         """These blocks will be needed, in this order."""
 
 
 class BlockCache:
-    """The most recently used blocks. The bound matters because a held view pins its block."""
+    """Maps blocks into memory until `capacity` bytes are, and reads the rest from their files a row at a time.
+
+    Batches are drawn at random, so replacing the least recently used block would map and unmap one for each row.
+    """
 
     def __init__(self, files: CacheFiles, capacity: int) -> None:
         self.files = files
         self._capacity = capacity
-        self._views: OrderedDict[str, BlockView] = OrderedDict()
+        self._views: dict[str, BlockView] = {}
         self.bytes = 0
 
     def __getitem__(self, path: str) -> BlockView:
-        if path in self._views:
-            self._views.move_to_end(path)
-            return self._views[path]
-        view = self._views[path] = BlockView(self.files.block(path))
+        if path not in self._views:
+            self._views[path] = self._open(self.files.block(path))
+        return self._views[path]
+
+    def _open(self, block: pa.Table | Path) -> BlockView:
+        if not isinstance(block, Path):
+            return BlockView(block)
+        if self.bytes + block.stat().st_size > self._capacity or len(self._views) >= CACHE_BLOCKS:
+            return BlockView.unmapped(str(block))
+        view = BlockView(read_block(block))
         self.bytes += view.bytes
-        while len(self._views) > 1 and (self.bytes > self._capacity or len(self._views) > CACHE_BLOCKS):
-            self.bytes -= self._views.popitem(last=False)[1].bytes
         return view
 
 

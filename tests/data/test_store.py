@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -27,8 +30,9 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_every_kind_of_column_comes_back_across_blocks(folder):
-    data = Store([folder])[0]
+@pytest.mark.parametrize("capacity", [0, 3000, 1 << 30])
+def test_every_kind_of_column_comes_back_across_blocks(folder, capacity):
+    data = Store([folder], capacity=capacity)[0]
     rows, offsets = np.array([39, 0, 17, 3]), np.array([2, 0, 1, 2])
     batch = data.gather("train", rows, offsets)
     assert len(data.block_paths["train"]) > 5
@@ -44,6 +48,25 @@ def test_the_cache_stays_within_its_bound(folder):
     store = Store([folder], capacity=3000)
     assert len(store[0].read("train")["image"]) >= 40
     assert 0 < store.cache.bytes <= 3000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory maps")
+def test_blocks_beyond_the_bound_stay_unmapped_and_give_the_same_rows(folder):
+    unmapped = Store([folder], capacity=0)[0]
+    found = unmapped.columns("train"), unmapped.gather_across("train", np.array([0, 5, 100]), 20)
+    assert str(folder) not in Path("/proc/self/maps").read_text()
+    mapped = Store([folder])[0]
+    np.testing.assert_equal(found, (mapped.columns("train"), mapped.gather_across("train", np.array([0, 5, 100]), 20)))
+    assert str(folder) in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("capacity", [0, 1 << 30])
+def test_columns_with_no_values_come_back(tmp_path, capacity):
+    writer = SessionWriter(tmp_path)
+    writer.add("train", name=np.array(["", ""]), genes=scipy.sparse.csr_array((2, 3)))
+    (tmp_path / MANIFEST).write_text(writer.close("s", "").model_dump_json())
+    batch = Store([tmp_path], capacity=capacity)[0].read("train")
+    assert batch["name"].tolist() == ["", ""] and np.array_equal(batch["genes"], np.zeros((2, 3)))
 
 
 def test_a_wider_type_in_a_later_block_keeps_large_counts(tmp_path):
