@@ -24,6 +24,9 @@ class UsedParameters:
         for index, (parameter, _) in enumerate(self._all):
             parameter.register_post_accumulate_grad_hook(partial(_note, self._used, index))
 
+    def parameters(self) -> list[torch.Tensor]:
+        return [self._all[index][0] for index in sorted(self._used)]
+
     def gradients(self) -> list[torch.Tensor]:
         return [self._all[index][0].grad for index in sorted(self._used)]
 

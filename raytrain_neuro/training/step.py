@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
@@ -30,10 +31,9 @@ class Stepper:
         stepped = False
         for phase, used, norm_name in zip(self.phases, self._used, self._norm_names, strict=True):
             count = used.reduce(sum(self._backward(phase, batch) for batch in batches), self._collective)
-            if count > 0 and (gradients := used.gradients()):
-                torch._foreach_mul_(gradients, 1 / count)
-                self._penalise(phase, sessions)
-                self._update(phase, used, norm_name)
+            if count > 0 and used.parameters():
+                self._penalise(phase, sessions, count)
+                self._update(phase, used, norm_name, count)
                 stepped = True
             # One phase's loss may have reached another's parameters.
             for other in self._used:
@@ -52,25 +52,29 @@ class Stepper:
                 self.losses.add(name, total, float(terms))
         return count
 
-    def _penalise(self, phase: Phase, sessions: Sequence[Session]) -> None:
+    def _penalise(self, phase: Phase, sessions: Sequence[Session], count: float) -> None:
         # Every rank adds the same penalty after the reduction, so it counts once.
         terms = phase.penalty(sessions) if phase.penalty else {}
         for name, term in terms.items():
             self._add_once(name, term)
         if live := [term for term in terms.values() if term.requires_grad]:
-            self._precision.scaler.scale(sum(live[1:], live[0])).backward()
+            self._precision.scaler.scale(sum(live[1:], live[0])).backward(torch.full_like(live[0], count))
 
-    def _update(self, phase: Phase, used: UsedParameters, norm_name: str) -> None:
-        scaler = self._precision.scaler
+    def _update(self, phase: Phase, used: UsedParameters, norm_name: str, count: float) -> None:
+        scaler, parameters = self._precision.scaler, used.parameters()
         with used.only():
             scaler.unscale_(phase.optimiser)
             gradients = used.gradients()
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            if self._clip_norm is not None:
-                torch._foreach_div_(gradients, (norm / self._clip_norm).clamp_(min=1))
+            norm = get_total_norm(gradients)
+            if self._clip_norm is None or count < 1:
+                for gradient in gradients:
+                    gradient.div_(count)
+                norm, count = norm / count, 1
+            if self._clip_norm is not None:  # With a floor under the norm, clipping also divides by the count.
+                clip_grads_with_norm_(parameters, self._clip_norm, norm.clamp(min=self._clip_norm * count))
             scaler.step(phase.optimiser)
         # An overflow under fp16 is the scaler finding its scale, and it has skipped the step.
-        self._add_once(norm_name, norm, if_finite=scaler.is_enabled())
+        self._add_once(norm_name, norm / count, if_finite=scaler.is_enabled())
 
     def _add_once(self, name: str, value: torch.Tensor, *, if_finite: bool = False) -> None:
         """For a value that every rank has alike."""

@@ -12,6 +12,7 @@ from raytrain_neuro.metrics.poisson import fast_exp, stirling
 from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
 from raytrain_neuro.tasks.mtm.masks import Mask
 from raytrain_neuro.tasks.mtm.model import MtmModel
+from raytrain_neuro.training.exam import CPU
 from raytrain_neuro.training.task import Loss
 
 # Of a batch's entries, about this share is scored. It keeps both divisors on one scale.
@@ -33,7 +34,9 @@ class _PoissonSum(torch.autograd.Function):
 
     @staticmethod
     def backward(context, outer: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[no-untyped-def]
-        return context.saved_tensors[0] * outer, None, None
+        (gradient,) = context.saved_tensors
+        # Asking a GPU for the value would wait for it.
+        return gradient if outer.device == CPU and outer.item() == 1 else gradient * outer, None, None
 
 
 class _SquaredNorm(torch.autograd.Function):
@@ -41,13 +44,13 @@ class _SquaredNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(context, weight: torch.Tensor, share: float) -> torch.Tensor:  # type: ignore[no-untyped-def]
-        scaled = weight * share
-        context.save_for_backward(scaled)
-        return torch.dot(scaled.view(-1), weight.view(-1))
+        context.save_for_backward(weight)
+        context.slope = 2 * share
+        return torch.dot(weight.view(-1), weight.view(-1)) * share
 
     @staticmethod
     def backward(context, outer: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[no-untyped-def]
-        return context.saved_tensors[0] * (2 * outer), None
+        return context.saved_tensors[0] * (context.slope * outer), None
 
 
 def masked_loss(model: nn.Module, batch: Batch, mask: Mask, *, equal_entries: bool = False) -> Loss:
@@ -59,7 +62,7 @@ def masked_loss(model: nn.Module, batch: Batch, mask: Mask, *, equal_entries: bo
     counts = batch["counts"].to(batch.dtype)
     masked = MaskedBatch(batch.session.index, counts, mask)
     log_rates = model(masked).to(batch.dtype)
-    hidden = mask.hidden[..., slice(None) if mask.units is None else mask.units] | bool(mask.first_bin)
+    hidden = (mask.hidden if mask.units is None else mask.hidden.take(mask.units, 2)) | bool(mask.first_bin)
     targets, scored = masked.wanted(counts), None
     if not hidden.all():
         scored = 1 - masked.wanted(masked.visible)

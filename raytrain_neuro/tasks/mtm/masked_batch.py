@@ -31,20 +31,29 @@ class MaskedBatch:
         self._counts, self._roots = counts, roots
 
     @cached_property
+    def gaps(self) -> torch.Tensor | None:
+        """`narrow` of `visible`, or None if nothing in that is hidden."""
+        hidden = self.mask.hidden if self.mask.within is None else self.mask.hidden[..., self.mask.within]
+        return self.narrow(self.visible) if hidden.any() else None
+
+    @cached_property
     def counts(self) -> torch.Tensor:
         """(windows, bins, units), zero where hidden."""
         return self._counts * self.visible if self.mask.hidden.any() else self._counts
 
     def raw(self) -> torch.Tensor:
         """`narrow` of `counts`."""
-        return self.narrow(self._counts) * self.narrow(self.visible)
+        counts = self.narrow(self._counts)
+        return counts if self.gaps is None else counts * self.gaps
 
-    def standardised(self, centre: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        """As `raw`, for the counts' centred and scaled square roots."""
-        centre, factor = self.narrow(centre), self.narrow(self.visible * scale)
+    def standardised(self, scale: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
+        """As `raw`, for a linear function of the counts' square roots. `scale` and `offset` are already narrow."""
+        if self.gaps is not None:
+            scale, offset = scale * self.gaps, offset * self.gaps
         if self._roots is None:
-            return square_roots(self.narrow(self._counts)).sub_(centre).mul_(factor)
-        return (self.narrow(self._roots) - centre).mul_(factor)
+            inverse_roots = self.narrow(self._counts).rsqrt()
+            return torch.addcdiv(offset, scale, inverse_roots, out=inverse_roots)
+        return torch.addcmul(offset, scale, self.narrow(self._roots))
 
     @cached_property
     def horizons(self) -> np.ndarray:
@@ -58,7 +67,7 @@ class MaskedBatch:
         return np.arange(self.mask.first_bin, self._counts.shape[1]) - self.horizons
 
     def narrow(self, values: torch.Tensor) -> torch.Tensor:
-        """(..., units) values without the regions that the mask hides from every window."""
+        """(..., units) values of the units that the mask is `within`."""
         return values if self._within is None else _take(values, self._within)
 
     def wanted(self, values: torch.Tensor) -> torch.Tensor:
@@ -69,4 +78,4 @@ class MaskedBatch:
 
 def _take(values: torch.Tensor, units: torch.Tensor) -> torch.Tensor:
     # Picking from the last of two axes is three times as fast as from the last of three.
-    return values.reshape(-1, values.shape[-1]).index_select(1, units).view(*values.shape[:-1], len(units))
+    return values.flatten(0, -2).index_select(1, units).view(*values.shape[:-1], len(units))

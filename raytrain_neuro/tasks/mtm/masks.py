@@ -24,7 +24,7 @@ class Mask:
         hidden: (windows or 1, bins or 1, units) bool.
         units: Indices of the units to predict, or None for all.
         first_bin: Above 0, every unit is hidden from this bin on, and none before it.
-        within: Indices of a region, if every unit outside it is hidden.
+        within: Indices of some units, if every other is hidden. The model needn't then read the others.
         empty: Nothing is scored in the whole batch, of which this mask may cover a part.
         horizons: For an autoregressive model in training. Each bin from `first_bin` on is then forecast from so many
             bins before it, and the model itself keeps later bins out.
@@ -121,7 +121,9 @@ class Masker:
         if within is not None:
             hidden[..., within] = False
         hidden[..., units] = True
-        return Mask(mode, hidden, units, within=within, empty=not len(units))
+        # One hidden region leaves out too little to pay for picking the rest.
+        visible = None if mode == "inter_region" else np.flatnonzero(~hidden)
+        return Mask(mode, hidden, units, within=visible, empty=not len(units))
 
     def _causal(self, ratio: float) -> Mask:
         first = self._bins - causal_bins(ratio, self._bins)

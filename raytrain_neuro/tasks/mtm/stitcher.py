@@ -33,6 +33,7 @@ class Stitcher(nn.Module):
     prior: torch.Tensor
     rescaling: torch.Tensor
     identity: torch.Tensor
+    by_unit: torch.Tensor
 
     def __init__(self, units: int, config: ModelConfig) -> None:
         super().__init__()
@@ -46,6 +47,8 @@ class Stitcher(nn.Module):
         self.register_buffer("prior", PRIOR * torch.eye(corrected), persistent=False)
         self.register_buffer("rescaling", torch.full((corrected, corrected), PRIOR), persistent=False)
         self.register_buffer("identity", torch.eye(config.channels if corrected else 0), persistent=False)
+        self.register_buffer("by_unit", torch.zeros(2 + corrected, units), persistent=False)
+        self.by_unit[0] = 1
         self.register_load_state_dict_post_hook(Stitcher._derive)
 
     def start_from(self, statistics: Mapping[str, np.ndarray]) -> None:
@@ -67,30 +70,32 @@ class Stitcher(nn.Module):
 
     def forward(self, masked: MaskedBatch) -> torch.Tensor:
         """(windows, bins, channels)."""
-        inputs = masked.standardised(self.centre, self.scale) if self._config.scale_inputs else masked.raw()
+        by_unit = masked.narrow(self.by_unit)
+        inputs = masked.standardised(by_unit[0], by_unit[1]) if self._config.scale_inputs else masked.raw()
         weight, bias = masked.narrow(self.linear.weight), self.linear.bias
         if not len(self.axes) or masked.mask.first_bin:
             return F.linear(inputs, weight, bias)
-        correction = self._correction(masked)
+        correction = self._correction(by_unit[2:], masked.gaps)
         if correction.ndim == 2:
             return F.linear(F.linear(inputs, weight), correction.T, bias)
         return torch.baddbmm(bias, F.linear(inputs, weight), correction)
 
     @torch.no_grad()
     def _derive(self, *_: object) -> None:
-        """The parts of the correction that no mask changes."""
+        """What no mask changes. `by_unit` is one array, so that a mask's units are picked from it at once."""
+        self.by_unit.copy_(torch.vstack([self.scale, -self.centre * self.scale, self.axes]))
         prior = PRIOR * (self.gains / self.gains[:1]).square()
         self.prior.copy_(prior.diag())
         self.rescaling.copy_(self.gains * ((self.axes.square().sum(1) + prior) / self.gains)[:, None])
 
     @torch.no_grad()
-    def _correction(self, masked: MaskedBatch) -> torch.Tensor:
+    def _correction(self, axes: torch.Tensor, visible: torch.Tensor | None) -> torch.Tensor:
         """(channels, channels), or one for each window. It is the identity when every unit is visible."""
-        axes, visible = masked.narrow(self.axes), masked.narrow(masked.visible)
-        visible = visible if visible.shape[1] == 1 else visible.amax(1, keepdim=True)
-        with torch.autocast(visible.device.type, enabled=False):
-            if len(visible) == 1:
-                seen = torch.addmm(self.prior, axes * visible[0], axes.T)
+        if visible is not None and visible.shape[1] > 1:
+            visible = visible.amax(1, keepdim=True)
+        with torch.autocast(axes.device.type, enabled=False):
+            if visible is None or len(visible) == 1:
+                seen = torch.addmm(self.prior, axes if visible is None else axes * visible[0], axes.T)
             else:
                 seen = (axes * visible) @ axes.T + self.prior
             inverse = torch.linalg.inv_ex(seen).inverse  # inv would wait for a GPU, to check it.
