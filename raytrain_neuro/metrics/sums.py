@@ -1,9 +1,13 @@
 """The base of our metrics, and the packing that lets any set of them be added up."""
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable
 
 import torch
 from torchmetrics import Metric
+
+# A metric whose states came from `unpack` has had no update of its own.
+warnings.filterwarnings("ignore", "The ``compute`` method of metric .* was called before the ``update`` method")
 
 
 class SumMetric(Metric):
@@ -42,26 +46,38 @@ class Mean(SumMetric):
         return self.total / self.count
 
 
-def _states(metrics: Iterable[Metric]) -> Iterator[torch.Tensor]:
-    for metric in metrics:
-        for name, state in metric.metric_state.items():
-            reduction = getattr(metric._reductions[name], "__name__", None)
-            if not isinstance(state, torch.Tensor) or reduction != "dim_zero_sum":
-                raise TypeError(f"{type(metric).__name__}.{name} isn't a sum of fixed shape, so it can't be used.")
-            yield state
+def _require_sums(metric: Metric) -> None:
+    """A copy of it is synced with made-up ranks, which shows how it merges each state."""
+    wrong = [name for name, state in metric.metric_state.items() if not isinstance(state, torch.Tensor)]
+    if not wrong:
+        probe = metric.clone()
+        probe.sync(lambda state, **_: [torch.full_like(state, n) for n in (2, 3)], distributed_available=lambda: True)
+        wrong = [name for name in probe.metric_state if not (getattr(probe, name) == 5).all()]
+    if wrong:
+        raise TypeError(f"{type(metric).__name__}.{wrong[0]} isn't a sum of fixed shape, so it can't be used.")
+
+
+def _states(metric: Metric) -> list[torch.Tensor]:
+    return [getattr(metric, name) for name in metric.metric_state]
 
 
 def pack(metrics: Iterable[Metric]) -> torch.Tensor:
     """Every state in one float64 vector. Vectors from different data add."""
-    return torch.cat([state.reshape(-1).double() for state in _states(metrics)])
+    metrics = list(metrics)
+    for metric in metrics:
+        if not isinstance(metric, SumMetric):
+            _require_sums(metric)
+    return torch.cat([state.reshape(-1).double() for metric in metrics for state in _states(metric)])
 
 
 def unpack(metrics: Iterable[Metric], vector: torch.Tensor) -> None:
     """Set the states from what `pack` gave."""
-    metrics = list(metrics)
-    states = list(_states(metrics))
+    states = []
+    for metric in metrics:
+        if not isinstance(metric, SumMetric):
+            # The sums are already global: a stock metric must neither sync them again nor return a cached value.
+            metric.reset()
+            metric.distributed_available_fn = lambda: False
+        states += _states(metric)
     for state, values in zip(states, vector.split([state.numel() for state in states]), strict=True):
         state.copy_(values.view_as(state))
-    for metric in metrics:
-        # The sums are already global: a stock metric must neither sync them again nor return a cached value.
-        metric._to_sync, metric._computed, metric._update_count = False, None, 1

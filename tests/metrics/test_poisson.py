@@ -63,6 +63,16 @@ def test_a_non_finite_value_is_not_averaged_away():
     assert mean.compute().isnan()
 
 
-def test_a_metric_that_is_not_a_sum_is_refused():
+@pytest.mark.parametrize("kind", [torchmetrics.MaxMetric, torchmetrics.CatMetric, torchmetrics.PearsonCorrCoef])
+def test_a_metric_that_is_not_a_sum_is_refused(kind):
     with pytest.raises(TypeError, match="isn't a sum"):
-        pack([torchmetrics.MaxMetric()])
+        pack([kind()])
+
+
+def test_a_stock_metric_gives_the_unpacked_score_and_not_its_cached_one():
+    one, other = torchmetrics.MeanSquaredError(), torchmetrics.MeanSquaredError()
+    one.update(torch.tensor([1.0]), torch.tensor([0.0]))
+    other.update(torch.tensor([3.0]), torch.tensor([0.0]))
+    assert one.compute() == 1
+    unpack([one], pack([one]) + pack([other]))
+    assert one.compute() == 5

@@ -15,11 +15,11 @@ from raytrain_neuro.tasks.cells.config import CellsConfig, Likelihood
 from raytrain_neuro.tasks.cells.head import Head, Reconstruction, entry_costs
 from raytrain_neuro.tasks.cells.losses import reconstruction_loss
 from raytrain_neuro.tasks.cells.statistics import FeatureSums
+from raytrain_neuro.training.exam import CPU
 
 STEPS, CHECK_EVERY, PEAK_RATE = 120, 10, 0.1
 # Entries in a step and in the validation sample, which keep the fit to seconds for any size of data.
 STEP_VALUES, VALIDATION_VALUES = 1 << 17, 1 << 20
-CPU = torch.device("cpu")
 
 
 class NoLatent(nn.Module):
