@@ -2,8 +2,9 @@
 
     python benchmarks/throughput.py DATA ... [--seconds 120]
 
-Both sides search the `mtm` space on every core. Each is counted from its first validation. On two cores our second
-worker starts only then, so the rate is also given from the second trial's first validation.
+Both sides search the `mtm` space on every core, at one size of model, so that a window costs both the same. Each is
+counted from its first validation. On two cores our second worker starts only then, so the rate after start-up, which
+the target is for, is counted from the second trial's first validation.
 """
 
 import argparse
@@ -25,7 +26,8 @@ from raytrain_neuro.spaces.load import load_space
 from raytrain_neuro.training.loop import Loop
 from raytrain_neuro.training.memory import keep_freed_memory
 
-SETTINGS = {"search.baselines": False}
+SIZE = {"model.body": "transformer", "model.width": 64, "model.layers": 1, "model.extend_smoothing": False}
+SETTINGS = SIZE | {"search.starts": [], "search.baselines": False}
 
 
 def search_without_ray(prepared: list[Path], journal: Path, seconds: float) -> list[dict[str, float]]:
@@ -33,7 +35,7 @@ def search_without_ray(prepared: list[Path], journal: Path, seconds: float) -> l
     torch.set_num_threads(1)
     keep_freed_memory()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    space, store, rows, deadline = load_space("mtm"), Store(prepared), [], time.time() + seconds
+    space, store, rows, deadline = load_space("mtm", SETTINGS), Store(prepared), [], time.time() + seconds
 
     def objective(trial: optuna.Trial) -> float:
         params = {key: dimension.suggest(trial, key) for key, dimension in space.searched.items()}
