@@ -15,8 +15,9 @@ import pytest
 
 import raytrain_neuro
 from raytrain_neuro.cli.main import main
+from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.report import page, write_report
-from raytrain_neuro.results.report.cautions import edge
+from raytrain_neuro.results.report.cautions import cautions, edge
 from raytrain_neuro.results.snapshot import Snapshot
 from raytrain_neuro.spaces.dimension import Dimension
 from tests.browser import visit
@@ -98,9 +99,16 @@ def test_it_warns_of_an_edge_and_a_better_baseline_but_not_of_the_ceiling(tmp_pa
     run.files.baselines.local.write_text(
         json.dumps({n: {"scores": {"error": e}, "by_session": {}} for n, e in errors.items()})
     )
-    cautions = re.search(r'<ul id="cautions">(.*?)</ul>', html.unescape(report(run)))[1]
-    assert "loses to the baseline “oracle”" in cautions and "train.base_lr (0.1) is at the high edge" in cautions
-    assert cautions.count("<li>") == 2
+    listed = re.search(r'<ul id="cautions">(.*?)</ul>', html.unescape(report(run)))[1]
+    assert "loses to the baseline “oracle”" in listed and "train.base_lr (0.1) is at the high edge" in listed
+    assert listed.count("<li>") == 2
+
+
+@pytest.mark.parametrize(("status", "said"), [("running", "isn't finished"), ("interrupted", "cut 1 trial short")])
+def test_a_trial_that_was_cut_short_is_told_from_a_running_one(tmp_path, status, said):
+    run = new_run(tmp_path / "run", TOY)
+    run.files.trial(0).write(TrialRecord(number=0, params={}, status=status))
+    assert said in cautions(Snapshot.of(run))[0]
 
 
 @pytest.mark.parametrize(

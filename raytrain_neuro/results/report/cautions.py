@@ -30,8 +30,10 @@ def edge(dimension: Dimension, value: Any) -> str | None:
 def cautions(run: Snapshot) -> list[str]:
     records, ranking = run.files.trial_records(), run.ranking()
     found = []
-    if unfinished := sum(not record.finished for record in records):
-        found.append(f"This run isn't finished ({count(unfinished, 'trial')} running or interrupted).")
+    if running := sum(record.status == "running" for record in records):
+        found.append(f"This run isn't finished ({count(running, 'trial')} running).")
+    elif stopped := sum(record.status == "interrupted" for record in records):
+        found.append(f"The time budget or a signal cut {count(stopped, 'trial')} short. Resume the run to go on.")
     if not ranking:
         return [*found, "No trial has given a model."]
     winner = ranking[0]
