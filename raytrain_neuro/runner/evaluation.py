@@ -61,7 +61,8 @@ def score_on_test(spec: RunSpec, store: Store, members: Sequence[Member], device
     data = spec.data_for(members[0][0], store)
     exam = Exam(task, data, "test", device=device, dtype=weight_type(task.config.train.precision))
     prefetch((one, "test") for one in data)
-    return {session: exam.sums(model.to(device), session, _blocks(spec, store)) for session in exam.data}
+    model, blocks = model.to(device), _blocks(spec, store)
+    return {session: exam.sums(model, session, blocks) for session in exam.data}
 
 
 def score_baselines_on_test(spec: RunSpec, store: Store) -> dict[str, Sums]:
