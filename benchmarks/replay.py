@@ -42,7 +42,7 @@ from raytrain_neuro.spaces.space import SearchConfig
 
 SPACE, SHIPPED, GRID = load_space("mtm", SETTINGS), load_space("mtm"), np.linspace(0.05, 1, 20)
 WORKERS, UNPRUNED_TRIALS, AVERAGE_TRIALS, WITHIN = 2, 32, 15, 0.02
-# Seconds, as measured beside trial_overhead.py: until Ray is up, until a process can train, and until our workers can.
+# Seconds until Ray is up, until a process can train, and until our workers can. The second worker's is an estimate.
 RAY_START, PROCESS_START, OUR_STARTS = 7, 8, (21, 36)
 Params = dict[str, Any]
 
