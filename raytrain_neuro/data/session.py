@@ -29,6 +29,8 @@ class Session(BaseModel):
         rows: Rows in each split, and `windows` the windows of an epoch or an exam, where rows run over time.
         notes: What the user should know about how it was read.
         digest: A hash of the raw data, and `extra_digest` of any more that the settings had read with it.
+        subject: The animal or person, where the file or a setting names one.
+        intervals: Each split's start and end times on the recording's clock, where rows have times.
     """
 
     id: str
@@ -41,6 +43,8 @@ class Session(BaseModel):
     notes: list[str] = []
     digest: str = ""
     extra_digest: str = ""
+    subject: str = ""
+    intervals: dict[Split, list[tuple[float, float]]] = {}
 
     def sample_count(self, split: Split) -> int:
         return (self.windows or self.rows)[split]

@@ -35,6 +35,8 @@ class SessionWriter:
         self.whole = whole
         self.trained: Session | None = None
         self.digest = ""
+        self.subject = ""
+        self.intervals: dict[Split, list[tuple[float, float]]] = {}
         self.folder = folder
         self._block_bytes = block_bytes
         self._columns: dict[str, Column] = {}
@@ -105,5 +107,7 @@ class SessionWriter:
             windows=window_counts(self._lengths, self.window) if self.window and any(self._lengths.values()) else {},
             notes=self.notes,
             digest=digest,
+            subject=self.subject,
+            intervals=self.intervals,
         )
         return Manifest(session=session, blocks=self._blocks, lengths=self._lengths, fingerprint=self.fingerprint)

@@ -1,12 +1,13 @@
 """Chooses the part of a recording that a decoder can learn from, and sorts it by class for the splits."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 import numpy as np
 
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.layout import NOTABLE_LOSS
+from raytrain_neuro.data.spikes.layout import NOTABLE_LOSS, Layout, lay_out
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
 from raytrain_neuro.data.spikes.targets import TargetValues
@@ -23,6 +24,22 @@ def _known(values: np.ndarray) -> np.ndarray:
 def _known_bins(targets: Iterable[TargetValues], starts: np.ndarray, bin_size: float) -> np.ndarray:
     known = [_known(one.of_bins(starts, bin_size)) for one in targets if not one.target.per_trial]
     return np.any([np.zeros(len(starts), bool), *known], axis=0)
+
+
+def labelled_layout(
+    recording: Recording, observed: np.ndarray, targets: Mapping[str, TargetValues], config: SpikeDataConfig
+) -> Layout:
+    notes = recording.notes
+    per_trial = [name for name, one in targets.items() if one.target.per_trial]
+    if config.supervised:
+        observed = labelled_time(recording, observed, targets, config)
+        classes_of = partial(classes_of, recording=recording, targets=targets)
+        layout = lay_out(recording, observed, config, notes, classes_of=classes_of, whole_trials=bool(per_trial))
+    else:
+        layout = lay_out(recording, observed, config, notes)
+    if per_trial and not layout.within_trials:
+        raise InputError(f"{per_trial[0]} belongs to trials, but the windows don't. Train with data.intervals=trials.")
+    return layout
 
 
 def labelled_time(

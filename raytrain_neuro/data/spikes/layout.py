@@ -31,12 +31,16 @@ ClassesOf = Callable[[Segments], np.ndarray]
 
 @dataclass(frozen=True)
 class Layout:
-    """`window` is in bins. `trials` is True when every row is a trial, from that trial's start."""
+    """`window` is in bins. `trials` is True when every row is a trial, from that trial's start.
+
+    `trial_bins` is set where a trial's value is decoded, always from so many of its first bins.
+    """
 
     rows: Segments
     window: int
     trials: bool
     within_trials: bool
+    trial_bins: int | None = None
 
 
 def _one_class(rows: Segments) -> np.ndarray:
@@ -116,7 +120,7 @@ def _note_loss(lost: float, total: float, cause: str, notes: list[str]) -> None:
 
 def _splits_replace_trials(recording: Recording, config: SpikeDataConfig) -> bool:
     """A training split that runs on between the trials says that this time is meant to be trained on."""
-    chosen = config.needs_trials or config.supervised or config.read_as_format_1
+    chosen = config.needs_trials or config.supervised
     if recording.windows is None or not recording.plain_trials or chosen:
         return False
     train = intervals.intersect(recording.observed, intervals.merge(recording.splits.get("train", intervals.NONE)))

@@ -108,7 +108,7 @@ def _bin_size(contents: Contents, config: SpikeDataConfig) -> float:
 def _activity(contents: Contents, config: SpikeDataConfig) -> SpikeTimes | BinnedCounts:
     if isinstance(contents.spikes, Counts):
         return scan_counts(contents.spikes)
-    one_clock = contents.one_clock or config.one_clock or config.read_as_format_1
+    one_clock = contents.one_clock or config.one_clock
     return scan(contents.spikes, len(contents.units), config, contents.notes, ticks=contents.ticks, one_clock=one_clock)
 
 
@@ -117,9 +117,9 @@ def _trials(contents: Contents, config: SpikeDataConfig, seconds: InSeconds) -> 
     table = contents.tables[usual]() if usual else None
     if table is not None and "clock_zero" in table:
         # Between such trials, the clock that they were laid on means nothing.
-        if choices.interval_table(contents.tables, None if config.read_as_format_1 else config.intervals, []) != usual:
+        if choices.interval_table(contents.tables, config.intervals, []) != usual:
             contents.notes.append("data.intervals doesn't apply, because each trial has a clock of its own.")
-    elif contents.tables or not config.read_as_format_1:
+    else:
         name = choices.interval_table(contents.tables, config.intervals, contents.notes)
         table = table if name == usual else contents.tables[name]() if name else None
     if table is None:

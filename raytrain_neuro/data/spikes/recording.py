@@ -48,6 +48,8 @@ class Recording:
         file_trials, file_seconds: The trials and the observed time before any were chosen.
         unit_observed: The intervals of each unit that was recorded for less, by its index.
         splits: The file's own.
+        subject: The animal or person, where the file or a setting names one.
+        earlier_splits: The time that the runs whose weights are inherited had in each split, on this clock.
         true_rates: The simulator's expected counts.
     """
 
@@ -65,6 +67,8 @@ class Recording:
     file_seconds: float = 0.0
     unit_observed: dict[int, np.ndarray] = field(default_factory=dict)
     splits: Mapping[str, np.ndarray] = field(default_factory=dict)
+    subject: str = ""
+    earlier_splits: Mapping[str, np.ndarray] = field(default_factory=dict)
     true_rates: Activity | None = None
 
     def __repr__(self) -> str:

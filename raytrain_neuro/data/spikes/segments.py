@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.spikes import intervals
 
 MAX_BLOCKS = 100_000
@@ -37,6 +38,13 @@ class Segments:
         """All the parts' segments, in time order."""
         joined = Segments(*(np.concatenate([vars(part)[name] for part in parts]) for name in vars(parts[0])))
         return joined[np.argsort(joined.starts, kind="stable")]
+
+    def spans(self, bin_size: float) -> np.ndarray:
+        return np.column_stack([self.starts, self.starts + self.bins * bin_size])
+
+    def split_intervals(self, bin_size: float) -> dict[Split, list[tuple[float, float]]]:
+        merged = (intervals.merge(self[self.splits == number].spans(bin_size)) for number in range(len(SPLITS)))
+        return {split: [(start, end) for start, end in one.tolist()] for split, one in zip(SPLITS, merged, strict=True)}
 
     def cut(self, length: int, shortest: int, bin_size: float, gap: int = 0) -> "Segments":
         """Pieces of `length` bins, `gap` bins apart. An end of under `shortest` bins stays with the piece before."""

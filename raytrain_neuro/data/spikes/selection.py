@@ -23,7 +23,7 @@ def unit_table(contents: Contents, spikes: np.ndarray, config: SpikeDataConfig) 
     if regions is None:
         column = choices.region_column(list(units), config.region_column)
         regions = labels(units[column]) if column else []
-    quality = quality_labels(units, first_column_only=config.read_as_format_1)
+    quality = quality_labels(units)
     ours = pd.DataFrame(
         {
             "region": ["" if folded(name) in NO_REGION else name for name in regions or [""] * len(units)],
@@ -36,11 +36,8 @@ def unit_table(contents: Contents, spikes: np.ndarray, config: SpikeDataConfig) 
     return ours.join(units.drop(columns=ours.columns, errors="ignore").set_axis(ours.index))
 
 
-def quality_labels(units: pd.DataFrame, *, first_column_only: bool = False) -> list[str]:
+def quality_labels(units: pd.DataFrame) -> list[str]:
     """A curator's label stands. Without one, a unit is noise if any column says so, and else has its first label."""
-    if first_column_only:
-        column = choices.first_of(units, choices.QUALITY_COLUMNS)
-        return labels(units[column]) if column else [""] * len(units)
     worded = {name: labels(cells) for name, cells in units.items() if cells.dtype.kind == "O" and _is_flat(cells)}
     said = {name: np.array([folded(label) for label in cells]) for name, cells in worded.items()}
     curated = [name for name in said if name.lower() in CURATED and np.isin(said[name], [*NOISE, "good", "mua"]).any()]

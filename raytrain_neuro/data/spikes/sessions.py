@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import labelled, selection, trials
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.discovery import LOGGER, each_session
-from raytrain_neuro.data.spikes.layout import Layout, lay_out
+from raytrain_neuro.data.spikes.layout import Layout
 from raytrain_neuro.data.spikes.loading import load
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.signals import Signal
@@ -60,15 +59,7 @@ def design_recording(recording: Recording, config: SpikeDataConfig, scratch: Pat
     for name in config.trial_columns or []:
         trials.column(recording.trials, name, "data.trial_columns")
     targets = read_targets(recording, config, notes)
-    per_trial = [name for name, one in targets.items() if one.target.per_trial]
-    if config.supervised:
-        observed = labelled.labelled_time(recording, observed, targets, config)
-        classes_of = partial(labelled.classes_of, recording=recording, targets=targets)
-        layout = lay_out(recording, observed, config, notes, classes_of=classes_of, whole_trials=bool(per_trial))
-    else:
-        layout = lay_out(recording, observed, config, notes)
-    if per_trial and not layout.within_trials:
-        raise InputError(f"{per_trial[0]} belongs to trials, but the windows don't. Train with data.intervals=trials.")
+    layout = labelled.labelled_layout(recording, observed, targets, config)
     if config.min_rate:
         train = layout.rows[layout.rows.splits == TRAIN]
         rows = recording.activity.rows(train.starts, train.bins, config.bin_size, scratch)
@@ -99,7 +90,7 @@ def signal(recording: Recording, name: str) -> Signal:
 
 def fingerprint(recording: Recording, config: SpikeDataConfig) -> Fingerprint:
     """A copy that has trials or labels outranks one that hasn't, and any outranks a sorter's raw output."""
-    if config.keep_duplicates or config.read_as_format_1:
+    if config.keep_duplicates:
         return Fingerprint()
     pairs = zip(recording.activity.unit_spikes.tolist(), recording.activity.unit_marks.tolist(), strict=True)
     extras = [recording.file_trials, (recording.units.region != "").any(), not recording.units.kept.all()]

@@ -45,6 +45,9 @@ def whole_session(
         _, observed = selection.by_observation(recording, np.flatnonzero(recording.units.kept), recording.notes)
         own_clocks = "clock_zero" in recording.trials
         trials = recording.windows if own_clocks or trained.get("within_trials", True) else None
+        if trials is not None and "trial_bins" in trained:
+            ends = np.minimum(trials[:, 1], trials[:, 0] + trained["trial_bins"] * size)
+            trials = np.column_stack([trials[:, 0], ends])
         _, pieces, origins = observed_pieces(recording, trials, observed, config, [])
         only_trials = own_clocks or config.needs_trials or bool(config.supervised and per_trial)
         rows = _rows(pieces, origins, intervals.NONE if only_trials else intervals.subtract(observed, pieces), size)

@@ -39,6 +39,11 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
     rows, bin_size = layout.rows, recording.bin_size
     writer.window, writer.fingerprint = layout.window, fingerprint(recording, config)
     writer.notes += design.notes
+    writer.subject = recording.subject
+    if not writer.whole:
+        writer.intervals = rows.split_intervals(bin_size)
+    if layout.trial_bins:
+        writer.info["trial_bins"] = layout.trial_bins
     writer.info.update(
         unit_ids=kept.index.tolist(),
         regions=kept.region.tolist(),
