@@ -9,6 +9,8 @@ from raytrain_neuro.metrics.sums import SumMetric
 
 _CPU = torch.device("cpu")
 _HALF_LOG_TAU = math.log(math.tau) / 2
+# What nlb_tools puts in place of a rate of zero.
+_NLB_ZERO_RATE = 1e-9
 
 
 def fast_exp(values: torch.Tensor) -> torch.Tensor:
@@ -67,11 +69,16 @@ class PoissonMetric(SumMetric):
             state.index_add_(0, units, values)
 
     def bits_per_spike(self) -> torch.Tensor:
-        """Against each unit's mean over the scored entries. Units with no spike there are left out."""
+        """BrainWideBench's: against each unit's mean over the scored entries, less the units with no spike there."""
         fired = self.spikes > 0
         spikes = self.spikes[fired]
         null = spikes * (1 - (spikes / self.entries[fired]).log())
         return (null - (self.rates - self.products)[fired]).sum() / (math.log(2) * spikes.sum())
+
+    def bits_per_spike_nlb(self) -> torch.Tensor:
+        """Neural Latents': against the same means but over all units, so any rate for a silent unit costs."""
+        means = self.spikes / self.entries.clamp_min(1)
+        return self.bits_per_spike_against(means.masked_fill(means == 0, _NLB_ZERO_RATE))
 
     def by_unit(self) -> torch.Tensor:
         """Each unit's own bits per spike, which is NaN where it has no spike."""

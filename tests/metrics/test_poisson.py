@@ -33,6 +33,21 @@ def test_scores_agree_with_brainwidebench(spikes):
     assert scored(PoissonD2(units), *spikes) == pytest.approx(scored(reference.PoissonD2Score(), *spikes), abs=1e-5)
 
 
+@pytest.mark.parametrize("missing", [False, True])
+def test_the_neural_latents_score_agrees_with_nlb_tools(spikes, missing):
+    reference = pytest.importorskip("nlb_tools.evaluation")
+    log_rates, counts = spikes[0].double(), spikes[1].double()
+    log_rates[::3][counts[::3] == 0] = -torch.inf
+    metric = BitsPerSpike(counts.shape[1])
+    metric.update(log_rates[:100], counts[:100])
+    scored = torch.arange(2 * missing, counts.shape[1])
+    metric.update(log_rates[100:, scored], counts[100:, scored], scored)
+    counts[100:, : 2 * missing] = torch.nan
+    expected = reference.bits_per_spike(log_rates.exp().numpy()[None], counts.numpy()[None])
+    assert float(metric.bits_per_spike_nlb()) == pytest.approx(expected, abs=1e-6)
+    assert metric.silent().any() and metric.bits_per_spike_nlb() < metric.bits_per_spike() - 1e-5
+
+
 def test_the_loss_is_torchs_with_stirlings_term(spikes):
     metric = BitsPerSpike(spikes[1].shape[1])
     metric.update(*spikes)

@@ -17,6 +17,19 @@ Answer = Callable[[MaskedBatch], torch.Tensor]
 GLM_COMPONENTS = 24
 GLM_SMOOTHING = (1.5, 3.0, 6.0)
 GLM_PENALTIES = (240.0, 60.0, 15.0)
+DESCRIPTIONS = {
+    "mean rate": "The mean-rate baseline predicted each unit's mean count in the training data.",
+    "trial average": (
+        "The trial-average baseline predicted each unit's smoothed average over the training trials, with the "
+        "smoothing chosen on validation data."
+    ),
+    "smoothing + GLM": (
+        "The GLM was a ridge-penalised Poisson regression for each unit on principal components of the smoothed "
+        "visible counts, on its trial average where windows were aligned to trials, and in forecasts on its own spike "
+        "history, with the smoothing, penalty and number of components chosen on validation data."
+    ),
+    "ceiling": "The ceiling is the score of the simulator's own rates.",
+}
 
 
 class TrueRates:

@@ -1,5 +1,6 @@
 """MtM's scores: averaged over sessions for each mode, then over modes."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from raytrain_neuro.metrics.poisson import BitsPerSpike
 from raytrain_neuro.metrics.sums import pack
 from raytrain_neuro.tasks.mtm.config import MODES
 
-NAMES = ("bps", "d2", "loss", "bps_all_units")
+NAMES = ("bps", "bps_nlb", "d2", "loss", "bps_all_units")
 
 
 class SessionScores:
@@ -19,7 +20,7 @@ class SessionScores:
         self._means = torch.tensor(training_means, dtype=torch.float64)
         self._sums = torch.empty(0)
         self.values: dict[tuple[str, str], float] = {}
-        self.silent_units = 0
+        self.silent_units: dict[str, int] = {}
 
     def of(self, metrics: Mapping[str, BitsPerSpike]) -> "SessionScores":
         sums = pack(metrics.values())
@@ -30,7 +31,9 @@ class SessionScores:
                 for mode, metric in metrics.items()
                 for name, score in self._scores(metric).items()
             }
-            self.silent_units = int(torch.stack([metric.silent() for metric in metrics.values()]).any(0).sum())
+            silent = {f"silent_units_{mode}": metric.silent() for mode, metric in metrics.items()}
+            silent["silent_units"] = torch.stack(list(silent.values())).any(0)
+            self.silent_units = {name: int(units.sum()) for name, units in silent.items()}
         return self
 
     def _scores(self, metric: BitsPerSpike) -> dict[str, torch.Tensor]:
@@ -38,6 +41,7 @@ class SessionScores:
         # Whether a score exists depends on the counts alone, so this never hides a model's NaN.
         if metric.spikes.any():
             scores["bps"] = metric.bits_per_spike()
+            scores["bps_nlb"] = metric.bits_per_spike_nlb()
             scores["bps_all_units"] = metric.bits_per_spike_against(self._means)
         if metric.varied().any():
             scores["d2"] = metric.d2()
@@ -53,4 +57,7 @@ def summarise_modes(sessions: Sequence[SessionScores]) -> dict[str, float]:
             summary[name] = float(np.mean(list(modes.values())))
         if name != "bps_all_units":
             summary |= modes
-    return summary | {"silent_units": sum(one.silent_units for one in sessions)}
+    silent: Counter[str] = Counter()
+    for one in sessions:
+        silent.update(one.silent_units)
+    return summary | silent

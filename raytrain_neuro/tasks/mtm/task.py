@@ -40,7 +40,12 @@ _SCORES: dict[str, Direction] = {"bps": "max", "d2": "max", "loss": "min"}
 class MtmTask(SpikeTask[MtmConfig]):
     Config = MtmConfig
     resizable = ("positions",)
-    score_names: ClassVar[Mapping[str, str]] = {"bps": "bits per spike (BPS)"}
+    score_names: ClassVar[Mapping[str, str]] = {
+        "bps": "bits per spike (BPS)",
+        "bps_nlb": "Neural Latents' BPS",
+        "silent_units": "units left out",
+    }
+    shown_with: ClassVar[Mapping[str, tuple[str, ...]]] = {"bps": ("bps_nlb", "silent_units")}
     objectives: ClassVar[Mapping[str, Direction]] = _SCORES | {
         f"{score}_{mode}": direction for score, direction in _SCORES.items() for mode in MODES
     }
