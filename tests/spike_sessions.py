@@ -66,14 +66,14 @@ def sources(data, **settings):
     return find_sources(_data(data), SpikeDataConfig(**settings))
 
 
-def prepare(data, *, whole=False, **settings):
+def prepare(data, *, whole=False, masked=False, **settings):
     """The one session of a path, or of arrays by id, with its rows in time order."""
     config = SpikeDataConfig(**settings)
     (source,) = sources(data, **settings)
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         writer = SessionWriter(Path(folder), whole=whole)
-        write_session(source, config, writer)
+        write_session(source, config, writer, masked=masked)
         manifest = writer.close(source.id, source.digest())
         for split, blocks in manifest.blocks.items():
             for block in blocks:

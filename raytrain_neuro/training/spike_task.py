@@ -26,9 +26,15 @@ class SpikeTask(Task[ConfigT]):
 
     A batch has `counts` (windows, bins, units), each of `data.signals` as (windows, bins, ...) with NaN where it is
     missing, and each of `data.trial_columns` as (windows, ...). A session's `info` has `unit_ids` and `regions`.
+
+    Attributes:
+        masks_unobserved: Set it if the loss and the exam leave out the entries where `observed` (windows, bins, units)
+            is 0. Only a session in which a unit has gaps has that column, and its `counts` are random draws there.
+            Otherwise such a unit, or such time, is left out.
     """
 
     Config: ClassVar[type[TaskConfig]] = SpikeTaskConfig
+    masks_unobserved: ClassVar[bool] = False
 
     @classmethod
     def sources(cls, data: Data, config: ConfigT) -> list[Source]:
@@ -36,10 +42,15 @@ class SpikeTask(Task[ConfigT]):
 
     @classmethod
     def read(cls, source: Source, config: ConfigT, writer: SessionWriter) -> None:
-        write_session(source, config.data, writer)
+        write_session(source, config.data, writer, masked=cls.masks_unobserved)
 
     def needed_columns(self, session: Session) -> dict[str, bool]:
-        answers = {"true_rates", "recorded", *session.info.get("targets", ())}
+        answers = {
+            "true_rates",
+            "recorded",
+            *(["observed"] if self.masks_unobserved else []),
+            *session.info.get("targets", ()),
+        }
         return {name: name == "counts" for name in super().needed_columns(session) if name not in answers}
 
     def output_layout(self, session: Session) -> OutputLayout:

@@ -69,7 +69,7 @@ def holds(merged: np.ndarray, times: np.ndarray) -> np.ndarray:
     return np.searchsorted(edges, times) % 2 == 1
 
 
-def covers(merged: np.ndarray, starts: np.ndarray, length: float) -> np.ndarray:
+def covers(merged: np.ndarray, starts: np.ndarray, length: float | np.ndarray) -> np.ndarray:
     """Whether each stretch of `length` lies whole in a merged set."""
     slack = tolerance(starts)
     return np.r_[-np.inf, merged[:, 1]][np.searchsorted(merged[:, 0], starts + slack)] >= starts + length - slack

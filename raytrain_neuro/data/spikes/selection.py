@@ -1,4 +1,4 @@
-"""Which of a session's units are kept, and the time in which all of those were observed."""
+"""A session's table of units, and which of them the settings keep."""
 
 import re
 from collections import Counter
@@ -6,10 +6,9 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from raytrain_neuro.data.spikes import choices, intervals
+from raytrain_neuro.data.spikes import choices
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Contents
-from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.spelling import folded, labels
 from raytrain_neuro.errors import InputError
 
@@ -85,32 +84,6 @@ def _by_quality(quality: list[str], wanted: list[str] | None, notes: list[str]) 
         dropped = ", ".join(sorted({label or "unlabelled" for label in found[~kept]})[:20])
         notes.append(f"data.quality leaves out {np.sum(~kept)} of {len(kept)} units ({dropped}).")
     return kept
-
-
-def by_observation(recording: Recording, units: np.ndarray, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The units and their common observed time.
-
-    A row has no place for a unit that wasn't observed, so either the unit or the time must go. Units are added from
-    the longest observed down, and the set that keeps the most unit-seconds wins.
-    """
-    own = {unit: recording.unit_observed[unit] for unit in units.tolist() if unit in recording.unit_observed}
-    if not own:
-        return units, recording.observed
-    order = sorted(own, key=lambda unit: -intervals.duration(own[unit]))
-    always = len(units) - len(own)
-    common = observed = recording.observed
-    best, added = always * intervals.duration(common), 0
-    for count, unit in enumerate(order, 1):
-        common = intervals.intersect(common, own[unit])
-        if (kept := (always + count) * intervals.duration(common)) >= best:
-            best, added, observed = kept, count, common
-    if added < len(order):
-        notes.append(
-            f"{len(order) - added} of {len(units)} units are left out: they were observed for too little of it."
-        )
-    if (lost := intervals.duration(recording.observed) - intervals.duration(observed)) > 1e-6:
-        notes.append(f"{lost:.4g} s are left out, because only some of the units were observed then.")
-    return np.setdiff1d(units, order[added:]), observed
 
 
 def by_rate(units: np.ndarray, rates: np.ndarray, min_rate: float, notes: list[str]) -> np.ndarray:

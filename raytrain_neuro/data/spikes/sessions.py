@@ -10,7 +10,7 @@ import numpy as np
 from raytrain_neuro.data.duplicates import Fingerprint, originals
 from raytrain_neuro.data.keys import keyed_seed
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import labelled, selection, trials
+from raytrain_neuro.data.spikes import labelled, selection, trials, unobserved
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.discovery import LOGGER, each_session
 from raytrain_neuro.data.spikes.layout import Layout
@@ -32,45 +32,56 @@ MARKED_SPIKES = 20
 
 @dataclass(frozen=True)
 class Design:
-    """What will be made of a recording. `units` indexes the kept ones."""
+    """What will be made of a recording. `units` indexes the kept ones.
+
+    `fill_means` is set if any of those is unobserved in a row, and has each one's mean count in the training split.
+    """
 
     recording: Recording
     layout: Layout
     units: np.ndarray
     notes: list[str]
     targets: dict[str, TargetValues]
+    fill_means: np.ndarray | None = None
 
 
-def design_session(source: Source, config: SpikeDataConfig, *, scratch: Path | None = None) -> Design:
-    """Read and check a session, and choose its units and rows."""
+def design_session(
+    source: Source, config: SpikeDataConfig, *, scratch: Path | None = None, fill: bool = True
+) -> Design:
+    """Read and check a session, and choose its units and rows. Only with `fill` may a row lack some of its units."""
     recording = load(source, config)
     with reading(source):
-        return design_recording(recording, config, scratch)
+        return design_recording(recording, config, scratch, fill=fill)
 
 
-def design_recording(recording: Recording, config: SpikeDataConfig, scratch: Path | None = None) -> Design:
+def design_recording(
+    recording: Recording, config: SpikeDataConfig, scratch: Path | None = None, *, fill: bool = True
+) -> Design:
     config = config.model_copy(update={"bin_size": recording.bin_size})
     notes, table = recording.notes, recording.units
     if not table.spikes.any():
         raise InputError("has no spikes. Leave it out of --data.")
-    units, observed = selection.by_observation(recording, np.flatnonzero(table.kept), notes)
+    units, observed = unobserved.choose(recording, np.flatnonzero(table.kept), notes, fill=fill)
     for name in config.signals or []:
         signal(recording, name)
     for name in config.trial_columns or []:
         trials.column(recording.trials, name, "data.trial_columns")
     targets = read_targets(recording, config, notes)
     layout = labelled.labelled_layout(recording, observed, targets, config)
-    if config.min_rate:
-        train = layout.rows[layout.rows.splits == TRAIN]
-        rows = recording.activity.rows(train.starts, train.bins, config.bin_size, scratch)
-        rates = sum(row.sum(axis=0) for row in rows) / (train.bins.sum() * config.bin_size)
-        units = selection.by_rate(units, rates, config.min_rate, notes)
+    gaps, fill_means = fill and unobserved.has_gaps(recording, units, layout.rows), None
+    if config.min_rate or gaps:
+        means = unobserved.mean_counts(recording, layout.rows[layout.rows.splits == TRAIN], scratch)
+        units = unobserved.fillable(units, means, notes)
+        units = selection.by_rate(units, means / config.bin_size, config.min_rate, notes)
+        if gaps and unobserved.has_gaps(recording, units, layout.rows):
+            fill_means = means[units]
+            notes.append(unobserved.FILL_NOTE)
     if silent := np.sum(table.spikes.iloc[units] == 0):
         notes.append(f"{silent} of {len(units)} units never fire. data.min_rate can leave them out.")
     if unplaced := np.sum(table.region.iloc[units] == ""):
         placed = (table.region != "").any()
         notes.append(f"{unplaced} of {len(units)} units have no region." if placed else "It has no regions.")
-    return Design(recording, layout, units, notes, targets)
+    return Design(recording, layout, units, notes, targets, fill_means)
 
 
 def read_recordings(data: Sequence[Path] | Mapping[str, Any], config: SpikeDataConfig) -> list[Recording]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from raytrain_neuro.data.session import CARRIED, SPLITS
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import intervals, selection
+from raytrain_neuro.data.spikes import intervals, unobserved
 from raytrain_neuro.data.spikes.config import DEFAULT_WINDOW, SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import spans
 from raytrain_neuro.data.spikes.layout import ROW_BINS, Layout, observed_pieces
@@ -42,7 +42,7 @@ def whole_session(
     with reading(source):
         if config.supervised and per_trial and recording.windows is None:
             raise InputError(f"has no trials, and {per_trial[0]} is decoded for each trial. data.tables adds them.")
-        _, observed = selection.by_observation(recording, np.flatnonzero(recording.units.kept), recording.notes)
+        _, observed = unobserved.choose(recording, np.flatnonzero(recording.units.kept), recording.notes, fill=False)
         own_clocks = "clock_zero" in recording.trials
         trials = recording.windows if own_clocks or trained.get("within_trials", True) else None
         if trials is not None and "trial_bins" in trained:

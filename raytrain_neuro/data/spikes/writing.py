@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import choices, trials
+from raytrain_neuro.data.spikes import choices, trials, unobserved
 from raytrain_neuro.data.spikes.conditions import conditions
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.recording import Activity, Recording
@@ -25,16 +26,21 @@ from raytrain_neuro.errors import InputError
 OWN_COLUMNS = ("counts", "start", "true_rates", "recorded")
 
 
-def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter) -> None:
+def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter, *, masked: bool = False) -> None:
     """Rows have `counts` (bins, units) and `start` (seconds).
 
     A decoder's rows are padded to whole windows, and `recorded` is False there. Rows that are only to be predicted
     have whichever of the named columns the file has.
+
+    Args:
+        masked: Whether the task heeds `observed` (bins, units). That is written only if a unit has gaps, which are
+            then filled in `counts`. A decoder scores no counts, so its gaps are filled too, and it gets no mask.
     """
+    fill = masked or config.supervised
     if writer.whole:
         design, carried_timed, carried_fixed = whole_session(source, config, writer)
     else:
-        design, carried_timed, carried_fixed = design_session(source, config, scratch=writer.folder), {}, {}
+        design, carried_timed, carried_fixed = design_session(source, config, scratch=writer.folder, fill=fill), {}, {}
     recording, layout, kept = design.recording, design.layout, design.recording.units.iloc[design.units]
     rows, bin_size = layout.rows, recording.bin_size
     writer.window, writer.fingerprint = layout.window, fingerprint(recording, config)
@@ -66,12 +72,18 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
                 writer.notes.append(f"{name} is missing in {missing / rows.bins.sum():.1%} of the bins.")
             yield row.astype(np.float32)
 
-    timed: Timed = {"counts": map(narrow, binned(recording.activity)), **carried_timed}
+    counts, masks = binned(recording.activity), partial(unobserved.masks, recording, design.units, rows)
+    if design.fill_means is not None:
+        counts = unobserved.filled(counts, masks(), design.fill_means, keyed_generator("fill", recording.id))
+    timed: Timed = {"counts": map(narrow, counts), **carried_timed}
+    if design.fill_means is not None and masked:
+        timed["observed"] = masks()
     fixed = {"start": rows.starts, **carried_fixed}
     if recording.true_rates is not None and not config.supervised:
         timed["true_rates"] = binned(recording.true_rates)
     with reading(source):
-        if taken := {*(config.signals or ()), *(config.trial_columns or ()), *design.targets} & set(OWN_COLUMNS):
+        own = {*OWN_COLUMNS, "observed"} if masked else set(OWN_COLUMNS)
+        if taken := {*(config.signals or ()), *(config.trial_columns or ()), *design.targets} & own:
             raise InputError(f"{taken.pop()!r} is the name of one of a batch's own columns. Rename it in the file.")
         for name in config.signals or []:
             if name in recording.signals and name not in design.targets:
