@@ -76,7 +76,7 @@ def _prepared(
     for fold in range(request.folds or 1):
         space = run.space.pinned({"data.folds": request.folds, "data.fold": fold} if request.folds else {})
         made, new = datasets.prepare_sessions(space, run.files.source_files(), sources, cache, connection)
-        entries += in_run_order(run, made)
+        entries += in_run_order(run, made, fold=bool(request.folds))
         unstored += new
     return entries, unstored
 

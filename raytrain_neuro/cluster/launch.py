@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from raytrain_neuro.cluster.connection import Connection, connected
@@ -19,7 +20,7 @@ from raytrain_neuro.results.report import write_report
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.source_copy import own_files
 from raytrain_neuro.runner import sizing
-from raytrain_neuro.runner.changes import in_run_order
+from raytrain_neuro.runner.changes import in_run_order, keeps_prepared_data
 from raytrain_neuro.runner.creation import new_spec, resumed_spec, write_run
 from raytrain_neuro.runner.ensembling import choose_ensemble
 from raytrain_neuro.runner.failures import explained
@@ -44,6 +45,9 @@ def launch(request: Request, progress: Progress, private: PrivateRay | None = No
         progress.doing(f"opening {folder.path}")
         resumed = Run(folder.path, trusted=request.trusted) if request.resume and folder.record_file.exists() else None
         resolved = resolve(request, resumed)
+        if resumed and keeps_prepared_data(resumed, resolved.data):
+            progress.notice("An earlier release started this run. It goes on with the data that was prepared then.")
+            resolved = replace(resolved, data=None)
         search, task = resolved.space.search, resolved.space.task_class
         wanted = search.ensembling or (search.ensemble and folder.ensemble.exists())
         ensembling = wanted and request.kind == "tune" and task.ensemble is not Task.ensemble

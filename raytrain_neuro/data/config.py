@@ -7,15 +7,11 @@ from pydantic import Field, NonNegativeInt, model_validator
 from raytrain_neuro.section import Section
 
 SKIP_KEY = "data.skip_bad_files"
-FORMAT_1_KEY = "data.read_as_format_1"
 SKIP_HINT = f" To go on without it, add --set {SKIP_KEY}=true."
 
 
 class DataConfig(Section):
-    """How files become rows. Nothing here can be searched, because it decides the exam.
-
-    `read_as_format_1` keeps the sessions, units and splits that a run of format 1 had, where the readers now do better.
-    """
+    """How files become rows. Nothing here can be searched, because it decides the exam."""
 
     # The keys that decide what a model sees, or the splits, and not how a file is read.
     fixed_by_training: ClassVar[tuple[str, ...]] = ("bin_size", "window", "val_fraction", "test_fraction", "split_seed")
@@ -25,7 +21,6 @@ class DataConfig(Section):
     split_seed: NonNegativeInt = 0
     skip_bad_files: bool = False
     keep_duplicates: bool = False
-    read_as_format_1: bool = False
 
     @model_validator(mode="after")
     def _leave_training_data(self) -> Self:

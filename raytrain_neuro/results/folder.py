@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from raytrain_neuro.errors import InputError
-from raytrain_neuro.results.records import FORMAT_VERSION, RunRecord, TrialRecord, migrated
+from raytrain_neuro.results.migration import migrated
+from raytrain_neuro.results.records import FORMAT_VERSION, RunRecord, TrialRecord
 from raytrain_neuro.storage import Storage
 
 

@@ -7,11 +7,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from raytrain_neuro.data.config import FORMAT_1_KEY, SKIP_KEY
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.training.objective import Objective
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # The simulator's own rates: listed among the baselines, but not one to beat.
 CEILING = "ceiling"
 # The numbers of leading trials that are tried as an ensemble, in this order.
@@ -23,6 +22,7 @@ class RunRecord(BaseModel):
     """run.json: what was asked for, and of which data.
 
     Attributes:
+        migrated_from: The earlier format in which the run was started, if any.
         data: The paths that were given. Empty for built-in data, and None for arrays in memory.
         prepared: Each session's cache folder, relative to the run folder if it is inside.
         init_from: The run whose shared weights the trials start from.
@@ -32,6 +32,7 @@ class RunRecord(BaseModel):
     """
 
     format_version: int = FORMAT_VERSION
+    migrated_from: int | None = None
     kind: Literal["tune", "train"]
     space: dict[str, Any]
     objective: Objective
@@ -48,7 +49,7 @@ class RunRecord(BaseModel):
 
     @property
     def sample_name(self) -> str:
-        """What `Session.sample_count` counts. Format 1 stored only the rows that windows are cut from."""
+        """What `Session.sample_count` counts."""
         return "windows" if self.sessions[0].windows else "rows" if self.sessions[0].window else "samples"
 
     def sessions_of(self, params: Mapping[str, Any]) -> list[Session]:
@@ -58,14 +59,6 @@ class RunRecord(BaseModel):
         size = len(self.sessions) // self.folds
         own = self.sessions[params.get("data.fold", 0) * size :][:size]
         return [session.model_copy(update={"index": index}) for index, session in enumerate(own)]
-
-
-def migrated(document: dict[str, Any]) -> dict[str, Any]:
-    """A run.json of any released format, in the newest."""
-    values = document["space"]["values"]
-    if document["format_version"] == 1 and SKIP_KEY in values:
-        values[FORMAT_1_KEY] = True
-    return document | {"format_version": FORMAT_VERSION}
 
 
 class Kept(BaseModel):

@@ -1,15 +1,20 @@
 """Says how a resumed run differs from the one in its folder."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.source_copy import own_files, relocated
+from raytrain_neuro.runner.request import Data, data_flags
 from raytrain_neuro.spaces.keys import dotted, validated
+from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.spaces.own_code import possible_references, references
 from raytrain_neuro.spaces.space import Space
-from raytrain_neuro.storage import Storage
+from raytrain_neuro.storage import PathLike, Storage
 from raytrain_neuro.wording import listed
 
 # These change how long a run goes on, or what it writes, and never a trial's result.
@@ -25,6 +30,7 @@ FREE_TO_CHANGE = (
     "train.tensorboard",
     "train.log_every_steps",
 )
+UNIT_KEYS = ("unit_ids",)
 
 
 def _settings(space: Space, like: Space) -> dict[str, Any]:
@@ -33,6 +39,16 @@ def _settings(space: Space, like: Space) -> dict[str, Any]:
     for key, dimension in space.searched.items():
         settings[key] = dimension.model_dump(exclude_defaults=True) | {"default": settings[key]}
     return settings | {f"search.{key}": value for key, value in space.search.model_dump().items()}
+
+
+def resumed_space(run: Run, name: PathLike, settings: Mapping[str, Any]) -> Space:
+    """What `--space` means for a run that is resumed. For one of an earlier format, it means what it did then."""
+    space, stored = load_space(name, settings), run.stored_space
+    same = run.record.migrated_from and (stored.name, stored.task) == (space.name, relocated(space).task)
+    # The run's own code is imported only if the command names it too.
+    if same and set(possible_references(stored, [])) <= set(references(relocated(space))):
+        return load_space(name, settings, stored=stored)
+    return space
 
 
 def check_same_space(run: Run, space: Space) -> None:
@@ -48,16 +64,61 @@ def check_same_space(run: Run, space: Space) -> None:
     _refuse(run, "space", changes)
 
 
-def in_run_order(run: Run, prepared: Sequence[Storage]) -> list[Storage]:
-    """Prepared sessions in the run's own order, once it is clear that they are the run's data."""
+def keeps_prepared_data(run: Run, data: Data | None) -> bool:
+    """Whether a run of an earlier format goes on without reading its recordings, which may now give other data."""
+    own = isinstance(data, list) and [str(path) for path in data] == run.record.data
+    return bool(run.record.migrated_from and own and run.prepared())
+
+
+def in_run_order(run: Run, prepared: Sequence[Storage], *, fold: bool = False) -> list[Storage]:
+    """Prepared sessions in the run's own order, once it is clear that they are the run's data.
+
+    Where the same recordings now give other rows, these are the run's own sessions. A `fold` has rows of its own.
+    """
     sessions = Store([entry.local for entry in prepared]).sessions
-    old, new = ({one.id: one.digest + one.extra_digest for one in side} for side in (run.record.sessions, sessions))
+    old, new = ({one.id: one for one in side} for side in (run.record.sessions, sessions))
+    shared = [name for name in old if name in new]
     changes = [f"session {name} is missing" for name in old if name not in new]
     changes += [f"session {name} is new" for name in new if name not in old]
-    changes += [f"session {name} has other content" for name in old if new.get(name, old[name]) != old[name]]
-    _refuse(run, "data", changes)
+    changes += [f"session {name} has other content" for name in shared if _digest(old[name]) != _digest(new[name])]
+    if not run.record.migrated_from:
+        _refuse(run, "data", changes)
+    if not changes and not fold:
+        found = {name: _differences(old[name], new[name]) for name in shared}
+        changes = [f"session {name} has other {' and '.join(parts)}" for name, parts in found.items() if parts]
+        if (changes or run.record.migrated_from) and run.prepared():
+            return run.cache_entries()
+    if changes:
+        raise InputError(_other_data(run, changes, fold))
     by_id = {session.id: path for session, path in zip(sessions, prepared, strict=True)}
     return [by_id[name] for name in old]
+
+
+def _digest(session: Session) -> str:
+    return session.digest + session.extra_digest
+
+
+def _differences(old: Session, new: Session) -> list[str]:
+    """What an earlier release didn't store isn't compared."""
+    same = {
+        "units": all(new.info.get(key) == old.info[key] for key in UNIT_KEYS if key in old.info),
+        "windows": new.window == old.window and old.windows in ({}, new.windows),
+        "columns": all(new.columns.get(name) == one for name, one in old.columns.items()),
+        "splits": new.rows == old.rows and old.intervals in ({}, new.intervals),
+    }
+    return [name for name, agrees in same.items() if not agrees]
+
+
+def _other_data(run: Run, changes: list[str], fold: bool) -> str:
+    command = ["raytrain-neuro", "train", "--from-run", str(run.folder), *data_flags(run.record.data)]
+    state = "is gone"
+    if run.prepared():
+        state = "can't be split into folds" if fold else "is used if you leave out --data"
+    return (
+        f"As they are read today, the recordings give other data than {run.folder} was trained on: "
+        f"{listed(changes, 8, '; ')}. Its prepared data {state}. "
+        f"To start a new run from its settings: {shlex.join(command)}"
+    )
 
 
 def _refuse(run: Run, what: str, changes: list[str]) -> None:

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raytrain_neuro.data.config import FORMAT_1_KEY
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.run import Run, load_run
 from raytrain_neuro.results.source_copy import relocated
-from raytrain_neuro.runner.changes import check_same_space
+from raytrain_neuro.runner.changes import check_same_space, resumed_space
 from raytrain_neuro.runner.request import Data, Request, as_list, normalised_data
 from raytrain_neuro.spaces.built_in import built_in_spaces
 from raytrain_neuro.spaces.keys import dotted
@@ -84,8 +83,7 @@ def _space(request: Request, template: Run | None, donor: Run | None, resumed: R
     if request.space and template:
         raise InputError("Give --space or --from-run, not both: the run already has its space.")
     if request.space:
-        older = {FORMAT_1_KEY: True} if resumed and resumed.stored_space.values.get(FORMAT_1_KEY) else {}
-        space = load_space(request.space, older | settings, format_1=bool(older))
+        space = resumed_space(resumed, request.space, settings) if resumed else load_space(request.space, settings)
     elif base := template or resumed or donor:
         space = base.space
         if base is not resumed:
@@ -93,11 +91,9 @@ def _space(request: Request, template: Run | None, donor: Run | None, resumed: R
         # A budget belongs to the command that gave it.
         dropped: dict[str, Any] = {"search.time_budget": None}
         if base is not resumed:
-            # So do a choice of sessions or readers, once the data is another, and the freezing of its starting weights.
+            # So do a choice of sessions, once the data is another, and the freezing of its starting weights.
             if "data.sessions" in space.values and (request.data is not None or base is donor):
                 dropped["data.sessions"] = None
-            if FORMAT_1_KEY in space.values and request.data is not None:
-                dropped[FORMAT_1_KEY] = False
             if not (template and donor):
                 dropped["train.freeze_shared"] = False
         space = with_overrides(space, dropped | settings)

@@ -22,30 +22,35 @@ Layer = tuple[str, Mapping[Any, Any]]
 
 
 def load_space(
-    space: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, format_1: bool = False
+    space: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, stored: Space | None = None
 ) -> Space:
-    """With `format_1`, a built-in name means the space as runs of that format had it."""
-    path = _find(str(space), Path(), format_1)
+    """Built-in spaces and defaults change between releases. A run's `stored` space takes their place."""
+    path = _find(str(space), Path())
     look_in(Path.cwd())
-    layers = _layers(path, MAX_EXTENDS, format_1)
+    layers = _layers(path, MAX_EXTENDS)
     tasks = [document["task"] for _, document in layers if "task" in document]
     if not tasks:
         raise InputError(f"{path}: needs `task:` (such as mtm) or `extends:` (a space to start from).")
+    if stored:
+        own = [layer for layer in layers if Path(layer[0]).parent != BUILT_IN_FOLDER]
+        layers = [(f"the space {stored.name}", _document(stored) | {"search.time_budget": None}), *own]
     return _build(path.stem, str(tasks[-1]), layers, overrides or {})
 
 
 def with_overrides(space: Space, overrides: Mapping[str, Any]) -> Space:
+    return _build(space.name, space.task, [(f"the space {space.name}", _document(space))], overrides)
+
+
+def _document(space: Space) -> dict[str, Any]:
     searched = {
         key: {"default": space.values[key]} | d.model_dump(exclude={"default"}) for key, d in space.searched.items()
     }
-    document = {**space.values, **searched, "search": space.search.model_dump()}
-    return _build(space.name, space.task, [(f"the space {space.name}", document)], overrides)
+    return {**space.values, **searched, "search": space.search.model_dump()}
 
 
-def _find(name: str, folder: Path, format_1: bool) -> Path:
+def _find(name: str, folder: Path) -> Path:
     if name in built_in_spaces():
-        older = BUILT_IN_FOLDER / "format-1" / f"{name}.yaml"
-        return older if format_1 and older.is_file() else BUILT_IN_FOLDER / older.name
+        return BUILT_IN_FOLDER / f"{name}.yaml"
     path = folder / Path(name).expanduser()
     if path.is_file():
         return path
@@ -54,7 +59,7 @@ def _find(name: str, folder: Path, format_1: bool) -> Path:
     raise InputError(f"There is no space {name!r}. {suggest(name, built_in_spaces())}")
 
 
-def _layers(path: Path, allowance: int, format_1: bool) -> list[Layer]:
+def _layers(path: Path, allowance: int) -> list[Layer]:
     """The documents that make up a space, the most basic first."""
     document = read_yaml(path)
     if not isinstance(document, dict):
@@ -67,8 +72,8 @@ def _layers(path: Path, allowance: int, format_1: bool) -> list[Layer]:
     }
     document = anchored(document, path.parent)
     with _blaming(str(path)):
-        base = _find(str(document.pop("extends")), path.parent, format_1) if "extends" in document else None
-    return [*(_layers(base, allowance - 1, format_1) if base else []), (str(path), document)]
+        base = _find(str(document.pop("extends")), path.parent) if "extends" in document else None
+    return [*(_layers(base, allowance - 1) if base else []), (str(path), document)]
 
 
 @contextmanager

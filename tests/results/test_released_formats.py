@@ -5,22 +5,16 @@ import shutil
 import pytest
 
 from raytrain_neuro import load_run, predict, report
-from raytrain_neuro.results.records import FORMAT_VERSION
 from raytrain_neuro.runner.changes import in_run_order
 from raytrain_neuro.runner.creation import resumed_spec, write_run
 from raytrain_neuro.runner.request import Request
 from raytrain_neuro.runner.resolution import resolve
 from raytrain_neuro.storage import Storage
 from raytrain_neuro.training.exam import Exam
-from tests.fixtures.make import TASKS
 from tests.local_run import finish, open_trial, prepare_entries
 from tests.loops import TESTS
 
-STORED = [
-    f"format-{version}/{task}"
-    for version in range(1, FORMAT_VERSION + 1)
-    for task in TASKS[: 4 if version == 1 else None]
-]
+STORED = sorted(f"{run.parent.name}/{run.name}" for run in (TESTS / "fixtures").glob("format-*/*"))
 
 
 @pytest.fixture(params=STORED)

@@ -5,16 +5,14 @@ import time
 import pytest
 
 from raytrain_neuro import InputError
-from raytrain_neuro.data.config import FORMAT_1_KEY
 from raytrain_neuro.results.records import Kept, TrialRecord, ranked
 from raytrain_neuro.runner.request import Request
 from raytrain_neuro.runner.resolution import resolve
 from raytrain_neuro.search.budget import Budget
 from raytrain_neuro.search.study import Study
-from raytrain_neuro.spaces.built_in import BUILT_IN_FOLDER
 from raytrain_neuro.spaces.load import load_space
 from raytrain_neuro.training.objective import Objective
-from tests.local_run import local_run, new_run
+from tests.local_run import local_run
 from tests.loops import TOY, tiny
 
 HIGHER = Objective("val/score", "max")
@@ -134,12 +132,6 @@ def test_a_warm_start_tries_earlier_winners_first_within_the_new_ranges(tmp_path
     assert [start["train.base_lr"] for start in space.first_trials()] == [1e-3, 0.02, 0.004]
     with pytest.raises(InputError, match="--warm-start"):
         resolve(Request(kind="tune", space=tiny("mtm"), warm_start=[earlier.folder]), None)
-
-
-def test_a_format_1_run_resumes_with_the_built_in_space_as_it_was(tmp_path):
-    run = new_run(tmp_path, BUILT_IN_FOLDER / "format-1/mtm.yaml", overrides={FORMAT_1_KEY: True})
-    space = resolve(Request(kind="tune", space="mtm"), run).space
-    assert space.values[FORMAT_1_KEY] and space.searched == run.stored_space.searched and not space.search.ensemble
 
 
 def test_values_that_fail_are_avoided():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -17,7 +18,7 @@ from raytrain_neuro.errors import InputError
 SUFFIX = re.compile(r"\.(h5ad|h5|hdf5|mtx|mtx\.gz)$")
 # Names that Cell Ranger gives to every sample, and that so tell none apart.
 STOCK_NAME = re.compile(r"[._-]?((filtered|raw)_(feature|gene|peak)_bc_matri(x|ces)(_h5)?|matrix|^outs)$")
-# The same for `cellranger multi`, STARsolo and CellBender. Format 1 named sessions after these.
+# The same for `cellranger multi`, STARsolo and CellBender.
 PIPELINE_NAME = re.compile(
     r"^(sample_(\w+_)?feature_bc_matrix|count|multi|raw|filtered|Gene(Full\w*)?|(cellbender_)?output(_filtered)?)$"
     r"|[._-]?Solo\.out$"
@@ -33,17 +34,15 @@ SECOND_MATRICES = {
 }
 # Cell Ranger's working folder, which holds unfinished matrices.
 WORKING_FOLDER = re.compile(r"SC_\w+_CS")
-FORMAT_1_DEPTH = 4
 FORMATS = "an .h5ad file, a 10x .h5 file or a 10x folder with matrix.mtx"
 
 
 def find_files(paths: Sequence[Path], config: CellDataConfig) -> tuple[list[Path], list[Path]]:
     """The matrices in the given files, folders and patterns, and those whose names show them to be copies."""
     found: dict[Path, bool] = {}
-    depth = FORMAT_1_DEPTH if config.read_as_format_1 else MAX_DEPTH
     for given in paths:
-        inside = search(given, config, depth, lambda folder: WORKING_FOLDER.fullmatch(folder.name))
-        matrices = [(top, path) for top, path in inside if _is_matrix(path, given, config)]
+        inside = search(given, MAX_DEPTH, lambda folder: WORKING_FOLDER.fullmatch(folder.name))
+        matrices = [(top, path) for top, path in inside if _is_matrix(path, given)]
         here = [(path, not _has_better_sibling(path, top)) for top, path in matrices]
         if not any(wanted for _, wanted in here):
             problem = "holds no" if given.is_dir() else "is not a" if given.exists() else "matches no"
@@ -51,7 +50,7 @@ def find_files(paths: Sequence[Path], config: CellDataConfig) -> tuple[list[Path
         for path, wanted in here:
             found[path] = wanted or found.get(path, False)
     names = [path.as_posix() for path, wanted in found.items() if wanted]
-    for pattern, replacement in {} if config.keep_duplicates or config.read_as_format_1 else SECOND_MATRICES.items():
+    for pattern, replacement in {} if config.keep_duplicates else SECOND_MATRICES.items():
         for name in names:
             start, matched = re.subn(pattern, replacement, name)
             if matched and any(other.startswith(start) for other in names):
@@ -69,19 +68,18 @@ def _has_better_sibling(path: Path, top: Path) -> bool:
     return False
 
 
-def _is_matrix(path: Path, given: Path, config: CellDataConfig) -> bool:
+def _is_matrix(path: Path, given: Path) -> bool:
     """False for other sound HDF5 files, such as molecule_info.h5. A damaged one is left for the reader to report."""
     if path.is_dir() or not SUFFIX.search(path.name):
         return False
     if path == given or path.suffix not in (".h5", ".hdf5"):
         return True
     try:
-        reader = _reader(path)
+        with suppress(OSError):
+            _reader(path)
     except InputError:
         return False
-    except OSError:
-        reader = tenx
-    return not config.read_as_format_1 or (reader is tenx and path.suffix == ".h5")
+    return True
 
 
 def _reader(path: Path) -> ModuleType:
@@ -99,14 +97,12 @@ def _reader(path: Path) -> ModuleType:
     )
 
 
-def sample_name(path: Path, config: CellDataConfig) -> str:
+def sample_name(path: Path) -> str:
     """The file's stem, or else the nearest folder whose name isn't one that a pipeline gives to every sample."""
     stem = SUFFIX.sub("", path.name)
     if path.suffix == ".h5ad" and not STOCK_NAME.fullmatch(stem):
         return stem
-    names = [stem, *(folder.name for folder in path.parents)]
-    if not config.read_as_format_1:
-        names = [PIPELINE_NAME.sub("", name) for name in names]
+    names = [PIPELINE_NAME.sub("", name) for name in (stem, *(folder.name for folder in path.parents))]
     return next((short for name in names if (short := STOCK_NAME.sub("", name))), stem)
 
 

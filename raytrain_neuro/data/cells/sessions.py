@@ -47,7 +47,7 @@ def find_sources(data: Sequence[Path] | Mapping[str, Any], config: CellDataConfi
     if repeats:
         names = listed([str(path) for path in repeats], 3)
         notes.append(f"Left out, as raw or second matrices of cells that are read already: {names}.")
-    if not (config.keep_duplicates or config.read_as_format_1):
+    if not config.keep_duplicates:
         outlines = copies.without_copies(outlines, config, notes)
     # These aren't the session's notes, which are cached with it whatever lies beside it.
     for note in notes:
@@ -68,7 +68,7 @@ def _from_files(group: list[Path], outlines: Mapping[Path, Outline], config: Cel
     if config.batch_key and config.batch_key not in columns:
         remedy = suggest(config.batch_key, columns) if columns else "Leave the key unset: a file is then one batch."
         raise InputError(f"{group[0]}: has no column {config.batch_key!r} in obs (data.batch_key). {remedy}")
-    stems = [files.sample_name(path, config) for path in group]
+    stems = [files.sample_name(path) for path in group]
     parts = [part for path in group for part in files.all_parts(path)]
     name = pairing.split_names(stems)[0] or "+".join(stems)
     return Source(name, tuple(parts), {"matrices": [parts.index(path) for path in group]})
@@ -82,7 +82,7 @@ def read_table(source: Source, config: CellDataConfig, notes: list[str], folder:
         notes.append("These cells are simulated. Use --data for your own.")
         return simulate()
     paths = [source.files[place] for place in source.options["matrices"]]
-    endings = pairing.split_names([files.sample_name(path, config) for path in paths])[1]
+    endings = pairing.split_names([files.sample_name(path) for path in paths])[1]
     tables: dict[Path, CellTable] = {}
     for path, ending in zip(paths, endings, strict=True):
         outline = files.outline(path, config)

@@ -33,7 +33,7 @@ def find_sources(data: Sequence[Path] | Mapping[str, Any], config: ImageDataConf
     found: dict[Path, list[Source]] = {}
     for given in data:
         with reading(given):
-            paths = search(given, config, MAX_DEPTH, lambda folder: any(_candidates(folder, config)))
+            paths = search(given, MAX_DEPTH, lambda folder: any(_candidates(folder, config)))
             candidates = {place: look for _, path in paths for place, look in _candidates(path, config)}
         here = {place: _look(place, look, config) for place, look in candidates.items()}
         if not any(here.values()):

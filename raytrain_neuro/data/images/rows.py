@@ -101,7 +101,7 @@ def _load(recording: Recording, trial: int, config: ImageDataConfig) -> dict[str
     row = {"images": recording.images(trial), "responses": recording.responses(trial)}
     if recording.behaviour and config.behaviour:
         row["behaviour"] = recording.behaviour(trial)
-    if recording.behaviour_map and config.behaviour and not config.read_as_format_1:
+    if recording.behaviour_map and config.behaviour:
         row["behaviour_map" if recording.behaviour else "behaviour"] = recording.behaviour_map(trial)
     if recording.eye_position and config.eye_position:
         row["eye_position"] = recording.eye_position(trial)

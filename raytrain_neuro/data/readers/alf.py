@@ -42,10 +42,10 @@ def find(path: Path, config: SpikeDataConfig) -> list[Source]:
         used += ["channels.rawInd"] if region.startswith("electrodeSites") else []
         files |= {f"{probe}/{name}": present[name] for name in used if name in present}
         pickled |= set(_pickled_regions(present))
-    for folder in _trial_folders(path, config):
+    for folder in _trial_folders(path):
         trials = alf_folder.trials_file(present := alf_folder.datasets(folder))
         files.setdefault("trials", trials or folder)
-        extra += [file for name, file in present.items() if name.startswith("trials.") and not config.read_as_format_1]
+        extra += [file for name, file in present.items() if name.startswith("trials.")]
     # Installing iblatlas changes the regions' names, so it has to change the cache's key.
     options = {"format": "alf", "names": list(files), "atlas": importlib.util.find_spec("iblatlas") is not None}
     options["pickled"] = sorted(pickled)
@@ -72,7 +72,7 @@ def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
         units.append(table.set_axis([f"{probe}/{unit}" if probe else str(unit) for unit in ids]))
     contents = Contents(chunks, table := pd.concat(units), regions=list(table.region), notes=notes)
     contents.signals = partial(alf_behaviour.signals, alf_folder.behaviour_folders(folder))
-    if tasks := _trial_folders(folder, config):
+    if tasks := _trial_folders(folder):
         contents.tables["trials"] = partial(alf_behaviour.trials, tasks)
     if len(probes) > 1:
         contents.one_clock, spans = True, np.array([_span(files["spikes.times"]) for files in probes.values()])
@@ -89,9 +89,6 @@ def _probes(folder: Path, config: SpikeDataConfig, notes: list[str]) -> dict[str
     for probe, place in alf_folder.probes(folder).items():
         sortings = alf_folder.sortings(place)
         files = sortings[sorter := choices.one_of(sortings, config.spikes or next(iter(sortings)), "sortings")]
-        if config.read_as_format_1:
-            found[probe] = {name: path for name, path in files.items() if not name.startswith("electrodeSites.")}
-            continue
         if len(sortings) > 1:
             notes.append(
                 f"{place.name} is read from {sorter}. data.spikes can pick {' or '.join(map(repr, sortings))}."
@@ -114,10 +111,10 @@ def _of_another_sorting(name: str, files: Files, among_others: bool) -> bool:
     return rows != max(piece.max() for piece in npy_array(spikes).pieces(CHUNK_SPIKES)) + 1
 
 
-def _trial_folders(folder: Path, config: SpikeDataConfig) -> list[Path]:
+def _trial_folders(folder: Path) -> list[Path]:
     found = [one for one in alf_folder.behaviour_folders(folder) if alf_folder.trials_file(alf_folder.datasets(one))]
     plain = [one for one in found if not one.name.startswith("task_")][:1]
-    return plain if plain or config.read_as_format_1 else found
+    return plain or found
 
 
 def _pickled_regions(files: Files) -> list[str]:

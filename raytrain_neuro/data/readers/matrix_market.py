@@ -54,7 +54,7 @@ def outline(path: Path, config: CellDataConfig) -> Outline:
         start = file.read(1 << 16)
     shape = scipy.io.mminfo(io.BytesIO(start))[:2]
     paths = companions(path)
-    all_cells, all_features = (_rows(one, config) for one in paths)
+    all_cells, all_features = (_rows(one) for one in paths)
     # A first row is a header only if it reads like one, and the matrix has no row or column for it.
     readings = product((False, True), (all_cells, _body(all_cells)), (all_features, _body(all_features)))
     for transposed, cells, features in readings:
@@ -66,7 +66,7 @@ def outline(path: Path, config: CellDataConfig) -> Outline:
             f"{len(all_features)}. Check that {paths[0].name} and {paths[1].name} are this matrix's own, and remove "
             "any title or header lines from them."
         )
-    if shape[0] == shape[1] and not config.read_as_format_1 and b"%metadata_json" not in start:
+    if shape[0] == shape[1] and b"%metadata_json" not in start:
         if not config.matrix_rows:
             raise InputError(
                 "is square, so its rows could be the features, as Cell Ranger writes them, or the cells. "
@@ -74,10 +74,9 @@ def outline(path: Path, config: CellDataConfig) -> Outline:
             )
         transposed = config.matrix_rows == "cells"
     notes = [f"{path.name} is transposed: its rows are read as the cells."] if transposed else []
-    if not config.read_as_format_1:
-        cells = _without_row_numbers(cells)
+    cells = _without_row_numbers(cells)
     header = all_features[-len(features) - 1] if len(features) < len(all_features) else []
-    ids, names, types = _features(features, header, paths[1], config, notes)
+    ids, names, types = _features(features, header, paths[1], notes)
     return Outline(texts(row[0] for row in cells), names, types, feature_ids=ids, transposed=transposed, notes=notes)
 
 
@@ -96,10 +95,10 @@ def _open(path: Path) -> IO[bytes]:
         return io.BytesIO(text.read().replace("\u00a0", " ").encode())
 
 
-def _rows(path: Path, config: CellDataConfig) -> Rows:
+def _rows(path: Path) -> Rows:
     with open_text(path) as file:
         lines = [line for line in file if line.strip()]
-    marks = "\t" if config.read_as_format_1 else "\t,; " if ".bed" in path.suffixes else "\t,;"
+    marks = "\t,; " if ".bed" in path.suffixes else "\t,;"
     separator = next((mark for mark in marks if all(mark in line for line in lines[-100:][1:] or lines)), "\t")
     rows = ([cell.strip().strip('"') for cell in row] for row in csv.reader(lines, delimiter=separator))
     return [row for row in rows if any(row)]
@@ -117,17 +116,15 @@ def _without_row_numbers(rows: Rows) -> Rows:
     return [row[1:] for row in rows] if numbered else rows
 
 
-def _features(
-    rows: Rows, header: list[str], path: Path, config: CellDataConfig, notes: list[str]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _features(rows: Rows, header: list[str], path: Path, notes: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Their ids, names and modalities."""
     rows = _without_row_numbers(rows) if header else rows
     width = max(map(len, rows), default=1)
-    if width > 2 and not config.read_as_format_1 and set(modality_names(row[0] for row in rows)) <= FEATURE_TYPES:
+    if width > 2 and set(modality_names(row[0] for row in rows)) <= FEATURE_TYPES:
         rows, header = [row[::-1] for row in rows], header[::-1]
     ids, *others = columns = [texts(row[min(place, len(row) - 1)] for row in rows) for place in range(width)]
     has_places = width > 2 and all(row[0].startswith("chr") and "".join(row[1:3])[:1].isdigit() for row in rows)
-    if re.search(r"peaks\.\w+(\.gz)?$", path.name) or (has_places and not config.read_as_format_1):
+    if re.search(r"peaks\.\w+(\.gz)?$", path.name) or has_places:
         names = texts(_peak(row, path) for row in rows)
         return names, names, np.full(len(rows), "atac")
     # From the right, because the row names may have no heading.
@@ -135,9 +132,9 @@ def _features(
     names = (named or others or columns)[0]
     for place in range(2, width):
         types = modality_names(row[place] if row[place:] else RNA if row[1:] else UNTYPED for row in rows)
-        if config.read_as_format_1 or FEATURE_TYPES & set(modality_names(columns[place])):
+        if FEATURE_TYPES & set(modality_names(columns[place])):
             return ids, names, types
-    if width == 2 and not config.read_as_format_1 and set(types := modality_names(others[0])) <= FEATURE_TYPES:
+    if width == 2 and set(types := modality_names(others[0])) <= FEATURE_TYPES:
         return ids, ids, types
     if width > 2:
         notes.append(f"{path.name} has no column of feature types, such as Gene Expression, so all are read as {RNA}.")

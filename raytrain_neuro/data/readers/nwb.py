@@ -41,8 +41,6 @@ def find(path: Path, config: SpikeDataConfig) -> list[Source]:
             parts |= {f"{table}/{name}" for name in short}
         parts |= {f"intervals/{table}/{name}" for table in intervals for name in ("start_time", "stop_time", "split")}
         names = [name for name in sorted(parts) if file.get(name) is not None]
-        if config.read_as_format_1:
-            names = [name for name in names if file[name].file == file]
     name = re.sub(r"\.nwb$", "", path.stem)
     return [hdf5.PartialSource(name, (path,), {"format": "nwb", "parts": names})]
 
@@ -87,7 +85,7 @@ def _units_tables(file: Any, config: SpikeDataConfig, notes: list[str]) -> list[
         raise InputError("has no units table with spike_times. Give a spike-sorted NWB 2 file, or leave it out.")
     unique = len({Path(name).name for name in found}) == len(found)
     names = {Path(name).name if unique else name: name for name in found}
-    if not config.spikes and (found[0] == "units" or config.read_as_format_1):
+    if not config.spikes and found[0] == "units":
         if len(found) > 1:
             notes.append(f"Its first units table is read. data.spikes can pick: {', '.join(list(names)[1:])}.")
         return found[:1]

@@ -40,8 +40,8 @@ def find(path: Path, config: SpikeDataConfig) -> list[Source]:
     # Curation tools add a table for each of their labels.
     more = [file for name, file in present.items() if re.fullmatch(r"cluster_.*\.[tc]sv", name)]
     _ticks(spike_pair(*list(files.values())[:2])[0], files.get("params.py"), config, [])
-    options, extra = {"format": "phy", "names": list(files)}, () if config.read_as_format_1 else tuple(more)
-    return [SpikeSource(folder_id(path), tuple(files.values()), options, folder=path, extra_files=extra)]
+    options = {"format": "phy", "names": list(files)}
+    return [SpikeSource(folder_id(path), tuple(files.values()), options, folder=path, extra_files=tuple(more))]
 
 
 def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
@@ -59,12 +59,8 @@ def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
             notes.append(f"Passed over {error}")
     ids = labels(numbers.ids)
     units = reduce(pd.DataFrame.combine_first, [table.reindex(ids) for table in tables], pd.DataFrame(index=ids))
-    if config.read_as_format_1:
-        found = [(t, choices.first_of(t, names)) for t in tables for names in (["group"], choices.QUALITY_COLUMNS)]
-        units["quality"] = reduce(pd.Series.combine_first, [t[name] for t, name in found if name], pd.Series())
     if "-1" in ids:  # Some sorters put there the spikes that fit no cluster.
-        name = "quality" if config.read_as_format_1 else "group"
-        units[name] = units.reindex(columns=[name])[name].astype(object).fillna({"-1": "noise"})
+        units["group"] = units.reindex(columns=["group"])["group"].astype(object).fillna({"-1": "noise"})
     return Contents(chunks, units, _ticks(times, files.get("params.py"), config, notes), notes=notes)
 
 

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from raytrain_neuro.data.config import DataConfig
 from raytrain_neuro.data.folders import expand, walk
 
 
 def search(
-    given: Path, config: DataConfig, depth: int, is_leaf: Callable[[Path], object] = lambda folder: False
+    given: Path, depth: int, is_leaf: Callable[[Path], object] = lambda folder: False
 ) -> Iterator[tuple[Path, Path]]:
     """Each match of `given`, with each file under it. Leaves, and folders `depth` levels down, aren't entered."""
-    # Format 1 took ** for *.
-    for top in expand(Path(str(given).replace("**", "*")) if config.read_as_format_1 else given):
+    for top in expand(given):
         yield from ((top, path) for path in _under(top, len(top.parts) + depth, is_leaf))
 
 

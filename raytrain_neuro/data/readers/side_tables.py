@@ -80,7 +80,7 @@ def attached(
         tables = [home / name for name in named]
         if missing := [table for table in tables if not table.is_file()]:
             raise InputError(f"data.tables names {missing[0]}, which isn't there. Paths start from {home}.")
-    elif sources[0].options["format"] in ("phy", "spike_table") and not config.read_as_format_1:
+    elif sources[0].options["format"] in ("phy", "spike_table"):
         near = beside(place.parent)
         tables = list(beside(place).tables) if place.is_dir() else [place] * (place.suffix in (".xlsx", ".xls", ".ods"))
         prefixes = {path: SPIKE_WORDS.sub("", _stem(path)) or _stem(path) for path in {*near.recordings, place}}

@@ -80,8 +80,6 @@ def contents_of(arrays: Mapping[str, Array], config: SpikeDataConfig) -> tuple[C
     """Also gives the keys that fit nowhere."""
     contents = _binned(arrays, config) if "counts" in arrays else _timed(arrays)
     units, binned = len(contents.units), contents.spikes if isinstance(contents.spikes, counts.Counts) else None
-    if config.read_as_format_1:
-        arrays = {key: arrays[key] for key in ("regions", "trials")[: 1 if binned else 2] if key in arrays}
     trials = binned.trials() if binned and len(binned.shape) == 3 else None
     if trials is None and "trials" in arrays and arrays["trials"].shape[1:] == (2,):
         trials = interval_frame(_load(arrays["trials"]))

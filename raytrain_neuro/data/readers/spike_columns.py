@@ -110,7 +110,7 @@ def open_columns(path: Path, config: SpikeDataConfig) -> SpikeColumns:
     if not path.stat().st_size:
         raise InputError("is empty. Copy or save it again.")
     tables = open_tables(path, _has_a_unit_column)
-    if not (long := bool(tables)) and not config.read_as_format_1:
+    if not (long := bool(tables)):
         tables = open_tables(path, lambda cells: _unit_columns(cells, config))
     if not tables:
         raise NotSpikesError(
@@ -124,8 +124,6 @@ def open_columns(path: Path, config: SpikeDataConfig) -> SpikeColumns:
         raise InputError(f"the unit of {names[roles['time']]!r} isn't read. Give times in s, ms, us or samples.")
     if (sort := roles.pop("sort", None)) is not None and "unit" not in roles:
         roles["unit"] = sort
-    if config.read_as_format_1:
-        roles.pop("count", None)
     if not long:
         kept: dict[str, int] = {role: roles[role] for role in ("time", "subject", "session", "trial") if role in roles}
         return SpikeColumns(table, kept, _unit_columns(names, config))
@@ -136,7 +134,7 @@ def open_columns(path: Path, config: SpikeDataConfig) -> SpikeColumns:
             raise InputError(f"has no column {name!r} for data.trial_id. {suggest(name, names)}")
         roles[f"#{found}"] = names.index(found)
     others = [number for number, name in enumerate(names) if name and number not in roles.values()]
-    if others and not config.read_as_format_1:
+    if others:
         # Those with few values may describe trials or units. The rest, such as amplitudes, describe spikes.
         first = next(table.frames(texts=others), pd.DataFrame())
         roles |= {f"#{names[n]}": n for n, cells in first.items() if cells.nunique() <= min(2000, len(cells) / 5)}

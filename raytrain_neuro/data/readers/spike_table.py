@@ -101,7 +101,7 @@ def _split(path: Path, modified: int, settings: str) -> _Split:
 
 
 def _split_of(path: Path, config: SpikeDataConfig) -> _Split:
-    keys = {"region_column", "spikes", "trial_id", "file_bin_size", "read_as_format_1"}
+    keys = {"region_column", "spikes", "trial_id", "file_bin_size"}
     return _split(path, path.stat().st_mtime_ns, config.model_dump_json(include=keys))
 
 

@@ -23,7 +23,7 @@ def bin_length(
     if counts is None or not (groups.groupby("unit").most.max() > groups.groupby("unit").least.min()).any():
         spare = set(columns.table.names) - {""} - {columns.name(role) for role in columns.roles if role[0] != "#"}
         every_bin = len(times) >= max(100, 0.99 * len(distinct) * max(2, part.unit.nunique()))
-        if every_bin and spare and len(steps) and np.ptp(steps) < steps.min() / 10 and not config.read_as_format_1:
+        if every_bin and spare and len(steps) and np.ptp(steps) < steps.min() / 10:
             raise InputError(
                 f"has a row for every unit at every time, so its rows aren't spikes. If one of {', '.join(spare)} "
                 "has spike counts, name it `count`. Rates can't be used."

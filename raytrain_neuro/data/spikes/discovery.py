@@ -135,8 +135,6 @@ def _in_memory(name: str, value: Any, config: SpikeDataConfig) -> list[Source]:
 def _in_place(path: Path, config: SpikeDataConfig, beside: Callable[[Path], side_tables.Neighbours]) -> list[Source]:
     with reading(path):
         name = (path.is_dir() and formats.folder_format(path)) or formats.file_format(path)
-        if config.read_as_format_1 and (path.suffix.lower() in SECONDARY_SUFFIXES or (name == "nwb" and path.is_dir())):
-            raise NotSpikesError("is in a format that data.read_as_format_1 leaves out.")
         sources = formats.reader(name).find(path, config)
         return side_tables.attached(sources, path, config, beside)
 

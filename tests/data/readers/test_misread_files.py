@@ -44,7 +44,6 @@ def test_a_units_table_for_each_probe_makes_one_session(tmp_path):
     session.assert_holds(TIMES, UNITS)
     assert session.info["unit_ids"][1:3] == ["units_probe0/1", "units_probe1/0"]
     assert only(path, spikes="units_probe1")["units"] == 4
-    assert only(path, read_as_format_1=True)["units"] == 2
 
 
 def test_two_sortings_in_one_nwb_file_need_a_choice(tmp_path):
@@ -105,10 +104,6 @@ def test_alf_trials_of_each_task_and_regions_of_electrode_sites(tmp_path):
     session = only(tmp_path)
     assert (session["trials"], session["regions"]) == (19, {"LP": 3, "VISp": 3})
     assert len(prepare(tmp_path, trial_filter="task=task_00").rows) == 12
-    assert (only(tmp_path, read_as_format_1=True)["trials"], only(tmp_path, read_as_format_1=True)["regions"]) == (
-        0,
-        {},
-    )
 
 
 @pytest.mark.parametrize(
@@ -122,7 +117,6 @@ def test_alf_trials_of_each_task_and_regions_of_electrode_sites(tmp_path):
 def test_units_that_any_column_marks_as_noise_are_left_out(tmp_path, columns):
     path = write_nwb(tmp_path / "s.nwb", TIMES, UNITS, **columns)
     assert prepare(path).info["unit_ids"] == ["0", "3", "4", "5"]
-    assert only(path, read_as_format_1=True)["kept_units"] == 6
 
 
 def test_a_curator_outranks_another_tools_label(tmp_path):

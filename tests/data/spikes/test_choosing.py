@@ -96,10 +96,6 @@ def test_the_defaults_use_all_of_a_files_training_split_and_say_what_lies_in_non
         sessions = inspect(real_data / "perich2018", **settings)["sessions"]
         return sum(one["windows"]["train"] for one in sessions), " ".join(sessions[0]["warnings"])
 
-    (now, said), (before, _), (anew, _) = (
-        windows(),
-        windows(read_as_format_1=True),
-        windows(use_file_splits=False, intervals="all"),
-    )
-    assert (now, before) == (632, 403) and anew > now
+    (now, said), (anew, _) = (windows(), windows(use_file_splits=False, intervals="all"))
+    assert now == 632 and anew > now
     assert "(24%) lie in none of the file's splits. data.use_file_splits=false" in said and "of 193 trials" not in said

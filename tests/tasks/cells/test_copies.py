@@ -20,14 +20,12 @@ def test_starsolo_gives_each_samples_filtered_cells(tmp_path, caplog):
     assert sizes(tmp_path) == {"s1": 50, "s2": 50}
     assert "s1/Solo.out/Gene/raw/matrix.mtx" in caplog.text and "GeneFull/filtered/matrix.mtx (50 cells)" in caplog.text
     assert sizes(tmp_path / "s1/Solo.out/Gene/raw") == {"s1": 300}
-    assert sizes(tmp_path / "s1/Solo.out/Gene", read_as_format_1=True) == {"filtered": 50, "raw": 300}
 
 
 def test_cellbender_gives_its_filtered_cells(tmp_path, caplog):
     RAW.h5(tmp_path / "liver/output.h5")
     CELLS.h5(tmp_path / "liver/output_filtered.h5")
     assert sizes(tmp_path) == sizes(tmp_path / "*/*.h5") == {"liver": 50} and "output.h5" in caplog.text
-    assert sizes(tmp_path, read_as_format_1=True) == {"output": 300, "output_filtered": 50}
 
 
 @pytest.mark.parametrize("pool", ["multi/count/raw_feature_bc_matrix.h5", "filtered_feature_bc_matrix.h5"])

@@ -108,8 +108,6 @@ def test_cell_ranger_atac_gives_its_peaks_once(tmp_path):
         sample.mtx(outs / f"{name}_peak_bc_matrix", BED, "peaks.bed")
     Sample(CELLS.counts[:, :2], CELLS.cells).h5(outs / "filtered_tf_bc_matrix.h5", ["Fos", "Jun"], "Motifs")
     assert_read(tmp_path, CELLS, "atac", PEAKS)
-    (earlier,) = read(tmp_path, read_as_format_1=True).values()
-    assert set(earlier.modalities) == {"atac", "motifs"}
 
 
 @pytest.mark.parametrize("rows", ["features", "cells"])
@@ -152,12 +150,3 @@ def test_the_layer_suggested_for_a_file_without_x_can_be_read(tmp_path):
     with pytest.raises(InputError, match=r"data\.layer=scaled"):
         read(path)
     assert sizes(path, layer="scaled") == {"a": 50}
-
-
-def test_format_1_keeps_its_modalities_and_files(tmp_path):
-    CELLS[:40].mtx(tmp_path / "a", lines([], "{id}\t{name}\t{chr}"))
-    CELLS.h5ad(tmp_path / "b.h5")
-    CELLS[40:].h5(tmp_path / "1/2/3/c.h5")
-    CELLS.h5(tmp_path / "1/2/3/4/d.h5")
-    found = read(tmp_path, read_as_format_1=True)
-    assert {name: list(table.modalities) for name, table in found.items()} == {"a": ["1", "2", "x"], "c": ["rna"]}

@@ -239,4 +239,3 @@ def test_sessions_are_found_three_levels_down_but_not_in_earlier_runs(tmp_path):
         return sorted(source.id for source in VisionTask.sources([path], make.config(data=data)))
 
     assert found(tmp_path) == ["a", "b"] and found(tmp_path / "1/**/*.npz") == ["b", "c"]
-    assert found(tmp_path / "1/**/*.npz", read_as_format_1=True) == ["b"]
