@@ -7,6 +7,7 @@ from raytrain_neuro.runner import evaluation
 from raytrain_neuro.runner.baselines import validation_baselines
 from raytrain_neuro.runner.comparison import Comparison
 from raytrain_neuro.runner.creation import new_spec, write_run
+from raytrain_neuro.runner.lineage import lineage_for_folds, lineage_of
 from raytrain_neuro.runner.request import Request, local_data
 from raytrain_neuro.runner.resolution import resolve
 from raytrain_neuro.runner.sessions import without_duplicates
@@ -19,7 +20,13 @@ from raytrain_neuro.training.local import local_store
 
 
 def prepare_entries(resolved, cache):
-    store = local_store(resolved.space.task_class, resolved.space.config(), local_data(resolved.data), cache.local)
+    store = local_store(
+        resolved.space.task_class,
+        resolved.space.config(),
+        local_data(resolved.data),
+        cache.local,
+        lineage=lineage_of(resolved.space),
+    )
     cache.upload()
     return without_duplicates([cache / folder.name for folder in store.folders], print)
 
@@ -76,7 +83,12 @@ def local_evaluation(run, trial, seeds, folds=None, data=()):
     entries = [] if folds else run.cache_entries()
     for fold in range(folds or 0):
         config = run.space.config({"data.folds": folds, "data.fold": fold})
-        entries += map(Storage.of, local_store(run.space.task_class, config, data, run.files.cache.local).folders)
+        entries += map(
+            Storage.of,
+            local_store(
+                run.space.task_class, config, data, run.files.cache.local, lineage=lineage_for_folds(run)
+            ).folders,
+        )
     child = evaluation.seed_run(run, trial, seeds, entries, folds)
     records = [finish(child, open_trial(child, seed)) for seed in evaluation.fresh_seeds(run, trial, seeds, folds)]
     spec, store = RunSpec.of(child), child.store()

@@ -35,8 +35,10 @@ def on_the_driver(connection: Connection) -> dict[str, Any]:
 
 
 def _prepare_remotely(shared: Any, source: Any, cache: Path) -> list[pa.Table]:
-    (stored, code), source = ray.get([shared, source])
-    return [pa.Table.from_pylist([try_to_prepare(importable(stored, unpacked(code)), source, cache)])]
+    (stored, code, lineage), source = ray.get([shared, source])
+    return [
+        pa.Table.from_pylist([try_to_prepare(importable(stored, unpacked(code)), source.inheriting(lineage), cache)])
+    ]
 
 
 def _prepared_rows(
@@ -54,8 +56,9 @@ def _prepared_rows(
     if len(readers) > 1:
         placement |= {"num_cpus": 1, "label_selector": nodes.on_nodes(*readers)}
         cores = int(sum(nodes.resource_of_each("CPU")))
-    shared = ray.put((relocated(space), code))
-    tasks = [partial(_prepare_remotely, shared, ray.put(source), cache) for source in sources]
+    # The lineage is the same for all, and grows with the earlier runs' sessions, so it is sent once.
+    shared = ray.put((relocated(space), code, sources[0].lineage))
+    tasks = [partial(_prepare_remotely, shared, ray.put(source.inheriting(None)), cache) for source in sources]
     yield from dataset(tasks, min(cores, processes + 1), **placement).iter_rows()
 
 

@@ -20,6 +20,7 @@ from raytrain_neuro.runner.changes import in_run_order
 from raytrain_neuro.runner.comparison import Comparison
 from raytrain_neuro.runner.evaluation_request import EvaluationRequest, check_request
 from raytrain_neuro.runner.failures import explained
+from raytrain_neuro.runner.lineage import lineage_for_folds, stored_lineage, with_lineage
 from raytrain_neuro.runner.progress import Progress
 from raytrain_neuro.runner.request import normalised_data
 from raytrain_neuro.runner.resolution import earlier_data
@@ -45,7 +46,8 @@ def evaluate_run(run: Run, request: EvaluationRequest, progress: Progress) -> Ev
             given = earlier_data(run, run.space) if data is None else normalised_data(data)
             if given is None:
                 raise InputError(f"This needs the recordings of {run.folder} again. Give them with --data, or data=.")
-            sources = find_sources(space, given, progress)
+            lineage = lineage_for_folds(run) if request.folds else stored_lineage(run)
+            sources = find_sources(with_lineage(space, lineage), given, progress)
         probed = probing.with_targets(run, space, sources or [], Path(scratch)) if request.overrides else None
         try:
             # Its own claim, so that a search which is still running can be evaluated.

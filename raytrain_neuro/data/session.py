@@ -31,6 +31,8 @@ class Session(BaseModel):
         digest: A hash of the raw data, and `extra_digest` of any more that the settings had read with it.
         subject: The animal or person, where the file or a setting names one.
         intervals: Each split's start and end times on the recording's clock, where rows have times.
+        lineage: The digest of the earlier runs' splits that it was prepared with, if any.
+        same_as: The digests of their sessions that are this recording, with its units in the same order.
     """
 
     id: str
@@ -45,6 +47,8 @@ class Session(BaseModel):
     extra_digest: str = ""
     subject: str = ""
     intervals: dict[Split, list[tuple[float, float]]] = {}
+    lineage: str = ""
+    same_as: list[str] = []
 
     def sample_count(self, split: Split) -> int:
         return (self.windows or self.rows)[split]

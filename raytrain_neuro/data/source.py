@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from raytrain_neuro.data.seen import Lineage
 from raytrain_neuro.errors import InputError
 
 
@@ -21,15 +22,20 @@ class Source:
         files: Absolute paths of every file that is read. Their content keys the cache.
         options: JSON values that say what to read, or what to simulate.
         arrays: Data that came from memory instead of files.
+        lineage: The splits of earlier runs, whose held-out data must stay held out.
     """
 
     id: str
     files: tuple[Path, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+    lineage: Lineage | None = field(default=None, kw_only=True)
 
     def __str__(self) -> str:
         return str(self.files[0]) if self.files else f"session {self.id}"
+
+    def inheriting(self, lineage: Lineage | None) -> Self:
+        return self if lineage is self.lineage else replace(self, lineage=lineage)
 
     def digest(self) -> str:
         """A hash of the content, which stays the same when the files are moved."""

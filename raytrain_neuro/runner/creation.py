@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 
+from raytrain_neuro.data.seen import INHERITED, SEEN, Lineage
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.claim import STARTING
@@ -16,6 +17,8 @@ from raytrain_neuro.results.folder import RunFolder
 from raytrain_neuro.results.records import RunRecord
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.source_copy import own_files, relocated
+from raytrain_neuro.runner.lineage import lineage_of
+from raytrain_neuro.runner.own_splits import prepared_session
 from raytrain_neuro.runner.request import Request
 from raytrain_neuro.runner.resolution import ResolvedRequest
 from raytrain_neuro.runner.spec import RunSpec
@@ -41,7 +44,10 @@ def stored_paths(entries: Sequence[Storage], run: RunFolder) -> list[str]:
 def new_spec(folder: RunFolder, request: Request, resolved: ResolvedRequest, entries: Sequence[Storage]) -> RunSpec:
     """A new run on these cache entries, once it is clear that they suit its space."""
     store, space = Store([entry.local for entry in entries]), resolved.space
-    task = space.task_class(space.config(), store.sessions)
+    task, lineage = space.task_class(space.config(), store.sessions), lineage_of(space)
+    # An earlier run's prepared sessions are already split as the lineage needs.
+    assert resolved.data is None or {one.lineage for one in store.sessions} == {lineage.digest if lineage else ""}
+    sessions = [one.model_copy(update={"lineage": lineage.digest if lineage else ""}) for one in store.sessions]
     if not any(data.extent("train").training_windows().any() for data in store):
         notes = " ".join(f"{session.id}: {note}" for session in store.sessions[:3] for note in session.notes)
         raise InputError(f"No session has a training sample. {notes}".strip())
@@ -52,10 +58,10 @@ def new_spec(folder: RunFolder, request: Request, resolved: ResolvedRequest, ent
         if validated and (reason := task.cannot_score(name)):
             raise InputError(f"{name} can't be scored on this data: {reason}.")
     start_weights = None
-    if resolved.donor:
+    if pretrained_run := resolved.pretrained_run:
         with torch.random.fork_rng(devices=[]):
-            model, other_task = task.build_model(), resolved.donor.stored_space.task != relocated(space).task
-            trained = resolved.donor.trained(resolved.donor.winner())
+            model, other_task = task.build_model(), pretrained_run.stored_space.task != relocated(space).task
+            trained = pretrained_run.trained(pretrained_run.winner())
             start_weights = starting_weights(*trained, task, model, other_task=other_task)
         if task.config.train.freeze_shared and not any(task.session_modules(model, one) for one in store.sessions):
             raise InputError("train.freeze_shared would leave nothing to train: sessions have no parts of their own.")
@@ -72,12 +78,13 @@ def new_spec(folder: RunFolder, request: Request, resolved: ResolvedRequest, ent
         created=time.time() - (time.monotonic() - request.started),
         data=data,
         prepared=stored_paths(entries, folder),
-        sessions=store.sessions,
-        notes=task.notes() + (transfer_notes(resolved.donor, task) if resolved.donor else []),
+        sessions=sessions,
+        notes=task.notes() + (transfer_notes(pretrained_run, task) if pretrained_run else []),
         score_names=dict(task.score_names),
-        init_from=str(resolved.donor.folder) if resolved.donor else None,
+        init_from=str(pretrained_run.folder) if pretrained_run else None,
     )
-    return RunSpec(record, own_files(space), start_weights)
+    splits = Lineage.of(prepared_session(entry.local) for entry in entries)
+    return RunSpec(record, own_files(space), start_weights, lineage.stored if lineage else None, splits.stored)
 
 
 def resumed_spec(run: Run, resolved: ResolvedRequest, entries: Sequence[Storage]) -> RunSpec:
@@ -95,6 +102,9 @@ def write_run(folder: RunFolder, spec: RunSpec) -> Run:
     folder.write_source_files(spec.source)
     if spec.start_weights:
         folder.start_weights.write_bytes(spec.start_weights)
+    for name, stored in ((INHERITED, spec.inherited_splits), (SEEN, spec.splits)):
+        if stored:
+            (folder.path / name).write_bytes(stored)
     folder.write(spec.record)
     (folder.path / STARTING).delete()
     return Run(folder.path, trusted=True)

@@ -8,6 +8,7 @@ from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.run import Run, load_run
 from raytrain_neuro.results.source_copy import relocated
 from raytrain_neuro.runner.changes import check_same_space, resumed_space
+from raytrain_neuro.runner.lineage import inherited_leak, new_lineage, stored_lineage, with_lineage
 from raytrain_neuro.runner.request import Data, Request, as_list, normalised_data
 from raytrain_neuro.spaces.built_in import built_in_spaces
 from raytrain_neuro.spaces.keys import dotted
@@ -30,18 +31,19 @@ class ResolvedRequest:
     space: Space
     data: Data | None
     earlier: Run | None
-    donor: Run | None
+    pretrained_run: Run | None
     trials: int | None
 
 
 def resolve(request: Request, resumed: Run | None) -> ResolvedRequest:
     template = load_run(request.from_run, trusted=request.trusted) if request.from_run else None
-    donor = load_run(request.init_from, trusted=request.trusted) if request.init_from else None
-    space = _space(request, template, donor, resumed)
+    pretrained_run = load_run(request.init_from, trusted=request.trusted) if request.init_from else None
+    space = _space(request, template, pretrained_run, resumed)
+    searches = [] if resumed else [load_run(run) for run in as_list(request.warm_start)]
     if resumed:
         if resumed.record.kind != request.kind:
             raise InputError(f"{resumed.folder} was made by `{resumed.record.kind}`, so resume it with that.")
-        if donor and str(donor.folder) != resumed.record.init_from:
+        if pretrained_run and str(pretrained_run.folder) != resumed.record.init_from:
             start = resumed.record.init_from or "no other run"
             raise InputError(f"--init-from: {resumed.folder} was started from {start}. Undo that, or start a new run.")
         check_same_space(resumed, space)
@@ -49,13 +51,29 @@ def resolve(request: Request, resumed: Run | None) -> ResolvedRequest:
             include={"starts"} if "search.trials" in request.settings() else {"starts", "trials"}
         )
         space = replace(space, search=space.search.model_copy(update=kept))
-    elif space.values["train.freeze_shared"] and not donor:
+    elif space.values["train.freeze_shared"] and not pretrained_run:
         raise InputError("train.freeze_shared needs --init-from, or the frozen weights would be random ones.")
-    elif request.warm_start:
-        space = _warm_started(space, [load_run(run) for run in as_list(request.warm_start)])
+    elif searches:
+        space = _warm_started(space, searches)
     earlier = resumed or template
     data = normalised_data(request.data) if request.data is not None or not earlier else earlier_data(earlier, space)
-    return ResolvedRequest(space, data, earlier, donor, None if _spends_budget(request, space) else space.search.trials)
+    if resumed:
+        lineage = stored_lineage(resumed)
+    else:
+        if data is None and template and pretrained_run:
+            _check_split_for(template, pretrained_run)
+        lineage = new_lineage(pretrained_run, [*([template] if template else []), *searches])
+    trials = None if _spends_budget(request, space) else space.search.trials
+    return ResolvedRequest(with_lineage(space, lineage), data, earlier, pretrained_run, trials)
+
+
+def _check_split_for(template: Run, pretrained_run: Run) -> None:
+    """Prepared sessions can't be split again, so they must have been split with these weights in mind."""
+    if str(pretrained_run.folder) not in (str(template.folder), template.record.init_from) or inherited_leak(template):
+        raise InputError(
+            f"--init-from needs the recordings of {template.folder}, to hold out only what the starting weights "
+            "haven't seen. They are no longer where they were, so give them with --data."
+        )
 
 
 def _warm_started(space: Space, runs: Sequence[Run]) -> Space:
@@ -78,13 +96,13 @@ def _spends_budget(request: Request, space: Space) -> bool:
     return request.kind == "tune" and guessed and space.search.time_budget is not None
 
 
-def _space(request: Request, template: Run | None, donor: Run | None, resumed: Run | None) -> Space:
+def _space(request: Request, template: Run | None, pretrained_run: Run | None, resumed: Run | None) -> Space:
     settings = request.settings()
     if request.space and template:
         raise InputError("Give --space or --from-run, not both: the run already has its space.")
     if request.space:
         space = resumed_space(resumed, request.space, settings) if resumed else load_space(request.space, settings)
-    elif base := template or resumed or donor:
+    elif base := template or resumed or pretrained_run:
         space = base.space
         if base is not resumed:
             space = replace(space, values=space.values | base.winner().params, searched=base.searched_space().searched)
@@ -92,15 +110,15 @@ def _space(request: Request, template: Run | None, donor: Run | None, resumed: R
         dropped: dict[str, Any] = {"search.time_budget": None}
         if base is not resumed:
             # So do a choice of sessions, once the data is another, and the freezing of its starting weights.
-            if "data.sessions" in space.values and (request.data is not None or base is donor):
+            if "data.sessions" in space.values and (request.data is not None or base is pretrained_run):
                 dropped["data.sessions"] = None
-            if not (template and donor):
+            if not (template and pretrained_run):
                 dropped["train.freeze_shared"] = False
         space = with_overrides(space, dropped | settings)
     else:
         raise InputError(f"Give --space: a YAML file, or one of {', '.join(built_in_spaces())}.")
-    if donor and not template:
-        space = _shaped_like(donor, space, settings)
+    if pretrained_run and not template:
+        space = _shaped_like(pretrained_run, space, settings)
     if request.kind == "train":
         if request.trials not in (None, 1):
             raise InputError("`train` runs one configuration. For more seeds use `evaluate`, and to search use `tune`.")
@@ -110,17 +128,16 @@ def _space(request: Request, template: Run | None, donor: Run | None, resumed: R
     return space
 
 
-def _shaped_like(donor: Run, space: Space, settings: Mapping[str, Any]) -> Space:
-    """The donor's weights fit only its own network, so its model settings replace the space's."""
-    task = donor.task(donor.winner())
-    if donor.stored_space.task == relocated(space).task:
+def _shaped_like(pretrained_run: Run, space: Space, settings: Mapping[str, Any]) -> Space:
+    """The pretrained weights fit only their own network, so its model settings replace the space's."""
+    task = pretrained_run.task(pretrained_run.winner())
+    if pretrained_run.stored_space.task == relocated(space).task:
         values = dotted(task.config).items()
         shape = {key: one for key, one in values if key.startswith("model.") and not key.endswith("dropout")}
         shape |= task.kept_settings()
     elif not (shape := space.task_class.inherited_settings(task) or {}):
-        raise InputError(
-            f"--init-from: {donor.folder} is a {donor.stored_space.task} run, which {space.task} can't use."
-        )
+        kind = pretrained_run.stored_space.task
+        raise InputError(f"--init-from: {pretrained_run.folder} is a {kind} run, which {space.task} can't use.")
     return with_overrides(space, {key: value for key, value in shape.items() if key not in settings})
 
 

@@ -12,6 +12,7 @@ from raytrain_neuro.data.session import Manifest
 from raytrain_neuro.data.source import Source, check_unique_ids
 from raytrain_neuro.data.store import MANIFEST
 from raytrain_neuro.errors import InputError, describe
+from raytrain_neuro.runner.lineage import lineage_of
 from raytrain_neuro.runner.progress import Progress
 from raytrain_neuro.runner.request import Data, local_data
 from raytrain_neuro.spaces.space import Space
@@ -20,10 +21,11 @@ from raytrain_neuro.training.preparation import cache_key, local_entry, prepare
 
 
 def find_sources(space: Space, data: Data, progress: Progress) -> list[Source]:
+    """They carry the space's lineage, if it has one."""
     progress.doing("fetching and checking the recordings")
     sources = space.task_class.sources(local_data(data), space.config())
     check_unique_ids(sources)
-    return sources
+    return [source.inheriting(lineage_of(space)) for source in sources]
 
 
 def try_to_prepare(space: Space, source: Source, cache: Path) -> dict[str, str]:

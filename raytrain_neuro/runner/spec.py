@@ -9,6 +9,7 @@ from raytrain_neuro.data.store import Store
 from raytrain_neuro.results.records import RunRecord
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.source_copy import importable, unpacked
+from raytrain_neuro.runner.lineage import stored_lineage
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.training.task import Task
 
@@ -20,16 +21,21 @@ class RunSpec:
     Attributes:
         source: The lab's own files, by relative path.
         start_weights: What `--init-from` gave.
+        inherited_splits: The stored `Lineage` of the runs that it starts from.
+        splits: That of its own sessions, while the run is new.
     """
 
     record: RunRecord
     source: Mapping[str, bytes]
     start_weights: bytes | None = None
+    inherited_splits: bytes | None = None
+    splits: bytes | None = None
 
     @classmethod
     def of(cls, run: Run) -> "RunSpec":
         weights = run.files.start_weights.read_bytes() if run.record.init_from else None
-        return cls(run.record, run.files.source_files(), weights)
+        lineage = stored_lineage(run)
+        return cls(run.record, run.files.source_files(), weights, lineage.stored if lineage else None)
 
     @cached_property
     def stored_space(self) -> Space:

@@ -8,17 +8,12 @@ from torch import nn
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.run import Run
-from raytrain_neuro.spaces.keys import dotted
+from raytrain_neuro.runner.lineage import inherited_leak
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.modules import Weights, shared_modules
 from raytrain_neuro.training.task import Task
-from raytrain_neuro.wording import listed
 
-# With a session's id, these decide which of its samples are held out.
-SPLIT_KEYS = [
-    *("val_fraction", "test_fraction", "split_seed", "window", "bin_size", "intervals", "trial_filter", "epochs"),
-    *("time_range", "align_to", "align_window", "use_file_splits", "gap", "folds", "fold", "targets"),
-]
+__all__ = ["inherited_leak", "shared_weights", "start_from_weights", "starting_weights", "transfer_notes"]
 
 
 def shared_weights(task: Task, model: nn.Module) -> Weights:
@@ -32,9 +27,10 @@ def _identity(session: Session) -> str:
     return repr([session.digest, session.info.get("unit_ids"), session.window, sorted(session.columns.items())])
 
 
-def _recording(session: Session) -> str:
+def _same_recording(old: Session, new: Session) -> bool:
     """A session's parts carry over only to the same recording, read with the same units, bins and window."""
-    return repr([session.digest, session.info.get("unit_ids"), session.info.get("bin_size"), session.window])
+    same_data = old.digest in (new.digest, *new.same_as) and old.window == new.window
+    return same_data and all(old.info.get(key) == new.info.get(key) for key in ("unit_ids", "bin_size"))
 
 
 def _parts(task: Task, model: nn.Module, session: Session) -> list[Weights]:
@@ -48,37 +44,26 @@ def _shapes(parts: list[Weights]) -> list[dict[str, Any]]:
 def starting_weights(old_task: Task, old_model: nn.Module, task: Task, model: nn.Module, *, other_task: bool) -> bytes:
     """What a new `model` takes from a trained one."""
     task, model = task.pretrained_part(model) if other_task else (task, model)
-    known = {_recording(session): _parts(old_task, old_model, session) for session in old_task.sessions}
-    parts = {
-        _identity(session): old
-        for session in task.sessions
-        if (old := known.get(_recording(session))) and _shapes(old) == _shapes(_parts(task, model, session))
-    }
+    parts = {}
+    for session in task.sessions:
+        for old in (old for old in old_task.sessions if _same_recording(old, session)):
+            if _shapes(known := _parts(old_task, old_model, old)) == _shapes(_parts(task, model, session)):
+                parts[_identity(session)] = known
     stored = {"shared": shared_weights(old_task, old_model), "sessions": parts, "other_task": other_task}
     _check_fit(stored, task, model)
     return checkpoint.dumps(stored)
 
 
-def transfer_notes(donor: Run, task: Task) -> list[str]:
-    """Where the weights came from, and warnings of other bins and of what the donor may have trained on."""
-    notes = [f"Fine-tuned: the weights start from those of the {donor.stored_space.name} run {donor.files.path.name}."]
-    sides = (donor.record.sessions, task.sessions)
+def transfer_notes(pretrained_run: Run, task: Task) -> list[str]:
+    """Where the weights came from, and a warning of other bins."""
+    space, name = pretrained_run.stored_space.name, pretrained_run.files.path.name
+    notes = [f"Fine-tuned: the weights start from those of the {space} run {name}."]
+    sides = (pretrained_run.record.sessions, task.sessions)
     old, new = ({f"{one.info['bin_size']:g}" for one in side if "bin_size" in one.info} for side in sides)
     if new - old:
         notes.append(
             f"The bins are {', '.join(sorted(new - old))} s long, but the starting weights were trained on bins of "
             f"{', '.join(sorted(old))} s, so they may help less. data.bin_size can match them."
-        )
-    settings, before = dotted(task.config), dotted(donor.space.config())
-    same_split = all(before.get(f"data.{key}") == settings.get(f"data.{key}") for key in SPLIT_KEYS)
-    rows = {session.id: session.rows for session in donor.record.sessions}
-    known = {(session.id, session.digest) for session in donor.record.sessions}
-    digests = {digest for _, digest in known}
-    alike = [s.id for s in task.sessions if same_split and (s.id, s.digest) in known and s.rows == rows[s.id]]
-    if leaking := [session.id for session in task.sessions if session.digest in digests and session.id not in alike]:
-        notes.append(
-            f"The starting weights were trained on {listed(leaking, 3)} with another split, so the validation and "
-            "test scores of those sessions may be too high."
         )
     return notes
 

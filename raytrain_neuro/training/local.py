@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from raytrain_neuro.data.seen import Lineage
 from raytrain_neuro.data.source import check_unique_ids
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.training.config import TaskConfig
@@ -11,8 +12,16 @@ from raytrain_neuro.training.preparation import prepare
 from raytrain_neuro.training.task import Data, Task
 
 
-def local_store(task: type[Task], config: TaskConfig, data: Data, cache: Path, *, whole: bool = False) -> Store:
-    sources = task.sources(data, config)
+def local_store(
+    task: type[Task],
+    config: TaskConfig,
+    data: Data,
+    cache: Path,
+    *,
+    whole: bool = False,
+    lineage: Lineage | None = None,
+) -> Store:
+    sources = [source.inheriting(lineage) for source in task.sources(data, config)]
     check_unique_ids(sources)
     return Store([prepare(task, config, source, cache, whole=whole) for source in sources])
 

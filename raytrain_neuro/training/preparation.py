@@ -6,12 +6,15 @@ import json
 import shutil
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
 import numpy as np
 import safetensors.numpy
 
+from raytrain_neuro.data import seen_rows
+from raytrain_neuro.data.seen import SEEN, Lineage
 from raytrain_neuro.data.session import Manifest, Session
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import MANIFEST, STATISTICS, Store
@@ -25,7 +28,7 @@ def cache_key(
     task: type[Task], config: TaskConfig, source: Source, digests: tuple[str, str], *, whole: bool = False
 ) -> str:
     settings = config.data.model_dump(mode="json", exclude={"skip_bad_files", "sessions"})
-    identity = [_reader_identity(task), source.id, digests, settings, whole]
+    identity = [_reader_identity(task), source.id, digests, settings, whole, source.lineage and source.lineage.digest]
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
 
 
@@ -54,6 +57,8 @@ def prepare(
         task.read(source, config, writer)
         manifest = writer.close(source.id, digest)
         manifest.session.extra_digest = extra
+        if not whole:
+            _store_splits(source, scratch, manifest)
         (scratch / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
         data = Store([scratch], capacity=64 << 20)[0]
         estimates = task.statistics(data, config) if data.session.rows["train"] and not whole else {}
@@ -65,6 +70,25 @@ def prepare(
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return folder
+
+
+def _store_splits(source: Source, folder: Path, manifest: Manifest) -> None:
+    """Record what each split has. Spikes were laid out with the earlier runs in mind, and other rows are moved now."""
+    session, lineage = manifest.session, source.lineage
+    if (folder / SEEN).exists():
+        (seen,) = Lineage((folder / SEEN).read_bytes()).sessions
+        splits = {name: np.reshape(part, (-1, 2)) for name, part in session.intervals.items()}
+        seen, session.same_as = replace(seen, digest=session.digest, splits=splits, same_as=[]), seen.same_as
+    else:
+        seen = seen_rows.seen_rows(folder, manifest)
+        if lineage:
+            real = bool(source.files or source.arrays)
+            earlier, session.same_as = seen_rows.earlier_places(seen, session, lineage, real=real)
+            if seen_rows.leaks(session, earlier):
+                seen_rows.move_rows(folder, manifest, earlier)
+                seen = seen_rows.seen_rows(folder, manifest)
+    session.lineage = lineage.digest if lineage else ""
+    Storage.of(folder / SEEN).write_bytes(Lineage.of([seen]).stored)
 
 
 def _publish(scratch: Path, folder: Path) -> None:

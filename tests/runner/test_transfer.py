@@ -15,19 +15,24 @@ def recording(seed, bins=10, units=9):
 
 
 @pytest.fixture(scope="module")
-def donor(tmp_path_factory):
+def pretrained_run(tmp_path_factory):
     return local_run(
-        tmp_path_factory.mktemp("donor"), tiny("mtm"), [{"train.base_lr": 2e-3}], data={"old": recording(0)}
+        tmp_path_factory.mktemp("pretrained_run"), tiny("mtm"), [{"train.base_lr": 2e-3}], data={"old": recording(0)}
     )
 
 
 @pytest.mark.parametrize("frozen", [True, False])
-def test_new_sessions_get_new_parts_and_the_rest_is_kept(donor, tmp_path, frozen):
+def test_new_sessions_get_new_parts_and_the_rest_is_kept(pretrained_run, tmp_path, frozen):
     data = {"new": recording(1, units=5), "old": recording(0)}
     run = new_run(
-        tmp_path, None, kind="train", init_from=donor.folder, data=data, overrides={"train.freeze_shared": frozen}
+        tmp_path,
+        None,
+        kind="train",
+        init_from=pretrained_run.folder,
+        data=data,
+        overrides={"train.freeze_shared": frozen},
     )
-    trial, (task, source) = open_trial(run), donor.trained(donor.winner())
+    trial, (task, source) = open_trial(run), pretrained_run.trained(pretrained_run.winner())
     loop, place = trial.loop, {session.id: session.index for session in run.record.sessions}
     assert same_weights(shared_weights(loop.task, loop.model), shared_weights(task, source))
     assert same_weights(loop.model.parts(place["old"]).state_dict(), source.parts(0).state_dict())
@@ -36,32 +41,46 @@ def test_new_sessions_get_new_parts_and_the_rest_is_kept(donor, tmp_path, frozen
     assert loop.model.parts(place["new"]).readout.weight.any()
 
 
-def test_the_donors_shape_replaces_the_spaces_and_windows_may_differ(donor, tmp_path):
-    run = new_run(tmp_path, "mtm", init_from=donor.folder, data={"new": recording(1, bins=6)})
-    assert torch.equal(open_trial(run).loop.model.positions, donor.best_model().module.positions[:6])
+def test_the_pretrained_shape_replaces_the_spaces_and_windows_may_differ(pretrained_run, tmp_path):
+    run = new_run(tmp_path, "mtm", init_from=pretrained_run.folder, data={"new": recording(1, bins=6)})
+    assert torch.equal(open_trial(run).loop.model.positions, pretrained_run.best_model().module.positions[:6])
 
 
-def test_a_network_of_another_shape_is_refused(donor, tmp_path):
+def test_a_network_of_another_shape_is_refused(pretrained_run, tmp_path):
     with pytest.raises(InputError, match="same model settings"):
-        new_run(tmp_path, tiny("mtm"), init_from=donor.folder, overrides={"model.width": 8})
+        new_run(tmp_path, tiny("mtm"), init_from=pretrained_run.folder, overrides={"model.width": 8})
 
 
-def test_from_run_trains_the_winners_settings_on_other_data(donor, tmp_path):
-    run = local_run(tmp_path, None, kind="train", from_run=donor.folder, data={"new": recording(2)})
-    assert run.best_config == donor.best_config and run.best_model().sessions == ["new"]
+def test_from_run_trains_the_winners_settings_on_other_data(pretrained_run, tmp_path):
+    run = local_run(tmp_path, None, kind="train", from_run=pretrained_run.folder, data={"new": recording(2)})
+    assert run.best_config == pretrained_run.best_config and run.best_model().sessions == ["new"]
 
 
-def test_a_known_session_with_another_window_starts_afresh_with_a_warning(donor, tmp_path):
-    options = {"kind": "train", "init_from": donor.folder, "data": {"old": recording(0)}}
-    assert not any("another split" in note for note in new_run(tmp_path / "same", None, **options).record.notes)
-    run = local_run(tmp_path / "other", None, overrides={"data.window": 0.1}, **options)
-    assert run.winner().status == "completed" and "old with another split" in run.record.notes[-1]
+@pytest.mark.parametrize(
+    ("change", "settings", "kept"),
+    [
+        (lambda counts: counts.astype(np.float32), {}, True),
+        (lambda counts: counts[5:], {}, True),
+        (lambda counts: counts[..., ::-1], {}, False),
+        (lambda counts: counts, {"data.window": 0.1}, False),
+    ],
+    ids=["saved again", "fewer trials", "units reordered", "another window"],
+)
+def test_a_sessions_parts_follow_its_content(pretrained_run, tmp_path, change, settings, kept):
+    data = {"renamed": recording(0) | {"counts": change(recording(0)["counts"])}}
+    model = open_trial(
+        new_run(tmp_path, None, kind="train", init_from=pretrained_run.folder, data=data, overrides=settings)
+    )
+    old = pretrained_run.trained(pretrained_run.winner())[1].parts(0).readout.weight
+    assert torch.equal(model.loop.model.parts(0).readout.weight, old) == kept
 
 
 @pytest.mark.parametrize("flag", ["init_from", "from_run"])
-def test_a_choice_of_sessions_and_freezing_stay_with_their_run(donor, tmp_path, flag):
+def test_a_choice_of_sessions_and_freezing_stay_with_their_run(pretrained_run, tmp_path, flag):
     data, settings = {"a": recording(1), "b": recording(2)}, {"data.sessions": "a", "train.freeze_shared": True}
-    first = local_run(tmp_path / "first", None, kind="train", init_from=donor.folder, data=data, overrides=settings)
+    first = local_run(
+        tmp_path / "first", None, kind="train", init_from=pretrained_run.folder, data=data, overrides=settings
+    )
     second = new_run(tmp_path / "second", None, kind="train", data=data, **{flag: first.folder})
     assert len(second.record.sessions) == 2 and not second.stored_space.values["train.freeze_shared"]
     with pytest.raises(InputError, match="was started from"):

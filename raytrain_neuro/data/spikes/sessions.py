@@ -1,7 +1,7 @@
 """Turns one source into rows of counts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from raytrain_neuro.data.duplicates import Fingerprint, originals
 from raytrain_neuro.data.keys import keyed_seed
+from raytrain_neuro.data.seen import SEEN, Lineage, Seen, units_digest
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import labelled, selection, trials, unobserved
+from raytrain_neuro.data.spikes import earlier, labelled, selection, trials, unobserved
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.discovery import LOGGER, each_session
 from raytrain_neuro.data.spikes.layout import Layout
@@ -48,9 +49,19 @@ class Design:
 def design_session(
     source: Source, config: SpikeDataConfig, *, scratch: Path | None = None, fill: bool = True
 ) -> Design:
-    """Read and check a session, and choose its units and rows. Only with `fill` may a row lack some of its units."""
+    """Read and check a session, and choose its units and rows. Only with `fill` may a row lack some of its units.
+
+    `scratch` is the cache entry that is being made. It gets the content by which later runs will know the recording.
+    """
     recording = load(source, config)
     with reading(source):
+        if scratch:
+            ids = units_digest(source.id, recording.units.index.tolist())
+            own = Seen(session=source.id, content=earlier.content_of(recording), units=ids)
+            if source.lineage:
+                own = replace(own, digest=source.digest())
+                own = replace(own, same_as=earlier.inherit(recording, own, source.lineage))
+            (scratch / SEEN).write_bytes(Lineage.of([own]).stored)
         return design_recording(recording, config, scratch, fill=fill)
 
 

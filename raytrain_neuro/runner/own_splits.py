@@ -1,0 +1,93 @@
+"""Finds what one run had in each split. A run of an earlier release didn't store that, so it is worked out."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from raytrain_neuro.data.blocks import BlockView, read_block
+from raytrain_neuro.data.seen import SEEN, Lineage, Seen, units_digest
+from raytrain_neuro.data.seen_rows import seen_rows
+from raytrain_neuro.data.session import SPLITS, Manifest, Session, Split
+from raytrain_neuro.data.spikes import anchors, intervals
+from raytrain_neuro.data.store import MANIFEST, SessionData, Store
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.results.run import Run
+from raytrain_neuro.runner.request import local_data
+from raytrain_neuro.storage import Storage
+from raytrain_neuro.training.preparation import prepare
+
+
+def own_splits(run: Run) -> Sequence[Seen]:
+    stored = run.files.path / SEEN
+    if not stored.exists() and (folders := run.prepared()):
+        return [prepared_session(folder) for folder in folders]
+    if stored.exists() or not run.record.migrated_from:
+        return Lineage.read(stored).sessions
+    again = dict(_read_again(run))
+    return [again.get(session.id) or _named(session) for session in run.record.sessions]
+
+
+def prepared_session(folder: Path) -> Seen:
+    """From a cache entry. One that an earlier release made has only its rows to tell."""
+    if (folder / SEEN).exists():
+        return Lineage.read(Storage.of(folder / SEEN)).sessions[0]
+    data = Store([folder], capacity=64 << 20)[0]
+    if not has_spikes(data.session):
+        return seen_rows(folder, Manifest.model_validate_json((folder / MANIFEST).read_bytes()))
+    size = data.session.info["bin_size"]
+    spans = {split: [(start, start + len(counts) * size) for start, counts in _rows(data, split)] for split in SPLITS}
+    splits = {split: intervals.merge(np.reshape(found, (-1, 2))) for split, found in spans.items()}
+    return replace(_named(data.session), content=anchors.take(prepared_spikes(data)), splits=splits)
+
+
+def has_spikes(session: Session) -> bool:
+    return {"counts", "start"} <= session.columns.keys() and "bin_size" in session.info
+
+
+def _rows(data: SessionData, split: Split) -> Iterator[tuple[float, np.ndarray]]:
+    """Each row's start, and its counts without any padding."""
+    columns = data.session.columns
+    names = [name for name in ("start", "counts", "recorded") if name in columns]
+    for table in map(read_block, data.block_paths[split]):
+        view = BlockView(table)
+        for row in range(len(table)):
+            start, counts, *recorded = (view.row(name, columns[name], row, slice(None)) for name in names)
+            yield float(start), counts[: int(recorded[0].sum())] if recorded else counts
+
+
+def prepared_spikes(data: SessionData) -> anchors.Spikes:
+    def rows() -> Iterator[tuple[float, np.ndarray]]:
+        return (row for split in SPLITS for row in _rows(data, split))
+
+    def chunks() -> Iterator[anchors.Chunk]:
+        return (chunk for start, counts in rows() for chunk in anchors.centres(counts, start, size))
+
+    size = data.session.info["bin_size"]
+    edges = [edge for start, counts in rows() for edge in (start, start + len(counts) * size)]
+    totals = np.sum([counts.sum(axis=0, dtype=np.int64) for _, counts in rows()], axis=0)
+    return anchors.Spikes(chunks, totals, (min(edges), max(edges)), size, on_grid=False)
+
+
+def _read_again(run: Run) -> Iterator[tuple[str, Seen]]:
+    """The sessions whose files are still there, with their splits where today's are sure to be the old ones."""
+    stored = {session.id: session for session in run.record.sessions}
+    if run.record.data is None:
+        return
+    with tempfile.TemporaryDirectory(prefix="raytrain-neuro-") as cache, suppress(InputError):
+        task, config = run.space.task_class, run.space.config()
+        for source in task.sources(local_data([Storage.of(path) for path in run.record.data]), config):
+            if source.id in stored and source.digest() == (old := stored[source.id]).digest:
+                folder = prepare(task, config, source, Path(cache))
+                new, seen = Store([folder]).sessions[0], prepared_session(folder)
+                same = new.rows == old.rows and old.windows in ({}, new.windows)
+                # A decoder's trials are now assigned in another way, which can give each split the same number.
+                yield source.id, seen if same and "recorded" not in old.columns else replace(seen, splits=None)
+
+
+def _named(session: Session) -> Seen:
+    ids = session.info.get("file_unit_ids") or session.info.get("unit_ids", ())
+    return Seen(session=session.id, digest=session.digest, units=units_digest(session.id, ids))
