@@ -1,22 +1,25 @@
 """The Kalman filter and the Bayesian decoder, with their settings chosen on validation data."""
 
-import itertools
+import math
 import warnings
-from collections.abc import Iterator
-from functools import partial
+from functools import cache
 
 import torch
 from scipy.cluster.vq import kmeans2
+from torch.nn.functional import normalize
 
-from raytrain_neuro.tasks.decode.linear import MOST_FEATURES, MOST_ROWS, Fit, Problem, complete_rows
+from raytrain_neuro.tasks.decode.linear import MOST_AVERAGED, MOST_FEATURES, MOST_ROWS, Fit, Problem, complete_rows
 from raytrain_neuro.tasks.decode.resampling import gaussian
 
-LAGS = (0.0, 0.06, 0.12, 0.2)
-# Spikes in neighbouring bins aren't independent evidence, so both decoders discount them.
-NOISE_SCALES = (1.0, 4.0, 16.0)
-TEMPERATURES = (1.0, 3.0)
-FIELD_WIDTHS = (0.07, 0.14, 0.28)
-PLACES = 400
+# Seconds by which the spikes lead the target.
+LAGS = (0.04, 0.08, 0.12, 0.2, 0.32, 0.5)
+# Spikes in neighbouring bins aren't independent evidence, so both decoders discount them by one of these.
+DISCOUNTS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
+# Both are in standard deviations of the target.
+FIELD_WIDTHS = (0.018, 0.035, 0.07, 0.14, 0.28, 0.56, 1.1)
+STEP_WIDTHS = (0.02, 0.035, 0.06, 0.1, 0.17, 0.3, 0.5, 1.0)
+PLACES, BINS_A_PLACE = 400, 8
+TINY = 1e-12  # Denormal probabilities would be slow.
 Matrices = tuple[torch.Tensor, ...]
 
 
@@ -42,62 +45,105 @@ def _filter(evidence: torch.Tensor, information: torch.Tensor, dynamics: Matrice
     return torch.stack(means[::-1], dim=1)
 
 
+def _lags(problem: Problem) -> list[int]:
+    """In bins, with zero in the middle, where a climb starts. A causal decoder can't use later spikes."""
+    longest = problem.train.activity.shape[1] // 4
+    leads = sorted({min(round(seconds / problem.bin_size), longest) for seconds in LAGS} - {0})
+    return [*(0 if problem.causal else -lead for lead in leads[::-1]), 0, *leads]
+
+
+def _delayed(values: torch.Tensor, lag: int) -> torch.Tensor:
+    return values[:, (torch.arange(values.shape[1]) - lag).clamp(0, values.shape[1] - 1)]
+
+
 def fit_kalman(problem: Problem) -> Fit:
-    """The state is the target and its change from the bin before. The observations are square roots of counts."""
+    """The state is the target and up to two of its differences over time. It observes square roots of the counts."""
     train, standardise = problem.train, problem.standardiser(MOST_FEATURES)
     truths, columns = train.truths.double(), train.truths.shape[2]
     centre = truths.nanmean((0, 1))
     scale = (truths - centre).square().nanmean((0, 1)).sqrt().clamp_min(1e-9)
-    states = torch.cat([truths - centre, truths.diff(dim=1, prepend=truths[:, :1] * torch.nan)], dim=2) / scale.repeat(
-        2
-    )
-    pairs = torch.cat([states[:, :-1], states[:, 1:]], dim=2)
-    before, after = complete_rows(pairs, pairs, 10 * MOST_ROWS)[0].chunk(2, dim=1)
-    dynamics = (*_regress(before, after), before.T @ before / len(before) + 1e-6 * torch.eye(2 * columns))
+    orders = [(truths - centre) / scale]
+    for _ in range(min(2, truths.shape[1] - 2)):
+        orders.append(orders[-1].diff(dim=1, prepend=truths[:, :1] * torch.nan))
 
-    def observed(lag: int, activity: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
-        return standardise(activity, recorded)[:, (torch.arange(activity.shape[1]) - lag).clamp_min(0)].double()
+    def observed(lag: int, sigma: float, activity: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
+        smoothing = gaussian(torch.arange(activity.shape[1]), activity.shape[1], sigma, causal=problem.causal)
+        return _delayed(smoothing @ standardise(activity, recorded), lag).double()
 
-    def estimates(lag: int, weights: torch.Tensor, tuning: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        means = _filter(observed(lag, *inputs) @ weights, tuning.T @ weights, dynamics, causal=problem.causal)
+    @cache
+    def model(lag: int, order: int, sigma: float) -> tuple[torch.Tensor, torch.Tensor, Matrices]:
+        states = torch.cat(orders[:order], dim=2)
+        pairs = torch.cat([states[:, :-1], states[:, 1:]], dim=2)
+        before, after = complete_rows(pairs, pairs, 10 * MOST_ROWS)[0].chunk(2, dim=1)
+        dynamics = (*_regress(before, after), before.T @ before / len(before) + 1e-6 * torch.eye(order * columns))
+        rows = complete_rows(observed(lag, sigma, train.activity, train.recorded), states, 10 * MOST_ROWS)
+        tuning, noise = _regress(*rows[::-1])
+        return torch.linalg.solve(noise + 1e-3 * torch.eye(len(noise)), tuning), tuning, dynamics
+
+    def estimates(lag: int, discount: float, order: int, sigma: float, *inputs: torch.Tensor) -> torch.Tensor:
+        weights, tuning, dynamics = model(lag, order, sigma)
+        evidence, information = observed(lag, sigma, *inputs) @ weights, tuning.T @ weights
+        means = _filter(evidence / discount, information / discount, dynamics, causal=problem.causal)
         return (means[..., :columns] * scale + centre).float()
 
-    def fits() -> Iterator[Fit]:
-        for lag in sorted({round(seconds / problem.bin_size) for seconds in LAGS}):
-            tuning, noise = _regress(
-                *complete_rows(observed(lag, train.activity, train.recorded), states, 10 * MOST_ROWS)[::-1]
-            )
-            weights = torch.linalg.solve(noise + 1e-3 * torch.eye(len(noise)), tuning)
-            yield from (partial(estimates, lag, weights / factor, tuning) for factor in NOISE_SCALES)
+    smoothings = [0.0, *problem.time_scales()[:4]]
+    return problem.mean_of_best(
+        problem.tried(estimates, _lags(problem), DISCOUNTS, range(1, len(orders) + 1), smoothings)
+    )
 
-    return problem.best(fits())
+
+def _with_continuity(
+    likelihoods: torch.Tensor, prior: torch.Tensor, moves: torch.Tensor, *, causal: bool
+) -> torch.Tensor:
+    """(windows, bins, places) posteriors of a Markov chain: the forward pass, and unless causal the backward pass."""
+    forward, expected = [], prior
+    for seen in likelihoods.unbind(1):
+        forward.append(normalize(seen * expected, p=1, dim=1, eps=1e-37))
+        expected = forward[-1].clamp_min(TINY) @ moves
+    later = torch.ones_like(forward[0])
+    for bin_ in range(0 if causal else len(forward) - 1, 0, -1):
+        later = normalize(likelihoods[:, bin_] * later, p=1, dim=1, eps=1e-37).clamp_min(TINY) @ moves.T
+        forward[bin_ - 1] = forward[bin_ - 1] * later
+    return normalize(torch.stack(forward, 1), p=1, dim=2, eps=1e-37)
 
 
 def fit_bayesian(problem: Problem) -> Fit:
-    """Poisson units with smoothed tuning curves, and the occupancy as the prior. It gives the posterior's mean."""
-    counts, truths = complete_rows(problem.train.activity.square(), problem.train.truths, 5 * MOST_ROWS)
+    """Poisson units with smoothed tuning curves, and the occupancy as the prior. It gives the posterior's mean.
+
+    It either pools spikes over a window, or links the bins by a random walk of the target: the continuity constraint.
+    """
+    train = problem.train
+    truths = complete_rows(train.truths, train.truths, 5 * MOST_ROWS)[0]
     centre, scale = truths.mean(0), truths.std(0, correction=0).clamp_min(1e-9)
     places = (values := (truths - centre) / scale)[:: len(truths) // 4000 + 1].unique(dim=0)
-    if len(places) > PLACES:
+    if len(places) > (most := min(PLACES, max(16, len(truths) // BINS_A_PLACE))):
         with warnings.catch_warnings(action="ignore"):  # An empty cluster keeps its place, which is harmless.
-            places = torch.from_numpy(kmeans2(places.numpy(), PLACES, minit="points", seed=0)[0])
-    squares, mean = torch.cdist(places, values).square(), counts.mean(0) + 1 / len(counts)
-    log_prior = (squares.argmin(0).bincount(minlength=len(places)) + 0.5).log()
+            places = torch.from_numpy(kmeans2(places.numpy(), most, minit="points", seed=0)[0])
+    squares, apart = torch.cdist(places, values).square(), torch.cdist(places, places).square()
+    prior = normalize(squares.argmin(0).bincount(minlength=len(places)) + 0.5, p=1, dim=0)
+
+    @cache
+    def tuning_curves(lag: int, width: float) -> torch.Tensor:
+        counts = complete_rows(_delayed(train.activity, lag), train.truths, 5 * MOST_ROWS)[0].square()
+        near = (-0.5 * squares / width**2).clamp_min(-30).exp()
+        return (near @ counts + counts.mean(0) + 1 / len(counts)) / (near.sum(1, keepdim=True) + 1)
 
     def estimates(
-        rates: torch.Tensor, sigma: float, temperature: float, roots: torch.Tensor, recorded: torch.Tensor
+        lag: int, width: float, discount: float, sigma: float, step: float, roots: torch.Tensor, recorded: torch.Tensor
     ) -> torch.Tensor:
-        weights = gaussian(torch.arange(roots.shape[1]), roots.shape[1], sigma, causal=problem.causal)
-        weights = weights / weights.amax(1, keepdim=True) / temperature
-        logs = (weights @ roots.square()) @ rates.log().T - (weights @ recorded[..., None]) * rates.sum(1) + log_prior
-        return (logs - logs.amax(-1, keepdim=True)).clamp_min(-30).softmax(-1) @ places * scale + centre
+        rates, bins = tuning_curves(lag, width), roots.shape[1]
+        weights = gaussian(torch.arange(bins), bins, sigma, causal=problem.causal)
+        weights = _delayed((weights / weights.amax(1, keepdim=True) / discount)[None], lag)[0]
+        logs = (weights @ roots.square()) @ rates.log().T - (weights @ recorded[..., None]) * rates.sum(1)
+        likelihoods = (logs - logs.amax(-1, keepdim=True)).clamp_min(-30).exp()
+        if math.isinf(step):
+            posterior = normalize(likelihoods * prior, p=1, dim=2)
+        else:
+            moves = normalize((-0.5 * apart / step**2).clamp_min(-20).exp() * prior.sqrt(), p=1, dim=1)
+            posterior = _with_continuity(likelihoods, prior, moves, causal=problem.causal)
+        return posterior @ places * scale + centre
 
-    def fits() -> Iterator[Fit]:
-        for width in FIELD_WIDTHS:
-            near = (-0.5 * squares / width**2).clamp_min(-30).exp()
-            rates = (near @ counts + mean) / (near.sum(1, keepdim=True) + 1)
-            yield from (
-                partial(estimates, rates, *one) for one in itertools.product(problem.time_scales(), TEMPERATURES)
-            )
-
-    return problem.best(fits())
+    shared = (_lags(problem), FIELD_WIDTHS, DISCOUNTS[:-2])
+    pooled = problem.tried(estimates, *shared, problem.time_scales(), [math.inf])
+    linked = problem.tried(estimates, *shared, [0.0], STEP_WIDTHS)
+    return problem.mean_of_best([*pooled[: MOST_AVERAGED // 2], *linked[: MOST_AVERAGED // 2]])

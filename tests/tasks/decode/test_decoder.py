@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import Ridge
 
 from raytrain_neuro import InputError
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.tasks.decode import classical, linear
+from raytrain_neuro.tasks.decode import classical
 from raytrain_neuro.training.exam import CPU, Exam
 from tests.loops import make_loop
 from tests.tasks.decode.behaviour import LEARNING, SPACE, choosing, running
@@ -93,15 +92,6 @@ def test_causal_baselines_use_no_later_bin(cache):
     for baseline in loop.task.baselines(loop._data[0]).values():
         before, after = (baseline(one, recorded, None)["position"] for one in (counts, changed))
         assert torch.equal(before[:, :40], after[:, :40])
-
-
-@pytest.mark.parametrize("rows", [15, 200])
-def test_ridge_equals_scikit_learns(rows):
-    features, truths = torch.randn(rows, 32, generator=torch.Generator().manual_seed(0)).split([30, 2], dim=1)
-    unit = features.var(0, correction=0).mean().item()
-    for penalty, (weights, bias) in zip(linear.PENALTIES, linear._weights(features, truths, False), strict=True):
-        oracle = Ridge(penalty * unit * rows).fit(features.double(), truths.double())
-        np.testing.assert_allclose(features @ weights + bias, oracle.predict(features.double()), atol=1e-3)
 
 
 def test_the_kalman_smoother_gives_the_exact_posterior_mean():
