@@ -1,7 +1,6 @@
 """A trained MtM model, for use with numpy."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,16 +12,28 @@ from raytrain_neuro.errors import InputError, suggest
 from raytrain_neuro.tasks.mtm.config import MODES
 from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
 from raytrain_neuro.tasks.mtm.masks import Mask
+from raytrain_neuro.tasks.mtm.model import is_autoregressive
 from raytrain_neuro.training.blending import predict_counts
 from raytrain_neuro.training.known_sessions import KnownSessions
 
 WINDOWS_A_PASS = 64
 
 
-def _first_forecast_bin(hidden: np.ndarray) -> int:
-    """Where (bins or 1, units) `hidden` turns from showing every unit to hiding them all, or 0 if it doesn't."""
-    first = int((~hidden.all(1)).sum())
-    return first if first < len(hidden) and not hidden[:first].any() else 0
+def _forecasts(module: nn.Module, session: int, counts: torch.Tensor, hidden: np.ndarray) -> torch.Tensor:
+    """Each bin's log-rates from the visible entries of earlier bins. `hidden` is (1, bins or 1, units)."""
+    bins = np.arange(counts.shape[1])
+    # For each bin, the one after the last earlier bin that shows anything, or 0.
+    firsts = np.r_[0, np.maximum.accumulate(np.where(hidden[0].all(1), 0, bins + 1))[:-1]]
+    log_rates, at_once = torch.empty_like(counts), is_autoregressive(module)
+    for first in [0] if at_once else np.unique(firsts).tolist():
+        mask = Mask("causal", hidden | (bins >= first)[:, None], first_bin=first)
+        stop = int(np.searchsorted(firsts, first, side="right"))
+        log_rates[:, first:stop] = module(MaskedBatch(session, counts, mask))[:, : stop - first]
+    if at_once and firsts.any():
+        start = int(np.searchsorted(firsts, 1))
+        mask = Mask("causal", hidden, first_bin=start, horizons=(bins + 1 - firsts)[start:])
+        log_rates[:, start:] = module(MaskedBatch(session, counts, mask))
+    return log_rates
 
 
 class FittedMtm:
@@ -56,6 +67,7 @@ class FittedMtm:
             counts: (windows, bins, units) spike counts, in the run's bin size, for every unit in the file's order.
                 A unit that the run's filters left out is ignored, and its log-rates are NaN.
             hidden: (bins, units) or (units,) bool, true for the entries that the model mustn't see.
+            mode: The kind of mask. With `causal`, each bin is forecast from the visible entries of earlier bins alone.
         """
         known = self._known[session]
         if mode not in MODES:
@@ -70,15 +82,15 @@ class FittedMtm:
         if hidden.dtype != bool or hidden.shape not in (counts.shape[1:], counts.shape[2:]):
             raise InputError(f"hidden must be bool of shape {counts.shape[1:]}, not {hidden.dtype} {hidden.shape}.")
         mask = Mask(mode, np.atleast_2d(hidden)[None][..., kept])
-        first = _first_forecast_bin(mask.hidden[0]) if mode == "causal" else 0
         parameter = next(self.module.parameters())
         log_rates = np.full(counts.shape, np.nan, np.float32)
         with torch.no_grad():
             for start in range(0, len(counts), WINDOWS_A_PASS):
                 part = slice(start, start + WINDOWS_A_PASS)
                 shown = torch.from_numpy(np.where(mask.hidden, 0.0, counts[part][..., kept])).to(parameter)
-                log_rates[part, :, kept] = self.module(MaskedBatch(known.index, shown, mask)).cpu().numpy()
-                if first:
-                    ahead = MaskedBatch(known.index, shown, replace(mask, first_bin=first))
-                    log_rates[part, first:, kept] = self.module(ahead).cpu().numpy()
+                if mode == "causal":
+                    made = _forecasts(self.module, known.index, shown, mask.hidden)
+                else:
+                    made = self.module(MaskedBatch(known.index, shown, mask))
+                log_rates[part, :, kept] = made.cpu().numpy()
         return log_rates

@@ -52,7 +52,12 @@ class SpikeHistory(nn.Module):
         lags = masked.origins[:, None] - np.arange(masked.counts.shape[1])
         filters = np.exp(-np.abs(lags) / self._time_constants[:, None, None]) * (lags >= 0)
         filters = to_device(filters, log_rates.device).to(self.mean.dtype)
-        expected = filters.sum(2, keepdim=True) * self.mean + PRIOR_SPIKES
+        evidence = filters.sum(2, keepdim=True)
+        if masked.mask.hidden[
+            :, : masked.origins.max() + 1
+        ].any():  # A hidden entry doesn't say that its unit was quiet.
+            evidence = filters[:, None] @ masked.visible.expand(-1, filters.shape[2], -1)
+        expected = evidence * self.mean + PRIOR_SPIKES
         # In bits, since torch's natural log is slow on some processors.
         for one, usual, weight in zip(filters, expected, math.log(2) * self.weight, strict=True):
             log_rates = torch.addcmul(log_rates, (one @ masked.counts).add_(PRIOR_SPIKES).div_(usual).log2_(), weight)

@@ -23,11 +23,11 @@ class Mask:
     Attributes:
         hidden: (windows or 1, bins or 1, units) bool.
         units: Indices of the units to predict, or None for all.
-        first_bin: Above 0, every unit is hidden from this bin on, and none before it.
+        first_bin: Above 0, the bins from this one on are forecast. Without `horizons`, they are all hidden.
         within: Indices of some units, if every other is hidden. The model needn't then read the others.
         empty: Nothing is scored in the whole batch, of which this mask may cover a part.
-        horizons: For an autoregressive model in training. Each bin from `first_bin` on is then forecast from so many
-            bins before it, and the model itself keeps later bins out.
+        horizons: For an autoregressive model. Each bin from `first_bin` on is then forecast from so many bins
+            before it, and the model itself keeps later bins out.
     """
 
     mode: str

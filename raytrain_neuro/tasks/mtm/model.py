@@ -128,3 +128,9 @@ class MtmEnsemble(nn.Module):
 
     def forward(self, masked: MaskedBatch) -> torch.Tensor:
         return torch.stack([member(masked) for member in self.members]).logsumexp(0) - math.log(len(self.members))
+
+
+def is_autoregressive(model: nn.Module) -> bool:
+    """Whether it keeps later bins out of a forecast by itself."""
+    members = model.members if isinstance(model, MtmEnsemble) else [model]
+    return all(isinstance(member, MtmModel) and member.config.autoregressive for member in members)
