@@ -43,10 +43,24 @@ class PoissonMetric(SumMetric):
             **dict.fromkeys(("entries", "spikes", "rates", "products", "saturated"), (units,)), stirling=()
         )
 
-    def update(self, log_rates: torch.Tensor, counts: torch.Tensor, units: torch.Tensor | None = None) -> None:
-        """Score (..., units) log-rates against counts of the same shape. `units` indexes the units given."""
+    def update(
+        self,
+        log_rates: torch.Tensor,
+        counts: torch.Tensor,
+        units: torch.Tensor | None = None,
+        observed: torch.Tensor | None = None,
+    ) -> None:
+        """Score (..., units) log-rates against counts of the same shape, but not where `observed` is 0.
+
+        `units` indexes the units given.
+        """
         z = log_rates.detach().reshape(-1, log_rates.shape[-1]).double()
-        self._add(self.entries, units, z.new_full(z.shape[1:], len(z)))
+        if observed is None:
+            self._add(self.entries, units, z.new_full(z.shape[1:], len(z)))
+        else:
+            gaps = (observed == 0).reshape(z.shape)
+            z, counts = z.masked_fill(gaps, -math.inf), counts.reshape(z.shape).masked_fill(gaps, 0)
+            self._add(self.entries, units, (~gaps).sum(0, dtype=z.dtype))
         self._add(self.rates, units, fast_exp(z).sum(0))
         if z.device == _CPU:
             # Most counts are zero, and add nothing to the other sums. On a GPU, finding them would wait for it.

@@ -14,6 +14,7 @@ from raytrain_neuro.figures import style
 from raytrain_neuro.figures.outputs import TaskFigure, rates_over_spikes
 from raytrain_neuro.figures.style import NothingToPlotError, label
 from raytrain_neuro.metrics.poisson import BitsPerSpike
+from raytrain_neuro.tasks.mtm.statistics import Counts
 from raytrain_neuro.training.outputs import Rows
 from raytrain_neuro.training.samples import Samples
 
@@ -58,11 +59,16 @@ def mtm_figures(samples: Samples) -> dict[str, TaskFigure]:
         times = (np.arange(len(rows["rates"])) + 0.5) * info["bin_size"]
         return _trajectories(_Averages("", {"": rows}, times), f"{title}: validation data")
 
+    def over_spikes() -> Figure:
+        sample = samples.spread()
+        sample.inputs["counts"] = Counts.of(sample.inputs).spikes.numpy()
+        return rates_over_spikes(sample)
+
     rates = "Each unit's rate comes from a pass that hid it, and is shaded on its own scale."
     units = f"Bits per spike of each unit with {FEWEST_SPIKES} validation spikes or more, predicted from the others."
     psths = "Means over training trials, for the units that vary most. data.trial_columns chooses the condition."
     return {
-        "rates": TaskFigure("Rates on validation data", rates, lambda: rates_over_spikes(samples.spread())),
+        "rates": TaskFigure("Rates on validation data", rates, over_spikes),
         "units": TaskFigure("Scores by unit", units, lambda: _unit_scores(samples, title)),
         "psths": TaskFigure("Peri-stimulus time histograms", psths, lambda: _psths(averages(), info)),
         "latents": TaskFigure(
@@ -74,9 +80,8 @@ def mtm_figures(samples: Samples) -> dict[str, TaskFigure]:
 def _unit_scores(samples: Samples, title: str) -> Figure:
     sample, size = samples.spread(SCORED_WINDOWS), samples.session.info["bin_size"]
     metric = BitsPerSpike(sample.outputs["rates"].shape[2])
-    metric.update(
-        torch.from_numpy(sample.outputs["rates"] * size).log(), torch.from_numpy(sample.inputs["counts"].astype(float))
-    )
+    given = Counts.of(sample.inputs)
+    metric.update(torch.from_numpy(sample.outputs["rates"] * size).log(), given.counts, observed=given.observed)
     fired = (metric.spikes >= FEWEST_SPIKES).numpy()
     scores, rates = metric.by_unit().numpy()[fired], (metric.spikes / metric.entries / size).numpy()[fired]
     if not fired.any():

@@ -66,11 +66,17 @@ def masked_loss(model: nn.Module, batch: Batch, mask: Mask, *, equal_entries: bo
     targets, scored = masked.wanted(counts), None
     if not hidden.all():
         scored = 1 - masked.wanted(masked.visible)
+    if "observed" in batch.tensors:
+        observed = masked.wanted(batch["observed"]).to(batch.dtype)
+        scored = observed if scored is None else scored * observed
+    if scored is not None:
         targets = targets * scored
     with torch.autocast(batch.device.type, enabled=False):
         total = _PoissonSum.apply(log_rates, targets, scored) + stirling(targets)
-    count = int(np.count_nonzero(hidden)) * targets.numel() // max(hidden.size, 1)
-    divisor = TYPICAL_SHARE * counts.numel() if equal_entries and not mask.empty else count
+    # Counting this batch's observed entries would wait for a GPU, so the session's share of them stands in.
+    share = batch.session.info.get("observed_share", 1)
+    count = share * (int(np.count_nonzero(hidden)) * targets.numel() // max(hidden.size, 1))
+    divisor = TYPICAL_SHARE * share * counts.numel() if equal_entries and not mask.empty else count
     return Loss(total, divisor, {"loss": (total, count), f"loss_{mask.mode}": (total, count)})
 
 

@@ -37,8 +37,8 @@ class SessionScores:
         return self
 
     def _scores(self, metric: BitsPerSpike) -> dict[str, torch.Tensor]:
-        scores = {"loss": metric.loss()}
         # Whether a score exists depends on the counts alone, so this never hides a model's NaN.
+        scores = {"loss": metric.loss()} if metric.entries.any() else {}
         if metric.spikes.any():
             scores["bps"] = metric.bits_per_spike()
             scores["bps_nlb"] = metric.bits_per_spike_nlb()

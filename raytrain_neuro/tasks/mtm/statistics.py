@@ -1,8 +1,13 @@
 """Estimates from a session's training split: mean rates, input scales and principal components."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 import torch
 
+from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.store import SessionData
 
 # Components come from an even sample of windows, so that memory doesn't grow with the recording.
@@ -11,10 +16,28 @@ COMPONENTS = 128
 SMOOTHING_BINS = 0.7
 
 
-def training_sample(data: SessionData) -> torch.Tensor:
-    """(windows, bins, units) float32 counts."""
+@dataclass(frozen=True)
+class Counts:
+    """Float32 counts. Where some units weren't always observed, `observed` is 0, and the counts are made up."""
+
+    counts: torch.Tensor
+    observed: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, columns: Mapping[str, np.ndarray]) -> "Counts":
+        names = [name for name in ("counts", "observed") if name in columns]
+        return cls(*(torch.from_numpy(columns[name].astype(np.float32)) for name in names))
+
+    @cached_property
+    def spikes(self) -> torch.Tensor:
+        """The counts that were observed, and zero elsewhere."""
+        return self.counts if self.observed is None else self.counts * self.observed
+
+
+def sample(data: SessionData, split: Split) -> Counts:
+    """(windows, bins, units), of a split that has some."""
     entries = (data.session.window or 1) * len(data.session.info["regions"])
-    return torch.from_numpy(data.read("train", limit=max(2, SAMPLE_ENTRIES // entries))["counts"].astype(np.float32))
+    return Counts.of(data.read(split, limit=max(2, SAMPLE_ENTRIES // entries)))
 
 
 def smooth(values: torch.Tensor, sigma: float, *, past_only: bool = False) -> torch.Tensor:
@@ -39,17 +62,24 @@ def principal_axes(centred: torch.Tensor, count: int) -> tuple[torch.Tensor, tor
 
 
 def session_statistics(data: SessionData) -> dict[str, np.ndarray]:
-    spikes, bins = np.zeros(len(data.session.info["regions"])), 0
+    spikes, bins = np.zeros((2, len(data.session.info["regions"])))
     for chunk in data.chunks("train"):
-        spikes += chunk["counts"].sum((0, 1), dtype=np.float64)
-        bins += chunk["counts"].shape[0] * chunk["counts"].shape[1]
+        counts, observed = chunk["counts"], chunk.get("observed")
+        spikes += (counts if observed is None else counts * observed).sum((0, 1), dtype=np.float64)
+        bins += counts.shape[0] * counts.shape[1] if observed is None else np.count_nonzero(observed, (0, 1))
     # Half a spike gives a silent unit a finite log-rate.
-    mean = torch.from_numpy(np.maximum(spikes, 0.5) / bins).float()
+    mean = torch.from_numpy(np.maximum(spikes, 0.5) / np.where(bins > 0, bins, bins.max())).float()
     # Poisson noise has a variance equal to the mean. The floor keeps near-silent units from being blown up.
     scale = (mean + 0.5 * mean.mean()).rsqrt()
-    roots = training_sample(data).sqrt_()  # The root keeps a burst from outweighing the other units.
+    train = sample(data, "train")
+    roots = train.spikes.sqrt_()  # The root keeps a burst from outweighing the other units.
     centre = roots.mean((0, 1))
+    if train.observed is not None:
+        centre /= train.observed.mean((0, 1)).clamp_min(1e-9)
+        roots.addcmul_(1 - train.observed, centre)
     axes, spread = principal_axes(smooth(roots.sub_(centre).mul_(scale), SMOOTHING_BINS).flatten(0, 1), COMPONENTS)
     real = spread > 1e-3 * spread[0]
     estimates = {"mean": mean, "centre": centre, "scale": scale, "axes": axes[real], "spread": spread[real]}
+    if train.observed is not None:
+        estimates["observed_share"] = train.observed.mean((0, 1))
     return {name: values.numpy() for name, values in estimates.items()}

@@ -23,7 +23,7 @@ from raytrain_neuro.tasks.mtm.loss import masked_loss, readout_penalty
 from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch, square_roots
 from raytrain_neuro.tasks.mtm.masks import Mask, Masker, own_mask
 from raytrain_neuro.tasks.mtm.methods import mtm_methods
-from raytrain_neuro.tasks.mtm.model import MtmEnsemble, MtmModel, OwnNetwork
+from raytrain_neuro.tasks.mtm.model import MtmEnsemble, MtmModel, OwnNetwork, is_autoregressive
 from raytrain_neuro.tasks.mtm.optimiser import build_optimiser
 from raytrain_neuro.tasks.mtm.outputs import model_outputs
 from raytrain_neuro.tasks.mtm.probe import probe_scores
@@ -40,6 +40,7 @@ _SCORES: dict[str, Direction] = {"bps": "max", "d2": "max", "loss": "min"}
 class MtmTask(SpikeTask[MtmConfig]):
     Config = MtmConfig
     resizable = ("positions",)
+    masks_unobserved = True
     score_names: ClassVar[Mapping[str, str]] = {
         "bps": "bits per spike (BPS)",
         "bps_nlb": "Neural Latents' BPS",
@@ -62,6 +63,8 @@ class MtmTask(SpikeTask[MtmConfig]):
         statistics = session_statistics(data)
         data.session.info["mean_counts"] = statistics["mean"].tolist()
         data.session.info["training_bins"] = int(data.extent("train").lengths.sum())
+        if "observed" in data.session.columns:
+            data.session.info["observed_share"] = float(statistics["observed_share"].mean())
         return statistics
 
     def cannot_score(self, name: str) -> str | None:
@@ -89,7 +92,7 @@ class MtmTask(SpikeTask[MtmConfig]):
         masking = self.config.masking
         own = masking.masker and masking.masker.build(masking)
 
-        autoregressive = isinstance(model, MtmModel) and self.config.model.autoregressive
+        autoregressive = is_autoregressive(model)
 
         def loss(batch: Batch) -> Loss:
             masker = self._maskers[batch.session.index]
@@ -111,14 +114,15 @@ class MtmTask(SpikeTask[MtmConfig]):
 
     def examine(self, model: Any, batch: Batch, metrics: Mapping[str, BitsPerSpike]) -> None:
         counts = batch["counts"].to(batch.dtype)
-        roots = square_roots(counts)
+        roots, observed = square_roots(counts), batch.tensors.get("observed")
         # Another model may keep a tensor from here and train with it, which inference mode forbids.
         with torch.inference_mode() if isinstance(model, MtmModel) else nullcontext():
             for mask in self.exam_masks(batch.session, complete=batch.split == "test"):
                 masked = MaskedBatch(batch.session.index, counts, mask, roots)
                 true = isinstance(model, TrueRates)
                 log_rates = masked.wanted(batch["true_rates"].log()) if true else model(masked)
-                metrics[mask.mode].update(log_rates, masked.wanted(counts), masked.units)
+                scored = None if observed is None else masked.wanted(observed)
+                metrics[mask.mode].update(log_rates, masked.wanted(counts), masked.units, scored)
 
     def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         return summarise_modes([self._scores[session].of(by_mode) for session, by_mode in metrics.items()])
@@ -128,7 +132,7 @@ class MtmTask(SpikeTask[MtmConfig]):
         return {session.id: SessionScores(session.info.get("mean_counts", [])) for session in self.sessions}
 
     def baselines(self, data: SessionData) -> dict[str, Any]:
-        return session_baselines(data, self.exam_masks(data.session, complete=False))
+        return session_baselines(data, self.exam_masks(data.session, complete=True))
 
     def compiled_methods(self, model: nn.Module) -> list[tuple[nn.Module, str]]:
         if isinstance(model, OwnNetwork):

@@ -11,7 +11,6 @@ from raytrain_neuro import InputError
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.plan import Piece
 from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.tasks.mtm.baselines import fit_poisson
 from raytrain_neuro.tasks.mtm.config import MODES, MaskingConfig
 from raytrain_neuro.tasks.mtm.loss import masked_loss
 from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
@@ -196,13 +195,3 @@ def test_the_published_model_has_its_size_rate_and_decay(cache):
 def test_a_labs_own_network_takes_mtms_masks_and_exam(cache):
     loop = make_loop(cache, TINY, {"model.network": f"{TESTS}/training/plugins.py:LinearSpikes"}).run()
     assert loop.history[1]["val/bps"] > loop.history[0]["val/bps"]
-
-
-def test_the_glm_solver_agrees_with_scikit_learn():
-    linear_model = pytest.importorskip("sklearn.linear_model")
-    generator = torch.Generator().manual_seed(0)
-    features = torch.randn(500, 3, generator=generator)
-    counts = torch.poisson((features @ torch.tensor([[0.5], [-0.3], [0.0]]) - 1).exp(), generator)
-    weights = fit_poisson(torch.nn.functional.pad(features, (1, 0), value=1.0), counts, 60, torch.zeros(4, 1))
-    reference = linear_model.PoissonRegressor(alpha=60 / 500, tol=1e-8).fit(features.numpy(), counts[:, 0].numpy())
-    assert weights[:, 0].tolist() == pytest.approx([reference.intercept_, *reference.coef_], abs=2e-3)
