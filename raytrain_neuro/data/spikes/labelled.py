@@ -1,20 +1,24 @@
-"""Chooses the part of a recording that a decoder can learn from, and sorts it by class for the splits."""
+"""Chooses the part of a recording that a decoder can learn from, and gives the splits its targets."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.layout import NOTABLE_LOSS, Layout, lay_out
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
+from raytrain_neuro.data.spikes.stretches import one_hot
 from raytrain_neuro.data.spikes.targets import TargetValues
 from raytrain_neuro.errors import InputError
 
 # A shorter gap in the targets is kept, because its spikes are context for the bins around it.
 KEPT_GAP_SECONDS = 5.0
+# So many of a wide target's columns tell how slowly it changes.
+TIMED_COLUMNS = 32
 
 
 def _known(values: np.ndarray) -> np.ndarray:
@@ -33,8 +37,8 @@ def labelled_layout(
     per_trial = [name for name, one in targets.items() if one.target.per_trial]
     if config.supervised:
         observed = labelled_time(recording, observed, targets, config)
-        classes_of = partial(classes_of, recording=recording, targets=targets)
-        layout = lay_out(recording, observed, config, notes, classes_of=classes_of, whole_trials=bool(per_trial))
+        values = partial(_targets_of, recording=recording, targets=targets)
+        layout = lay_out(recording, observed, config, notes, targets_of=values, one_length=bool(per_trial))
     else:
         layout = lay_out(recording, observed, config, notes)
     if per_trial and not layout.within_trials:
@@ -69,16 +73,23 @@ def labelled_time(
     return kept
 
 
-def classes_of(rows: Segments, recording: Recording, targets: Mapping[str, TargetValues]) -> np.ndarray:
-    """A number for each row that is the same where the rows' classes are. A signal's is its commonest."""
-    columns, size = [np.zeros(len(rows))], recording.bin_size
+def _targets_of(
+    rows: Segments, recording: Recording, targets: Mapping[str, TargetValues]
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Each target as (rows, columns) numbers, and a number for each row that is the same where the rows' classes are.
+
+    A signal is taken at each row's middle.
+    """
+    size, found, classes = recording.bin_size, [], [np.zeros(len(rows))]
     for one in targets.values():
-        if one.target.classes and one.target.per_trial:
-            columns.append(np.nan_to_num(one.of_rows(rows, recording), nan=-1))
-        elif one.target.classes:
-            owners, places = intervals.repeat(rows.bins)
-            values = one.of_bins(rows.starts[owners] + places * size, size)
-            table = np.zeros((len(rows), len(one.target.classes)))
-            np.add.at(table, (owners[known := np.isfinite(values)], values[known].astype(np.int64)), 1)
-            columns.append(table.argmax(axis=1))
-    return np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1]
+        target = one.target
+        values = one.of_rows(rows, recording) if target.per_trial else one.of_bins(rows.starts + rows.bins // 2 * size, size)
+        values = values.reshape(len(rows), -1)[:, :: target.columns // TIMED_COLUMNS + 1].astype(np.float64)
+        if target.classes:
+            classes.append(pd.Series(values[:, 0]).ffill().fillna(0).to_numpy())
+            values = one_hot(values[:, 0])
+        elif target.kind == "angle":
+            radians = values * (2 * np.pi / target.period)
+            values = np.hstack([np.cos(radians), np.sin(radians)])
+        found.append(values)
+    return found, np.unique(np.column_stack(classes), axis=0, return_inverse=True)[1]

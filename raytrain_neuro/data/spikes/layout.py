@@ -1,6 +1,6 @@
 """Decides a session's rows: where each starts, how long it is, and which split has it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,9 +8,10 @@ import numpy as np
 from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.spikes import intervals, limits
 from raytrain_neuro.data.spikes.config import DEFAULT_WINDOW, SpikeDataConfig
+from raytrain_neuro.data.spikes.holding_out import TargetsOf, hold_out
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
-from raytrain_neuro.data.spikes.splits import TRAIN, stratified_splits
+from raytrain_neuro.data.spikes.splits import TRAIN
 from raytrain_neuro.errors import InputError
 
 ROW_BINS = 4096
@@ -24,9 +25,9 @@ PHASES, PHASE_SECONDS = 10, 60.0
 FEWEST_BINS = 20
 # A decoder's default window in continuous data: seconds, and at least this many bins.
 DECODING_WINDOW, DECODING_BINS = 4.0, 40
-# Continuous data is dealt into the splits in about so many blocks. Behaviour varies more between them than BPS does.
-BLOCKS, DECODING_BLOCKS, BLOCKS_A_FOLD = 20, 40, 4
-ClassesOf = Callable[[Segments], np.ndarray]
+# A trial's value is decoded from as many bins as the shortest trial has, unless that has less than this share of what
+# nine in ten have.
+ABORTED = 0.8
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,16 @@ class Layout:
     trial_bins: int | None = None
 
 
-def _one_class(rows: Segments) -> np.ndarray:
-    return np.zeros(len(rows), np.int64)
-
-
 def lay_out(
     recording: Recording,
     observed: np.ndarray,
     config: SpikeDataConfig,
     notes: list[str],
     *,
-    classes_of: ClassesOf = _one_class,
-    whole_trials: bool = False,
+    targets_of: TargetsOf | None = None,
+    one_length: bool = False,
 ) -> Layout:
-    """Rows of observed time. `whole_trials` makes the default window long enough for a trial."""
+    """Rows of observed time. With `one_length`, each is the same part of a trial, so that none shows a duration."""
     own_clocks, recorded = "clock_zero" in recording.trials, intervals.duration(observed)
     trials = None if _splits_replace_trials(recording, config) else recording.windows
     spans, pieces, origins = observed_pieces(recording, trials, observed, config, notes)
@@ -67,10 +64,12 @@ def lay_out(
     chosen = config.epochs or config.time_range or config.supervised
     if (outside := len(spans) - len(np.unique(origins))) and not chosen:
         notes.append(f"{outside} of {len(spans)} {kind} are left out: no spikes were being recorded then.")
-    by_trial = trials is not None and (bool(config.align_to) or not _are_phases(pieces, origins, config, notes))
-    window = _window(intervals.whole_bins(pieces, config.bin_size), by_trial, whole_trials, config, notes)
+    by_trial = trials is not None and (
+        bool(config.align_to) or one_length or not _are_phases(pieces, origins, config, notes)
+    )
+    window = _window(intervals.whole_bins(pieces, config.bin_size), by_trial, one_length, config, notes)
 
-    own = {} if config.folds else _own_splits(recording.splits, notes)
+    own = _own_splits(recording.splits, notes)
     parts, claimed = [], 0.0
     for split, domain in (own or {"train": observed}).items():
         inside, index = intervals.clip(pieces, domain)
@@ -78,13 +77,19 @@ def lay_out(
         parts.append(Segments(inside[:, 0], bins, origins[index], np.full(len(bins), SPLITS.index(split))))
     remedy = "data.use_file_splits=false" + (" with data.intervals=all" if trials is not recording.windows else "")
     _note_loss(used - claimed, used, f"lie in none of the file's splits. {remedy} uses them", notes)
-    shortest = 1 if config.supervised else window
-    rows = _long_enough(Segments.join(parts), shortest, config, kind, notes, other_tables=not own_clocks)
+    rows, shortest, trial_bins = Segments.join(parts), 1 if config.supervised else window, None
+    if one_length and by_trial:
+        span = np.array([config.align_window or [0, window * config.bin_size]])
+        shortest = trial_bins = int(intervals.whole_bins(span, config.bin_size)[0])
+        rows = _first_bins(rows, spans, trial_bins, config.bin_size, notes)
+    rows = _long_enough(rows, shortest, config, kind, notes, other_tables=not own_clocks)
     if by_trial:
         rows = _one_split_a_trial(rows)
-    before, rows = rows.bins.sum(), _hold_out(rows, window, by_trial, recording.id, classes_of, config, notes)
+    before, rows = rows.bins.sum(), hold_out(rows, window, by_trial, recording, targets_of, config, notes)
     held = rows.bins[rows.splits != TRAIN]
     smaller_gap = SHORTER if config.gap is None else "A smaller data.gap loses less"
+    if targets_of:
+        smaller_gap = "Each lasts as long as the targets stay correlated, and at least data.gap"
     for lost, total, cause in (
         (before - rows.bins.sum(), before, f"are gaps that keep the splits apart. {smaller_gap}"),
         (np.sum(held % shortest), held.sum(), f"that are held out go unscored, being {PAST_THE_END}"),
@@ -93,7 +98,7 @@ def lay_out(
     rows = _earliest(rows, shortest, by_trial, config.train_fraction)
     rows = rows.cut(max(1, ROW_BINS // window) * window, window, config.bin_size)
     aligned = by_trial and np.allclose(rows.starts, spans[rows.origins, 0], rtol=0, atol=config.bin_size / 100)
-    return Layout(rows, window, bool(aligned), trials is not None)
+    return Layout(rows, window, bool(aligned), trials is not None, trial_bins)
 
 
 def observed_pieces(
@@ -111,6 +116,17 @@ def observed_pieces(
         )
     limits.check_size(intervals.duration(pieces) / config.bin_size, len(recording.units))
     return spans, pieces, origins
+
+
+def _first_bins(rows: Segments, trials: np.ndarray, bins: int, bin_size: float, notes: list[str]) -> Segments:
+    """At most so many of each trial, and none of one whose start wasn't observed."""
+    kept = np.where(rows.starts - trials[rows.origins, 0] > bin_size / 100, 0, np.minimum(rows.bins, bins))
+    if (unused := 1 - np.minimum(rows.bins, bins).sum() / max(1, rows.bins.sum())) > NOTABLE_LOSS:
+        notes.append(
+            f"Each trial is decoded from its first {bins * bin_size:g} s, so that its length can't give its label "
+            f"away. That leaves out {unused:.0%} of the trials' time. data.align_to can pick another part."
+        )
+    return replace(rows, bins=kept)
 
 
 def _note_loss(lost: float, total: float, cause: str, notes: list[str]) -> None:
@@ -149,16 +165,18 @@ def _are_phases(pieces: np.ndarray, origins: np.ndarray, config: SpikeDataConfig
     return False
 
 
-def _window(bins: np.ndarray, by_trial: bool, whole_trials: bool, config: SpikeDataConfig, notes: list[str]) -> int:
+def _window(bins: np.ndarray, by_trial: bool, one_length: bool, config: SpikeDataConfig, notes: list[str]) -> int:
     seconds = config.window or DEFAULT_WINDOW
     window = max(1, int(seconds / config.bin_size + 1e-6))
     if config.window is None and config.align_window:
         return int(intervals.whole_bins(np.array([config.align_window]), config.bin_size)[0])
+    if config.window is None and one_length and by_trial:
+        return max(1, int(bins[bins >= ABORTED * np.quantile(bins, 0.1)].min()))
     if config.window is None and config.supervised:
         # One overlong trial shouldn't have all the others padded.
         longest = bins[bins <= 2 * np.quantile(bins, 0.9)].max() if by_trial else bins.max()
         usual = max(round(DECODING_WINDOW / config.bin_size), DECODING_BINS)
-        return max(1, int(longest if whole_trials and by_trial else min(longest, usual)))
+        return max(1, int(min(longest, usual)))
     if config.window is None:
         window = max(window, FEWEST_BINS) if config.keep_wider_bins else window
         # A few aborted trials shouldn't shorten everyone's window.
@@ -210,46 +228,6 @@ def _one_split_a_trial(rows: Segments) -> Segments:
     by_length = np.argsort(rows.bins, kind="stable")
     owners[rows.origins[by_length]] = rows.splits[by_length]
     return rows[rows.splits == owners[rows.origins]]
-
-
-def _hold_out(
-    rows: Segments,
-    window: int,
-    by_trial: bool,
-    session_id: str,
-    classes_of: ClassesOf,
-    config: SpikeDataConfig,
-    notes: list[str],
-) -> Segments:
-    """Take the splits that the file lacks from its training part."""
-    train, held = rows[rows.splits == TRAIN], rows[rows.splits != TRAIN]
-    if not len(train):
-        raise InputError(f"its own training split has no stretch of {window * config.bin_size:g} s. Lower data.window.")
-    fractions: dict[Split, float] = {"val": config.val_fraction, "test": config.test_fraction}
-    scale = rows.bins.sum() / train.bins.sum()
-    shares = {
-        name: min(fraction * scale, max(fraction, 0.5))
-        for name, fraction in fractions.items()
-        if fraction and SPLITS.index(name) not in held.splits
-    }
-    key = ("split", config.split_seed, session_id)
-    fold = (config.fold, config.folds) if config.folds else None
-    if by_trial:
-        _, first, index = np.unique(train.origins, return_index=True, return_inverse=True)
-        splits = stratified_splits(classes_of(train[first]), shares, key, fold, interleave=True)
-        train = replace(train, splits=splits[index])
-    else:
-        gap = window if config.gap is None else round(config.gap / config.bin_size)
-        wanted = max(DECODING_BLOCKS if config.supervised else BLOCKS, BLOCKS_A_FOLD * (config.folds or 1))
-        blocks = train.blocks(window, config.bin_size, gap, wanted)
-        splits = stratified_splits(classes_of(blocks), shares, key, fold, interleave=False)
-        train = replace(blocks, splits=splits).close_gaps(config.bin_size)
-    for name in shares:
-        if SPLITS.index(name) not in train.splits:
-            notes.append(f"It is too short for a {name} split, so it adds nothing to the {name} score.")
-        elif len(held):
-            notes.append(f"The {name} split is set aside from the file's training part.")
-    return Segments.join([train, held])
 
 
 def _earliest(rows: Segments, shortest: int, by_trial: bool, share: float) -> Segments:

@@ -1,4 +1,4 @@
-"""Assigns trials or blocks of time to the splits."""
+"""Assigns single trials or blocks of time to the splits, spread over the whole session."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ import numpy as np
 from raytrain_neuro.data.keys import Key, keyed_generator
 from raytrain_neuro.data.session import SPLITS, Split
 
-TRAIN = SPLITS.index("train")
+TRAIN, VAL, TEST = range(len(SPLITS))
 
 
 def assign_splits(count: int, shares: Mapping[Split, float], key: Key) -> np.ndarray:
@@ -29,18 +29,8 @@ def assign_splits(count: int, shares: Mapping[Split, float], key: Key) -> np.nda
     return splits
 
 
-def stratified_splits(
-    classes: np.ndarray, shares: Mapping[Split, float], key: Key, fold: tuple[int, int] | None, *, interleave: bool
-) -> np.ndarray:
-    """As `assign_splits`, with each class shared out evenly.
-
-    With `fold`, as (number, of how many), the test split is that fold: items spread evenly, or one run of them.
-    """
-    order, splits = np.argsort(classes, kind="stable"), np.full(len(classes), SPLITS.index("test"))
-    if fold:
-        number, folds = fold
-        places = np.arange(len(order)) % folds if interleave or classes.any() else order * folds // len(order)
-        order = order[(places != number) | (len(order) == 1)]
-        shares = {"val": shares.get("val", 0) * len(classes) / len(order)}
-    splits[order] = assign_splits(len(order), shares, key)
+def stratified_splits(classes: np.ndarray, shares: Mapping[Split, float], key: Key) -> np.ndarray:
+    """As `assign_splits`, with each class shared out evenly."""
+    splits = np.empty(len(classes), np.int64)
+    splits[np.argsort(classes, kind="stable")] = assign_splits(len(classes), shares, key)
     return splits
