@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import raytrain_neuro
-from raytrain_neuro.runner.bootstrap import interval
+from raytrain_neuro.runner.confidence import interval
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.local import local_store
 
@@ -38,7 +38,7 @@ def main() -> None:
         ours = values.pop("decoder")
         print(f"{score}: {ours.mean():.4f}")
         for name, theirs in values.items():
-            low, high = interval(list((ours - theirs)[:, None])) or (np.nan, np.nan)
+            low, high = interval(ours - theirs) or (np.nan, np.nan)
             print(
                 f"  {name}: {theirs.mean():.4f}, a difference of {(ours - theirs).mean():.4f} ({low:.4f} to {high:.4f})"
             )

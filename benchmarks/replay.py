@@ -34,7 +34,7 @@ from sklearn.model_selection import cross_val_predict
 
 from raytrain_neuro.cluster.pruning import RunASHA
 from raytrain_neuro.data.keys import keyed_generator, keyed_seed
-from raytrain_neuro.runner.bootstrap import interval
+from raytrain_neuro.runner.confidence import interval
 from raytrain_neuro.search.study import Study
 from raytrain_neuro.spaces.assignments import parse_assignments
 from raytrain_neuro.spaces.load import load_space
@@ -182,7 +182,7 @@ def compare_samplers(recorded: Recorded, seeds: int) -> None:
         found[name] = np.array([max(score for _, score in until(seconds, points)) for points in searches])
     for name, scores in found.items():
         gains = scores - found["tpe"]
-        low, high = interval(list(gains[:, None])) or (np.nan, np.nan)
+        low, high = interval(gains) or (np.nan, np.nan)
         print(f"  {name}: {scores.mean():.4f}, {gains.mean():.4f} ({low:.4f} to {high:.4f}) above tpe", flush=True)
 
 

@@ -20,7 +20,7 @@ from record_curves import SETTINGS
 
 from raytrain_neuro.cluster.pruning import RunASHA
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.runner.bootstrap import interval
+from raytrain_neuro.runner.confidence import interval
 from raytrain_neuro.search.study import Study
 from raytrain_neuro.spaces.assignments import parse_assignments
 from raytrain_neuro.spaces.load import load_space
@@ -82,7 +82,7 @@ def main() -> None:
     first = np.array(results[options.samplers[0]])[:, 0]
     for name, found in results.items():
         scores, trials, sampling = np.array(found).T
-        low, high = interval(list((first - scores)[:, None])) or (np.nan, np.nan)
+        low, high = interval(first - scores) or (np.nan, np.nan)
         behind = f"{(first - scores).mean():.4f} ({low:.4f} to {high:.4f}) behind the first"
         print(f"{name}: {scores.mean():.4f}, {behind}, in {trials.mean():.0f} trials; its own: {sampling.mean():.1f} s")
 

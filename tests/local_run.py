@@ -5,16 +5,15 @@ from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.writer import RunWriter
 from raytrain_neuro.runner import evaluation
 from raytrain_neuro.runner.baselines import validation_baselines
-from raytrain_neuro.runner.comparison import Comparison
 from raytrain_neuro.runner.creation import new_spec, write_run
 from raytrain_neuro.runner.lineage import lineage_for_folds, lineage_of
 from raytrain_neuro.runner.request import Request, local_data
 from raytrain_neuro.runner.resolution import resolve
 from raytrain_neuro.runner.sessions import without_duplicates
 from raytrain_neuro.runner.spec import RunSpec
+from raytrain_neuro.runner.summary import summarise, write_summary
 from raytrain_neuro.runner.trial import Trial, last_checkpoint
 from raytrain_neuro.storage import Storage
-from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.exam import CPU
 from raytrain_neuro.training.local import local_store
 
@@ -90,15 +89,15 @@ def local_evaluation(run, trial, seeds, folds=None, data=()):
             ).folders,
         )
     child = evaluation.seed_run(run, trial, seeds, entries, folds)
-    records = [finish(child, open_trial(child, seed)) for seed in evaluation.fresh_seeds(run, trial, seeds, folds)]
+    for seed in evaluation.fresh_seeds(run, trial, seeds, folds):
+        finish(child, open_trial(child, seed))
     spec, store = RunSpec.of(child), child.store()
-    comparison = Comparison(child, evaluation.score_baselines_on_test(spec, store))
-    sums = [
-        evaluation.score_on_test(spec, store, [(one.params, checkpoint.dumps(child.weights(one)))], CPU)
-        for one in records
-    ]
-    comparison.add(trial, records, sums)
-    return child, comparison.write(run)
+
+    def scored(_, models):
+        return [evaluation.score_on_test(spec, store, members, CPU) for members in models]
+
+    document = summarise(run, [(trial, child)], seeds, evaluation.score_baselines_on_test(spec, store), scored)
+    return child, write_summary(run, document)
 
 
 def local_run(out, space, trials=({},), *, baselines=False, keep_all=True, **options):

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from raytrain_neuro.results.evaluation import Evaluation
 from raytrain_neuro.results.records import CEILING
-from raytrain_neuro.results.report import tables
+from raytrain_neuro.results.report import evaluation_tables, tables
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.snapshot import Snapshot
 from raytrain_neuro.wording import brief, printable
@@ -51,7 +51,9 @@ def show_run(live: Run, console: Console) -> None:
 
 
 def show_evaluation(evaluation: Evaluation, console: Console) -> None:
-    _say(console, f"\n{tables.evaluation_title(evaluation.document)}:")
-    for table in tables.evaluation(evaluation.document).values():
+    _say(console, f"\n{evaluation_tables.title(evaluation.document)}:")
+    for table in evaluation_tables.tables(evaluation.document).values():
         _show(console, table)
+    for sentence in evaluation_tables.sentences(evaluation.document):
+        _say(console, f"\n{sentence}")
     _say(console, f"\nResults: {evaluation.path}")

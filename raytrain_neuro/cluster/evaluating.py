@@ -17,7 +17,6 @@ from raytrain_neuro.results.report import write_report
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.runner import evaluation, probing, sizing
 from raytrain_neuro.runner.changes import in_run_order
-from raytrain_neuro.runner.comparison import Comparison
 from raytrain_neuro.runner.evaluation_request import EvaluationRequest, check_request
 from raytrain_neuro.runner.failures import explained
 from raytrain_neuro.runner.lineage import lineage_for_folds, stored_lineage, with_lineage
@@ -28,9 +27,8 @@ from raytrain_neuro.runner.sessions import find_sources
 from raytrain_neuro.runner.spec import RunSpec
 from raytrain_neuro.runner.stopping import Stop
 from raytrain_neuro.runner.storing import uploaded_afterwards, writing
+from raytrain_neuro.runner.summary import summarise, write_summary
 from raytrain_neuro.storage import Storage
-from raytrain_neuro.training import checkpoint
-from raytrain_neuro.training.task import Task
 from raytrain_neuro.wording import count
 
 
@@ -53,12 +51,12 @@ def evaluate_run(run: Run, request: EvaluationRequest, progress: Progress) -> Ev
             # Its own claim, so that a search which is still running can be evaluated.
             with Claim(run.files.evaluation) as claim:
                 with uploaded_afterwards(log, stop), connected(log, request.compute, stop, progress) as connection:
-                    comparison, folders = _evaluate(run, request, sources, claim, connection)
+                    document, folders = _evaluate(run, request, sources, claim, connection)
                 progress.doing("decoding the targets")
-                if not request.folds and (decoding := probing.probe(run, probed or folders)):
-                    comparison.document["decoding"] = decoding
+                if not request.folds and document["valid"]:
+                    document |= probing.probe(run, probed or folders)
                 claim.check()
-                result = comparison.write(run)
+                result = write_summary(run, document)
         except KeyboardInterrupt:
             raise InterruptedRun(None, again, stop.signal or 2) from None
     write_report(run)
@@ -85,7 +83,7 @@ def _prepared(
 
 def _evaluate(
     run: Run, request: EvaluationRequest, sources: Sequence[Source] | None, claim: Claim, connection: Connection
-) -> tuple[Comparison, list[Path]]:
+) -> tuple[dict[str, Any], list[Path]]:
     import ray
 
     from raytrain_neuro.cluster import datasets, nodes, remote_tasks, search
@@ -125,26 +123,11 @@ def _evaluate(
             if stop():
                 raise RunError(stop.error) if stop.error else KeyboardInterrupt
         progress.doing("scoring the test split")
-        comparison = Comparison(seeded[0], remote_tasks.result(baselines, stop))
         scoring = remote_tasks.score_on_test.options(num_gpus=plan.gpus, runtime_env=connection.runtime_env)
 
-        def scored(spec: Any, models: Sequence[Sequence[evaluation.Member]]) -> list[Any]:
-            return [remote_tasks.result(task, stop) for task in [scoring.remote(spec, data, one) for one in models]]
+        def scored(child: Run, models: Sequence[Sequence[evaluation.Member]]) -> list[Any]:
+            tasks = [scoring.remote(specs[seeded.index(child)], data, one) for one in models]
+            return [remote_tasks.result(task, stop) for task in tasks]
 
-        for trial, child, spec in zip(chosen, seeded, specs, strict=True):
-            child.winner()
-            records = child.files.trial_records()[:total]
-            models = [[evaluation.member(child, one)] for one in records if one.status == "completed"]
-            comparison.add(trial, records, scored(spec, models))
-        # The run's own ensemble has trained on most of every fold, so there the winner's seeds stand in for it.
-        averaged = folds and run.space.task_class.ensemble is not Task.ensemble
-        if (
-            folds
-            and averaged
-            and (models := evaluation.seeds_by_fold(seeded[0], seeded[0].files.trial_records()[:total], folds))
-        ):
-            comparison.add_ensemble([winner.number] * seeds, evaluation.over_folds(scored(specs[0], models)))
-        elif not folds and (ensemble := run.ensemble):
-            members = [(params, checkpoint.dumps(weights)) for params, weights in run.ensemble_members()]
-            comparison.add_ensemble(ensemble["trials"], *scored(specs[0], [members]))
-    return comparison, folders
+        retrained = list(zip(chosen, seeded, strict=True))
+        return summarise(run, retrained, seeds, remote_tasks.result(baselines, stop), scored), folders

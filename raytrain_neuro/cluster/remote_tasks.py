@@ -18,7 +18,8 @@ from raytrain_neuro.results.folder import write_json
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.writer import RunWriter
 from raytrain_neuro.runner import evaluation
-from raytrain_neuro.runner.baselines import Sums, validation_baselines
+from raytrain_neuro.runner.baselines import validation_baselines
+from raytrain_neuro.runner.comparison import Results
 from raytrain_neuro.runner.plan import Plan
 from raytrain_neuro.runner.sizing import LARGE_PARAMETERS, MOST_TRIALS_A_GPU, ModelSize, trials_a_device, useful_threads
 from raytrain_neuro.runner.spec import RunSpec
@@ -46,7 +47,7 @@ def _own_device() -> torch.device:
 
 # By default Ray starts a process for each task that has a GPU.
 @ray.remote(max_calls=0)
-def score_on_test(spec: RunSpec, data: SharedData, members: list[evaluation.Member]) -> Sums:
+def score_on_test(spec: RunSpec, data: SharedData, members: list[evaluation.Member]) -> Results:
     return evaluation.score_on_test(spec, data.store(), members, _own_device())
 
 

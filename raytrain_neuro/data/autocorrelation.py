@@ -7,14 +7,19 @@ from scipy import fft
 LEAST_VARIANCE = 0.5
 
 
-def standardised(values: np.ndarray) -> np.ndarray:
-    """(samples, columns) with a mean of 0 and a variance of 1. NaN stays, and a constant column is left out."""
+def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation of (samples, columns), apart from NaN. A constant column's deviation is 0."""
     known = np.isfinite(values)
-    counts = known.sum(0).clip(1)
-    centred = np.where(known, values - np.where(known, values, 0).sum(0) / counts, 0)
-    deviations = np.sqrt(np.square(centred).sum(0) / counts)
-    varies = deviations > 1e-7 * np.abs(np.where(known, values, 0)).max(0, initial=0)
-    return np.where(known, centred, np.nan)[:, varies] / deviations[varies]
+    filled, counts = np.where(known, values, 0).astype(np.float64), known.sum(0).clip(1)
+    mean = filled.sum(0) / counts
+    deviation = np.sqrt(np.square((filled - mean) * known).sum(0) / counts)
+    return mean, deviation * (deviation > 1e-7 * np.abs(mean) + 1e-12)
+
+
+def standardised(values: np.ndarray) -> np.ndarray:
+    """The columns that vary, with a mean of 0 and a variance of 1."""
+    mean, deviation = moments(values)
+    return np.asarray((values - mean)[:, deviation > 0] / deviation[deviation > 0])
 
 
 def correlation_time(values: np.ndarray) -> float:

@@ -61,12 +61,12 @@ def _windows(counts: np.ndarray, first: np.ndarray, window: int) -> tuple[np.nda
     return rows, first[rows] + place * window
 
 
-def tile(extent: Extent, *, cover: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def tile(extent: Extent, *, cover: bool = False, overlap: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """(rows, offsets) of windows in sequence. With `cover`, a last, overlapping window reaches each row's end."""
-    counts = extent.lengths // extent.window
+    counts, rest = np.divmod((extent.lengths - overlap).clip(0), extent.window - overlap)
     if cover:
-        counts = counts + ((counts > 0) & (extent.lengths % extent.window > 0))
-    rows, offsets = _windows(counts, np.zeros_like(counts), extent.window)
+        counts = counts + ((counts > 0) & (rest > 0))
+    rows, offsets = _windows(counts, np.zeros_like(counts), extent.window - overlap)
     return rows, np.minimum(offsets, extent.lengths[rows] - extent.window)
 
 

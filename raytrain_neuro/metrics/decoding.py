@@ -16,6 +16,10 @@ class DecodingMetric(SumMetric):
         """Only those that the true values allow."""
         raise NotImplementedError
 
+    def for_pooling(self, classes: int) -> dict[str, torch.Tensor]:
+        """The states to add to other sessions', of so many classes in all. A session's own mean explains nothing."""
+        raise NotImplementedError
+
     def compute(self) -> torch.Tensor:
         return torch.tensor(self.scores().get("d2", math.nan))
 
@@ -48,6 +52,12 @@ class Regression(DecodingMetric):
         self.columns += torch.stack([known, truths, truths.square(), squares]).sum(1)
         self.distances += torch.stack([complete, squares.sum(1).sqrt() * complete]).sum(1)
 
+    def for_pooling(self, classes: int) -> dict[str, torch.Tensor]:
+        entries, sums, squares, errors = self.columns
+        spread = squares - sums.square() / entries.clamp_min(1)
+        spread = spread * (spread > ROUNDING * squares)
+        return {"columns": torch.stack([entries, 0 * sums, spread, errors]), "distances": self.distances}
+
     def scores(self) -> dict[str, float]:
         entries, sums, squares, errors = self.columns
         spread = squares - sums.square() / entries.clamp_min(1)
@@ -76,6 +86,10 @@ class CircularError(DecodingMetric):
         errors = ((apart + math.pi) % (2 * math.pi) - math.pi).abs()
         self.sums += torch.stack([known[:, ::2], truths[:, ::2], truths[:, 1::2], 1 - errors.cos(), errors]).sum(1)
 
+    def for_pooling(self, classes: int) -> dict[str, torch.Tensor]:
+        entries, cosines, sines, deviance, errors = self.sums
+        return {"sums": torch.stack([entries, cosines.hypot(sines), 0 * sines, deviance, errors])}
+
     def scores(self) -> dict[str, float]:
         entries, cosines, sines, deviance, errors = self.sums
         spread = entries - cosines.hypot(sines)
@@ -103,6 +117,10 @@ class BalancedAccuracy(DecodingMetric):
         losses = -truths * estimates.clamp_min(1e-7).log()
         guessed = estimates.argmax(1, keepdim=True) == torch.arange(truths.shape[1], device=truths.device)
         self.sums += torch.stack([truths, truths * guessed + 0 * losses, losses]).sum(1)
+
+    def for_pooling(self, classes: int) -> dict[str, torch.Tensor]:
+        entries, hits, losses = self.sums
+        return {"sums": torch.stack([entries, hits, losses * math.log(classes, len(entries))])}
 
     def scores(self) -> dict[str, float]:
         entries, hits, losses = self.sums[:, self.sums[0] > 0]

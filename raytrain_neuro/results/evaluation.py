@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 class Evaluation:
     """Test scores. In each table, `trial` is the search trial whose settings were retrained.
 
+    Where the data can support no claim, `result` says why, and the tables have no rows.
     `document` is the whole file, which may also have the scores of the `ensemble` and of `decoding` from its outputs.
     """
 
@@ -20,10 +21,15 @@ class Evaluation:
         self.path = file.public
         self.document: dict[str, Any] = json.loads(file.read_bytes())
 
+    @property
+    def result(self) -> str:
+        """Whether each target is decoded better than chance, or why that can't be told. Empty for other tasks."""
+        return str(self.document["result"])
+
     def _table(self, rows: list[list[Any]], columns: str) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame(rows, columns=columns.split())
+        return pd.DataFrame(rows if self.document["valid"] else [], columns=columns.split())
 
     @property
     def scores(self) -> "pd.DataFrame":
@@ -41,11 +47,21 @@ class Evaluation:
 
     @property
     def gains(self) -> "pd.DataFrame":
-        """trial, baseline, gain, low, high, score: the paired gain, with its 95% bootstrap interval."""
+        """trial, baseline, gain, low, high, score, within_low, within_high: the paired gain, with its 95% intervals.
+
+        The first is for what the document's `intervals_for` says, and the second for more data from the same sessions.
+        """
         rows = [
-            [t["trial"], name, g["gain"], g["low"], g["high"], score]
+            [t["trial"], name, g["gain"], g["low"], g["high"], score, g["within_low"], g["within_high"]]
             for t in self.document["trials"]
-            for score, gains in {self.document["score"]: t["gains"], **t.get("other_gains", {})}.items()
+            for score, gains in {self.document["score"]: t["gains"], **t["other_gains"]}.items()
             for name, g in gains.items()
         ]
-        return self._table(rows, "trial baseline gain low high score")
+        return self._table(rows, "trial baseline gain low high score within_low within_high")
+
+    @property
+    def null(self) -> "pd.DataFrame":
+        """trial, target, correlation, p_value: a decoder's test against circular shifts."""
+        trials = self.document["trials"]
+        rows = [[t["trial"], name, n["correlation"], n["p_value"]] for t in trials for name, n in t["null"].items()]
+        return self._table(rows, "trial target correlation p_value")

@@ -1,27 +1,32 @@
 """Scores a task's baselines on the run's own exam."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from raytrain_neuro.data.session import Split
-from raytrain_neuro.data.store import Store
+from raytrain_neuro.data.store import SessionData, Store
 from raytrain_neuro.runner.spec import RunSpec
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.task import Task
 
-Sums = dict[str, torch.Tensor]
+ResultT = TypeVar("ResultT")
 
 
-def baseline_sums(task: Task, store: Store, split: Split, groups: int = 1) -> dict[str, Sums]:
-    """By baseline and session, `Exam.sums`. A baseline that some session lacks is left out."""
-    exam = Exam(task, store, split)
-    sums: dict[str, Sums] = {}
+def each_baseline(task: Task, exam: Exam, result: Callable[[Any, str], ResultT]) -> dict[str, dict[str, ResultT]]:
+    """By baseline and session, `result(model, session)`. A baseline that some session lacks is left out."""
+    found: dict[str, dict[str, ResultT]] = {}
     for session, data in exam.data.items():
         if data.session.rows["train"]:
             for name, model in task.baselines(data).items():
-                sums.setdefault(name, {})[session] = exam.sums(model, session, groups)
-    return {name: by_session for name, by_session in sums.items() if len(by_session) == len(exam.data)}
+                found.setdefault(name, {})[session] = result(model, session)
+    return {name: by_session for name, by_session in found.items() if len(by_session) == len(exam.data)}
+
+
+def baseline_sums(task: Task, store: Sequence[SessionData], split: Split) -> dict[str, dict[str, torch.Tensor]]:
+    exam = Exam(task, store, split)
+    return each_baseline(task, exam, exam.sums)
 
 
 def validation_baselines(spec: RunSpec, store: Store) -> dict[str, Any]:

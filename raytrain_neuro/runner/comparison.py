@@ -1,21 +1,21 @@
-"""Turns test sums into the evaluation's document: the scores, and the paired gains over the baselines."""
+"""Turns test results into the evaluation's document: the scores, the test against chance, and the paired gains."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from raytrain_neuro.errors import RunError
+from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.metrics.sums import unpack
-from raytrain_neuro.results.evaluation import Evaluation
-from raytrain_neuro.results.folder import write_json
-from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.results.run import Run
-from raytrain_neuro.runner import bootstrap
-from raytrain_neuro.runner.baselines import Sums
-from raytrain_neuro.runner.evaluation import over_folds
-from raytrain_neuro.runner.spec import RunSpec
+from raytrain_neuro.runner import confidence
 from raytrain_neuro.training.objective import Objective
+from raytrain_neuro.training.task import Task
+from raytrain_neuro.training.testing import CHANCE, LEVEL, SessionResult, TimedEstimates
+from raytrain_neuro.wording import count, listed
+
+# By session.
+Results = dict[str, SessionResult]
 
 
 def _spreads(scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
@@ -29,8 +29,7 @@ def _spreads(scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
 class _Scored:
     """One model's scores: overall, by session, and by session as the pseudo-values of its blocks."""
 
-    def __init__(self, spec: RunSpec, sums: Sums) -> None:
-        task = spec.task()
+    def __init__(self, task: Task, sums: Mapping[str, torch.Tensor]) -> None:
         metrics = {session.id: task.metrics(session) for session in task.sessions if session.id in sums}
         self.by_session: dict[str, dict[str, float]] = {}
         self.blocks: dict[str, dict[str, np.ndarray]] = {}
@@ -41,71 +40,141 @@ class _Scored:
                 scores.append(task.summarise({session: own}))
             whole = self.by_session[session] = scores.pop()
             self.blocks[session] = {
-                name: bootstrap.pseudo_values(value, [one.get(name, value) for one in scores])
+                name: confidence.pseudo_values(value, [one.get(name, value) for one in scores])
                 for name, value in whole.items()
             }
         self.overall = task.summarise(metrics)
 
 
 class Comparison:
-    def __init__(self, seeded: Run, baselines: Mapping[str, Sums]) -> None:
-        self._spec, task = RunSpec.of(seeded), seeded.space.task_class
-        self._scores = [seeded.space.objective, *(Objective.of(task, name) for name in task.also_compared)]
-        self._baselines = {name: _Scored(self._spec, sums) for name, sums in baselines.items()}
-        objective, folds = self._scores[0], seeded.record.folds
-        self.document: dict[str, Any] = {"score": objective.score_name, "direction": objective.direction, "trials": []}
-        self.document |= {"folds": folds} if folds else {}
+    """Compares models with the baselines and with chance.
 
-    def add(self, trial: TrialRecord, seeds: Sequence[TrialRecord], sums: Sequence[Sums]) -> None:
-        """`sums` are those of the completed `seeds`. A seed counts only if it completed on every fold."""
-        by_seed: dict[int, list[Sums]] = {}
-        for seed, one in zip((seed for seed in seeds if seed.status == "completed"), sums, strict=True):
-            by_seed.setdefault(seed.params["train.seed"], []).append(one)
-        whole = [over_folds(folds) for folds in by_seed.values() if len(folds) == (self._spec.record.folds or 1)]
-        if not whole:
-            raise RunError(f"No seed completed on every fold: {next(seed.cause for seed in seeds if seed.cause)}")
-        listed = [{"seed": seed.params["train.seed"], "status": seed.status, "cause": seed.cause} for seed in seeds]
-        self.document["trials"].append({"trial": trial.number, "seeds": listed, **self._entry(whole)})
+    Args:
+        folds: Each fold's sessions, or the run's own as the only fold.
+        flaw: Why no score of this run can be trusted, if so.
+    """
 
-    def add_ensemble(self, trials: Sequence[int], sums: Sums) -> None:
-        self.document["ensemble"] = {"trials": list(trials), **self._entry([sums])}
+    def __init__(
+        self,
+        task: Task,
+        objective: Objective,
+        folds: Sequence[Sequence[SessionData]],
+        baselines: Mapping[str, Results],
+        flaw: str | None = None,
+    ) -> None:
+        self._task, self._folds, self._null = task, len(folds) > 1, task.null_test(folds)
+        self._scores = [objective, *(Objective.of(type(task), name) for name in task.also_compared)]
+        self._flaw = flaw or (self._null and self._null.cannot_tell)
+        self._left_out = self._null.left_out if self._null and not self._flaw else {}
+        tested = {data.session.id: data.session for fold in folds for data in fold if data.session.sample_count("test")}
+        self._subjects = {name: session.subject for name, session in tested.items() if name not in self._left_out}
+        self._baselines = {name: self._scored(results) for name, results in baselines.items()}
 
-    def _entry(self, sums: Sequence[Sums]) -> dict[str, Any]:
-        models, in_blocks = [_Scored(self._spec, one) for one in sums], any(len(one) > 1 for one in sums[0].values())
-        self.document["resampled"] = "rows" if len(sums[0]) == 1 else "sessions and blocks" if in_blocks else "sessions"
+    def entry(self, models: Sequence[Results]) -> dict[str, Any]:
+        """For one model's seeds. The gains and the test against chance are of their mean."""
+        scored = [self._scored(one) for one in models]
+        null = self._null.results(self._mean_estimates(models)) if self._null and not self._flaw else {}
+        names = [one.score_name for one in self._scores]
         gains = {
-            one.score_name: self._gains(one, models) for one in self._scores if one.score_name in models[0].overall
+            n: self._gains(one, scored, null)
+            for n, one in zip(names, self._scores, strict=True)
+            if n in scored[0].overall
         }
         return {
-            "scores": _spreads([one.overall for one in models]),
-            "by_session": {s: _spreads([one.by_session[s] for one in models]) for s in models[0].by_session},
-            "gains": gains.pop(self.document["score"], {}),
+            "scores": _spreads([one.overall for one in scored]),
+            "by_session": {s: _spreads([one.by_session[s] for one in scored]) for s in scored[0].by_session},
+            "gains": gains.pop(names[0], {}),
             "other_gains": gains,
+            "null": null,
         }
 
-    def _gains(self, score: Objective, models: Sequence[_Scored]) -> dict[str, Any]:
+    def document(self, first: Mapping[str, Any]) -> dict[str, Any]:
+        """All but the entries, of which `first` is the one that the result is about."""
+        objective, (over, groups) = self._scores[0], confidence.independent_groups(self._subjects)
+        about = {
+            "subjects": f"other subjects like these {len(groups)}",
+            "sessions": f"other sessions like these {len(groups)}, "
+            + ("from the same subject" if any(self._subjects.values()) else "each taken for another subject's"),
+            "blocks": "more data from this session",
+        }[over]
+        how = "a jackknife over blocks of consecutive test data" if over == "blocks" else f"Student's t over {over}"
+        intervals = f"Gains over the baselines are paired. Their 95% intervals are for {about}, by {how}."
+        null = self._null.methods if self._null else None
+        methods = [intervals, *([null.text] if null else [])] if not self._flaw else []
+        if self._left_out:
+            methods.append(f"We left out {count(len(self._left_out), 'session')} whose test data wasn't independent.")
+        return {
+            "score": objective.score_name,
+            "direction": objective.direction,
+            "shown_with": list(self._task.shown_with.get(objective.score_name, ())),
+            "valid": not self._flaw,
+            "result": self._result(first["null"]),
+            "left_out": self._left_out,
+            "resampled": over,
+            "intervals_for": about,
+            "methods": methods or [self._result({})],
+            "references": list(null.references) if null and not self._flaw else [],
+            "baselines": {
+                name: {"scores": one.overall, "by_session": one.by_session} for name, one in self._baselines.items()
+            },
+        }
+
+    def _result(self, null: Mapping[str, Mapping[str, float]]) -> str:
+        if self._flaw:
+            return f"No claim can be made: {self._flaw.rstrip('.')}."
+        said = []
+        for name, one in null.items():
+            if one["p_value"] < LEVEL:
+                said.append(f"{name} is decoded better than chance (p = {one['p_value']:.2g}).")
+            elif one["least_p_value"] < LEVEL:
+                said.append(f"{name} is not decoded better than chance (p = {one['p_value']:.2g}).")
+            else:
+                said.append(
+                    f"{name} has too few independent blocks to tell, or repeats too regularly: even a perfect decoder "
+                    f"would get p = {one['least_p_value']:.2g}."
+                )
+        if self._left_out:
+            said.append(f"Left out: {listed([f'{name}, as {why}' for name, why in self._left_out.items()], 3, '; ')}.")
+        return " ".join(said)
+
+    def _scored(self, results: Results) -> _Scored:
+        """Neighbouring blocks are joined until they are independent."""
+        sums = {}
+        for session, one in results.items():
+            most = self._null.blocks.get(session, 1) if self._null else len(one.sums)
+            if session not in self._left_out:
+                parts = one.sums.tensor_split(max(1, min(most, len(one.sums))))
+                sums[session] = torch.stack([part.sum(0) for part in parts])
+        return _Scored(self._task, sums)
+
+    @staticmethod
+    def _mean_estimates(models: Sequence[Results]) -> dict[str, TimedEstimates]:
+        return {
+            session: {
+                name: (times, np.mean([one[session].estimates[name][1] for one in models], axis=0))
+                for name, (times, _) in first.estimates.items()
+            }
+            for session, first in models[0].items()
+        }
+
+    def _gains(self, score: Objective, models: Sequence[_Scored], null: Mapping[str, Any]) -> dict[str, Any]:
         """The paired gain of the models' mean over each baseline, signed so that more is better."""
         name = score.score_name
         sessions = [session for session, scores in models[0].by_session.items() if name in scores]
         ours = {session: np.mean([one.blocks[session][name] for one in models], axis=0) for session in sessions}
+        unproven = self._null and null and min(null[one]["p_value"] for one in self._null.targets_of(name)) >= LEVEL
         gains = {}
         for baseline, theirs in self._baselines.items():
-            if all(name in theirs.by_session[session] for session in sessions):
+            if not self._flaw and all(name in theirs.by_session[session] for session in sessions):
                 paired = {s: score.merit(1) * (ours[s] - theirs.blocks[s][name]) for s in sessions}
-                means = {session: float(blocks.mean()) for session, blocks in paired.items()}
-                low, high = bootstrap.interval(list(paired.values())) or (None, None)
+                found = confidence.estimate(paired, self._subjects, folds=self._folds)
                 gains[baseline] = {
-                    "gain": float(np.mean(list(means.values()))),
-                    "low": low,
-                    "high": high,
-                    "by_session": means,
+                    "gain": found.mean,
+                    "by_session": {s: float(one.mean()) for s, one in paired.items()},
                 }
+                for prefix, ends in (("", found.interval), ("within_", found.within)):
+                    low, high = ends or (None, None)
+                    if low and unproven and baseline == CHANCE:  # Only the null test may say that chance is beaten.
+                        low = min(low, 0.0)
+                    gains[baseline] |= {f"{prefix}low": low, f"{prefix}high": high}
         return gains
-
-    def write(self, run: Run) -> Evaluation:
-        baselines = {
-            name: {"scores": one.overall, "by_session": one.by_session} for name, one in self._baselines.items()
-        }
-        file = run.files.fold_scores if self._spec.record.folds else run.files.test_scores
-        write_json(file, self.document | {"baselines": baselines})
-        return Evaluation(file)

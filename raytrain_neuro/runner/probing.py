@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from raytrain_neuro.data.source import Source
@@ -35,18 +34,10 @@ def with_targets(run: Run, space: Space, sources: Sequence[Source], cache: Path)
 
 
 def probe(run: Run, folders: Sequence[Path]) -> dict[str, Any]:
-    """By what they are decoded from, the `scores` as means over the sessions, and `by_session`."""
-    store, found = Store(folders), dict[str, dict[str, dict[str, float]]]()
+    """What the evaluation's document gets on the decoding, if the sessions have targets."""
+    store = Store(folders)
     if not any("targets" in session.info for session in store.sessions):
         return {}
     with torch.random.fork_rng(devices=[]):
         task, model = run.delivered()
-    for data in store:
-        for source, scores in task.probe(model, data).items():
-            found.setdefault(source, {})[data.session.id] = scores
-    document = {}
-    for source, by_session in found.items():
-        names = dict.fromkeys(name for scores in by_session.values() for name in scores)
-        means = {name: float(np.mean([one[name] for one in by_session.values() if name in one])) for name in names}
-        document[source] = {"scores": means, "by_session": by_session}
-    return document
+    return task.probe(model, store)

@@ -62,7 +62,7 @@ class Exam:
     def piece(self, session: str) -> Piece:
         """All of a session's samples, in order."""
         data = self.data[session]
-        rows, offsets = tile(data.extent(self._split))
+        rows, offsets = tile(data.extent(self._split), overlap=self._task.exam_context(data.session))
         key = ("exam", self._task.config.exam.seed, session, self._split)
         return Piece(data.session.index, rows, offsets, key, 0, len(rows))
 

@@ -20,6 +20,7 @@ from raytrain_neuro.errors import InputError
 from raytrain_neuro.training.config import TaskConfig
 from raytrain_neuro.training.objective import Direction
 from raytrain_neuro.training.outputs import Methods, OutputLayout, Rows
+from raytrain_neuro.training.testing import NullTest, SessionResult
 
 if TYPE_CHECKING:
     from raytrain_neuro.figures.outputs import TaskFigure
@@ -66,6 +67,7 @@ class Task(ABC, Generic[ConfigT]):
         resizable: Shared weights whose first axis follows the data. Transfer copies the rows that both models have.
         score_names: What a score's short name stands for.
         also_compared: Beside the objective, the scores whose gains over the baselines `evaluate` gives.
+        shown_with: For a score, others that stand beside it wherever its test value is shown.
     """
 
     Config: ClassVar[type[TaskConfig]] = TaskConfig
@@ -74,6 +76,7 @@ class Task(ABC, Generic[ConfigT]):
     resizable: ClassVar[tuple[str, ...]] = ()
     score_names: ClassVar[Mapping[str, str]] = {}
     also_compared: ClassVar[tuple[str, ...]] = ()
+    shown_with: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     def __init__(self, config: ConfigT, sessions: Sequence[Session]) -> None:
         """Raise InputError here for sessions that don't suit the settings, or each other."""
@@ -125,6 +128,18 @@ class Task(ABC, Generic[ConfigT]):
     def examine(self, model: Any, batch: Batch, metrics: Any) -> None:
         """Update the session's metrics with one batch."""
 
+    def exam_context(self, session: Session) -> int:
+        """Bins by which the exam's windows overlap, so that `examine` needn't score a bin that has no past."""
+        return 0
+
+    def test(self, model: Any, data: SessionData, blocks: int) -> SessionResult | None:
+        """The test split's result in so many blocks, where that is to be more than the sums of `examine`."""
+        return None
+
+    def null_test(self, folds: Sequence[Sequence[SessionData]]) -> NullTest | None:
+        """What tests the estimates of `test` against chance."""
+        return None
+
     def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         """Scores from the metrics of any set of sessions, by id. By default, each metric's mean over them."""
         values: dict[str, list[float]] = {}
@@ -173,8 +188,8 @@ class Task(ABC, Generic[ConfigT]):
         """The average of networks that may differ in their settings, for `examine`, `predict` and `fitted`."""
         raise NotImplementedError
 
-    def probe(self, model: Any, data: SessionData) -> dict[str, dict[str, float]]:
-        """For `evaluate`: the test scores of decoding a session's `data.targets`, by what they are decoded from."""
+    def probe(self, model: Any, data: Sequence[SessionData]) -> dict[str, Any]:
+        """For `evaluate`: how well `data.targets` are decoded on the test split, by what they are decoded from."""
         return {}
 
     def predict(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:

@@ -13,7 +13,7 @@ def evaluate(folder, train_rows, held_rows):
 
 @pytest.mark.parametrize(
     ("train_rows", "held_rows", "resampled"),
-    [([40] * 4, [20] * 4, "sessions and blocks"), ([40] * 10, [20] * 10, "sessions"), ([60], [70], "rows")],
+    [([40] * 4, [20] * 4, "sessions"), ([60], [70], "blocks")],
 )
 def test_gains_are_paired_and_lie_in_their_interval(tmp_path, train_rows, held_rows, resampled):
     run, child, result = evaluate(tmp_path, train_rows, held_rows)

@@ -71,7 +71,9 @@ def hold_out(
 
         targets, classes = targets_of(pieces[first]) if targets_of else ([], np.zeros(len(first), np.int64))
         longest = max(math.ceil(window / step), len(first) // (DECODING_BLOCKS if targets_of else BLOCKS))
-        allowed, given = _held_out_before(pieces.splits[first], {n: touching(one) for n, one in earlier.items()}, wanted)
+        allowed, given = _held_out_before(
+            pieces.splits[first], {n: touching(one) for n, one in earlier.items()}, wanted
+        )
         shortest = (STRETCH_TRIALS if targets_of else 1) if by_trial else longest
         stretches = Stretches(Samples(classes, shortest, math.ceil(gap / step), targets, allowed, given))
         if interleaved:
@@ -101,7 +103,9 @@ def hold_out(
     return split
 
 
-def _held_out_before(own: np.ndarray, earlier: Mapping[str, np.ndarray], wanted: Mapping[Split, float]) -> tuple[Masks, Masks]:
+def _held_out_before(
+    own: np.ndarray, earlier: Mapping[str, np.ndarray], wanted: Mapping[Split, float]
+) -> tuple[Masks, Masks]:
     """The samples that each held-out split may have, and those that the file or an earlier run has already given it."""
     trained, validated, tested = (earlier.get(name, np.zeros(len(own), bool)) for name in SPLITS)
     allowed: dict[Split, np.ndarray] = {"test": ~trained & ~validated, "val": ~trained}

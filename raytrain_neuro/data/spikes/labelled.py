@@ -83,7 +83,9 @@ def _targets_of(
     size, found, classes = recording.bin_size, [], [np.zeros(len(rows))]
     for one in targets.values():
         target = one.target
-        values = one.of_rows(rows, recording) if target.per_trial else one.of_bins(rows.starts + rows.bins // 2 * size, size)
+        values = (
+            one.of_rows(rows, recording) if target.per_trial else one.of_bins(rows.starts + rows.bins // 2 * size, size)
+        )
         values = values.reshape(len(rows), -1)[:, :: target.columns // TIMED_COLUMNS + 1].astype(np.float64)
         if target.classes:
             classes.append(pd.Series(values[:, 0]).ffill().fillna(0).to_numpy())

@@ -25,8 +25,7 @@ PHASES, PHASE_SECONDS = 10, 60.0
 FEWEST_BINS = 20
 # A decoder's default window in continuous data: seconds, and at least this many bins.
 DECODING_WINDOW, DECODING_BINS = 4.0, 40
-# A trial's value is decoded from as many bins as the shortest trial has, unless that has less than this share of what
-# nine in ten have.
+# A trial is taken to be aborted if it has less than this share of what nine in ten have.
 ABORTED = 0.8
 
 
@@ -118,6 +117,11 @@ def observed_pieces(
     return spans, pieces, origins
 
 
+def shortest_trial(bins: np.ndarray) -> int:
+    """Apart from a few aborted ones, which shouldn't shorten everyone's window."""
+    return max(1, int(bins[bins >= ABORTED * np.quantile(bins, 0.1)].min()))
+
+
 def _first_bins(rows: Segments, trials: np.ndarray, bins: int, bin_size: float, notes: list[str]) -> Segments:
     """At most so many of each trial, and none of one whose start wasn't observed."""
     kept = np.where(rows.starts - trials[rows.origins, 0] > bin_size / 100, 0, np.minimum(rows.bins, bins))
@@ -171,7 +175,7 @@ def _window(bins: np.ndarray, by_trial: bool, one_length: bool, config: SpikeDat
     if config.window is None and config.align_window:
         return int(intervals.whole_bins(np.array([config.align_window]), config.bin_size)[0])
     if config.window is None and one_length and by_trial:
-        return max(1, int(bins[bins >= ABORTED * np.quantile(bins, 0.1)].min()))
+        return shortest_trial(bins)
     if config.window is None and config.supervised:
         # One overlong trial shouldn't have all the others padded.
         longest = bins[bins <= 2 * np.quantile(bins, 0.9)].max() if by_trial else bins.max()

@@ -18,7 +18,7 @@ GAP = -1
 CORRELATION_TIMES = 4
 # Classes come in blocks if their correlation time is at least this many samples.
 BLOCKED = 3
-# The test and validation splits' gaps, in correlation times. Each is tried in turn, until one leaves enough to train on.
+# The test and validation splits' gaps, in correlation times. The first pair that leaves enough to train on is used.
 GAPS = ((1.0, 0.5), (1.0, 0.0), (0.5, 0.0))
 LEAST_TRAINING = 0.4
 PLACEMENTS = 50
@@ -84,7 +84,10 @@ class Stretches:
             size = min(max(1, round(shares.get(name, 0) * self._count)), len(free), np.sum(splits == TRAIN) - 1)
             if name in shares and name not in given and size > 0:
                 parts = max(1, size // self._length)
-                lengths, edges = np.diff(np.arange(parts + 1) * size // parts), np.arange(parts + 1) * len(free) // parts
+                lengths, edges = (
+                    np.diff(np.arange(parts + 1) * size // parts),
+                    np.arange(parts + 1) * len(free) // parts,
+                )
                 lengths = np.minimum(lengths, np.diff(edges))
                 firsts = keyed_generator(*key, name).integers(edges[:-1], edges[1:] - lengths, endpoint=True)
                 for first, length in zip(firsts, lengths, strict=True):

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import shlex
 import time
 import warnings
@@ -22,13 +21,12 @@ from raytrain_neuro.figures.outputs import TaskFigure
 from raytrain_neuro.results.overview import data_lines
 from raytrain_neuro.results.plots import outputs, scores, search, settings
 from raytrain_neuro.results.records import CEILING
-from raytrain_neuro.results.report import tables
+from raytrain_neuro.results.report import evaluation_tables, tables
 from raytrain_neuro.results.report.cautions import cautions
 from raytrain_neuro.results.report.gains import outlook, search_gains
 from raytrain_neuro.results.report.methods import methods
 from raytrain_neuro.results.snapshot import Snapshot, score_family
-from raytrain_neuro.storage import Storage
-from raytrain_neuro.wording import count, printable
+from raytrain_neuro.wording import printable
 
 PLOTS: list[Callable[[Snapshot], Figure]] = [
     search.best_score,
@@ -93,42 +91,16 @@ def _headlines(run: Snapshot, evaluation: dict[str, Any] | None) -> list[tuple[s
         title = f"{'validation' if run.validated else 'training'} {run.record.score_names.get(name, name)}"
         cards.append((title, tables.score(ranking[0].objective), f"trial {ranking[0].number}; {better} is better"))
     if ensemble := run.ensemble:
-        cards.append(
-            ("ensemble", tables.score(ensemble["scores"][name]), f"the mean of {len(ensemble['trials'])} trials")
-        )
+        remark = f"the mean of {len(ensemble['trials'])} trials"
+        cards.append((f"ensemble's validation {name}", tables.score(ensemble["scores"][name]), remark))
     rivals = {other: entry["scores"].get(name) for other, entry in run.baselines.items() if other != CEILING}
     if known := {other: score for other, score in rivals.items() if score is not None}:
         best = max(known, key=lambda other: run.objective.merit(known[other]))
-        cards.append(("best baseline", tables.score(known[best]), best))
-    if evaluation:
-        first = evaluation["trials"][0]
-        entry = first["scores"][evaluation["score"]]
-        deviation = "" if entry["sd"] is None else f"± {entry['sd']:.4f} over "
-        remark = f"{deviation}{count(len(entry['values']), 'seed')} of trial {first['trial']}"
-        cards.append((f"test {evaluation['score']}", tables.score(entry["mean"]), remark))
+        cards.append((f"best baseline's validation {name}", tables.score(known[best]), best))
+    cards += [evaluation_tables.headline(evaluation)] if evaluation else []
     statuses = Counter(record.status for record in records).most_common()
     cards.append(("trials", str(len(records)), ", ".join(f"{number} {status}" for status, number in statuses)))
     return [*cards, ("compute", _duration(sum(record.seconds for record in records)), "summed over the trials")]
-
-
-def _evaluation(run: Snapshot, path: Storage) -> tuple[dict[str, Any] | None, dict[str, tables.Table], list[str]]:
-    """The test results, their tables, and any caution about them."""
-    if not path.exists():
-        return None, {}, []
-    try:
-        document = json.loads(path.read_bytes())
-        shown = tables.evaluation(document)
-    except (ValueError, LookupError, TypeError) as error:
-        return None, {}, [f"The test results are left out, because {path} is damaged ({describe(error)})."]
-    first = document["trials"][0]
-    found = [
-        f"On the test split, the winner loses to the baseline “{name}”."
-        for name, gain in first["gains"].items()
-        if name != CEILING and (gain["gain"] or 0) < 0
-    ]
-    if run.ranking() and first["trial"] != run.winner().number:
-        found.append(f"The test results are of trial {first['trial']}, which no longer leads. Run evaluate again.")
-    return document, shown, found
 
 
 def _repeating(run: Snapshot) -> list[str]:
@@ -150,9 +122,9 @@ def render(run: Snapshot) -> str:
         lstrip_blocks=True,
     )
     environment.filters["text"] = printable
-    document, test, test_cautions = _evaluation(run, run.files.test_scores)
-    folds, fold_tables, fold_cautions = _evaluation(run, run.files.fold_scores)
-    evaluations = [(one, shown) for one, shown in ((document, test), (folds, fold_tables)) if one]
+    document, test_cautions = evaluation_tables.current(run, run.files.test_scores)
+    folds, fold_cautions = evaluation_tables.current(run, run.files.fold_scores)
+    evaluations = [one for one in (document, folds) if one]
     won, (summary, *notes) = bool(run.ranking()), data_lines(run)
     pointless: list[object] = [] if run.record.kind == "tune" else [*ONLY_FOR_SEARCHES]
     if won and len(score_family(run.objective.score_name, run.winner().scores)) == 1:
@@ -167,12 +139,15 @@ def render(run: Snapshot) -> str:
         search_gains=search_gains(run),
         outlook=outlook(run),
         task_figures=[(one, _picture(one.draw)) for one in _task_figures(run)],
-        methods=methods(run, [one for one, _ in evaluations]) if won else None,
+        methods=methods(run, evaluations) if won else None,
         pictures={draw.__name__: _picture(partial(draw, run)) for draw in PLOTS if draw not in pointless},
         winning_settings=tables.winning_settings(run) if won else None,
         validation=tables.validation(run) if won else None,
         has_ceiling=CEILING in run.baselines,
-        tests=[(tables.evaluation_title(one), shown) for one, shown in evaluations],
+        tests=[
+            (evaluation_tables.title(one), evaluation_tables.sentences(one), evaluation_tables.tables(one))
+            for one in evaluations
+        ],
         trials=tables.trials(run),
         failures=tables.failures(run),
         sessions=tables.sessions(run),

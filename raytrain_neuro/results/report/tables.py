@@ -32,10 +32,6 @@ def setting(value: Any) -> str:
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else brief(value)
 
 
-def spread(entry: dict[str, Any] | None) -> str:
-    return "-" if not entry else score(entry["mean"]) + ("" if entry["sd"] is None else f" ± {entry['sd']:.4f}")
-
-
 def _range(dimension: Dimension) -> str:
     ends = [setting(end) for end in dimension.extremes()]
     return ", ".join(ends) if dimension.choices else " to ".join(ends) + (", log" if dimension.log else "")
@@ -53,7 +49,7 @@ def winning_settings(run: Snapshot) -> Table:
     return Table(["setting", "winner", "default", "searched"], rows)
 
 
-def _shown_scores(objective: str, scores: Mapping[str, Any]) -> list[str]:
+def shown_scores(objective: str, scores: Mapping[str, Any]) -> list[str]:
     names = score_family(objective, scores)
     return names if len(names) > 1 else list(dict.fromkeys([*names, *scores]))[:MOST_SCORES]
 
@@ -62,7 +58,7 @@ def validation(run: Snapshot) -> Table:
     ours = run.winner().scores
     if not ours:
         return Table([], [])
-    names = _shown_scores(run.objective.score_name, ours)
+    names = shown_scores(run.objective.score_name, ours)
     others = ({"ensemble": run.ensemble} if run.ensemble else {}) | run.baselines
     models = [("winner", ours), *((name, entry["scores"]) for name, entry in others.items())]
     return Table(["model", *names], [[model, *(score(row.get(name)) for name in names)] for model, row in models], 1)
@@ -120,50 +116,3 @@ def all_settings(run: Snapshot) -> Table:
     # Unrounded, since these are for reproducing the run.
     rows = [[key, value if isinstance(value, float) else setting(value)] for key, value in values.items()]
     return Table(["setting", "value"], rows, prose=True)
-
-
-def evaluation_title(document: dict[str, Any]) -> str:
-    if not document.get("folds"):
-        return "On the test split, as mean ± standard deviation over the seeds"
-    return f"Cross-validated in {document['folds']} folds, with settings that were chosen on part of this data"
-
-
-def _decoding(probes: dict[str, Any]) -> Table:
-    names = list(next(iter(probes.values()))["scores"]) if probes else []
-    rows = [[source, *(score(entry["scores"].get(name)) for name in names)] for source, entry in probes.items()]
-    return Table(["targets decoded from", *names], rows)
-
-
-def evaluation(document: dict[str, Any]) -> dict[str, Table]:
-    """The tables of evaluation/summary.json or folds.json."""
-    name, retrained, baselines = document["score"], document["trials"], document["baselines"]
-    models = {f"trial {one['trial']}": one for one in retrained}
-    models |= {"ensemble": document["ensemble"]} if "ensemble" in document else {}
-    names, titles = _shown_scores(name, retrained[0]["scores"]), list(models)
-    scores = [[title, *(spread(one["scores"].get(n)) for n in names)] for title, one in models.items()]
-    scores += [[other, *(score(entry["scores"].get(n)) for n in names)] for other, entry in baselines.items()]
-    by_session = [
-        [session, *(spread(one["by_session"][session].get(name)) for one in models.values())]
-        + [score(entry["by_session"][session].get(name)) for entry in baselines.values()]
-        for session in retrained[0]["by_session"]
-    ]
-    gains = [
-        [f"{title} over {other}", measure, score(gain["gain"]), f"{score(gain['low'])} to {score(gain['high'])}"]
-        for title, one in models.items()
-        for measure, by_baseline in {name: one["gains"], **one.get("other_gains", {})}.items()
-        for other, gain in by_baseline.items()
-    ]
-    resampled = document["resampled"].replace("rows", "blocks")
-    lost = [
-        [one["trial"], seed["seed"], seed["status"], seed["cause"] or ""]
-        for one in retrained
-        for seed in one["seeds"]
-        if seed["status"] != "completed"
-    ]
-    return {
-        "scores": Table(["model", *names], scores, 1),
-        "gains": Table(["paired gain", "in", "gain", f"95% interval, over {resampled}"], gains),
-        "decoding": _decoding(document.get("decoding", {})),
-        "by_session": Table(["session", *titles, *baselines], by_session),
-        "lost": Table(["trial", "seed left out of the means", "status", "cause"], lost, prose=True),
-    }

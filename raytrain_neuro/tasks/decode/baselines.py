@@ -1,4 +1,4 @@
-"""Classical decoders of one session, which sit the same exam as the network."""
+"""Classical decoders of one session, which are scored on the same data as the network."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,10 +7,12 @@ import torch
 
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.tasks.decode.chance import Chance
 from raytrain_neuro.tasks.decode.classical import fit_bayesian, fit_kalman
 from raytrain_neuro.tasks.decode.linear import Examples, Fit, Problem, fit_linear
 from raytrain_neuro.tasks.decode.statistics import sample_of
 from raytrain_neuro.tasks.decode.targets import Estimates, targets_of
+from raytrain_neuro.training.testing import CHANCE
 
 MOST_KALMAN_COLUMNS, MOST_BAYESIAN_COLUMNS = 24, 3
 FEWEST_EXAMPLES = 3
@@ -28,8 +30,8 @@ def session_baselines(data: SessionData, *, causal: bool) -> dict[str, Callable[
     splits = [(one["counts"].sqrt(), one) for one in (train, sample_of(data, "val") or train)]
     problems = {}
     for name, target in targets.items():
-        fitted, chosen_on = (Examples(roots, one["recorded"], one[name]) for roots, one in splits)
-        problems[name] = Problem(target, fitted, chosen_on, data.session.info["bin_size"], causal)
+        examples, chosen_on = (Examples(roots, one["recorded"], one[name]) for roots, one in splits)
+        problems[name] = Problem(target, examples, chosen_on, data.session.info["bin_size"], causal)
     linear = sorted({"logistic regression" if target.classes else "ridge" for target in targets.values()})
     methods: dict[str, Callable[[Problem], Fit]] = {" and ".join(linear): fit_linear}
     if not any(target.per_trial or target.classes for target in targets.values()):
@@ -38,8 +40,8 @@ def session_baselines(data: SessionData, *, causal: bool) -> dict[str, Callable[
             methods["Kalman filter"] = fit_kalman
         if widest <= MOST_BAYESIAN_COLUMNS:
             methods["Bayesian decoder"] = fit_bayesian
-    methods["chance"] = partial(fit_linear, shuffled=True)
-    return {
+    fitted: dict[str, Callable[..., Estimates]] = {
         method: partial(_estimates, {name: fit(problem) for name, problem in problems.items()})
         for method, fit in methods.items()
     }
+    return fitted | {CHANCE: Chance(data)}

@@ -25,6 +25,7 @@ class FittedDecoder:
 
         Args:
             counts: (bins, units) or (trials, bins, units), in the run's bin size, for every unit in the file's order.
+                A model of a trial's value reads as many of each trial's first bins as it was trained on.
         """
         known, parameter = self._known[session], next(self.module.parameters())
         layout = self._task.output_layout(known)
@@ -32,6 +33,7 @@ class FittedDecoder:
         def outputs(windows: torch.Tensor) -> dict[str, torch.Tensor]:
             return self._task.outputs(self.module, windows.to(parameter), known)
 
-        rows = predict_counts(self._known.trials(counts, session), known.window or 1, layout.warm_up, outputs)
+        trials = self._known.trials(counts, session)[:, : known.info.get("trial_bins")]
+        rows = predict_counts(trials, known.window or 1, layout.warm_up, outputs)
         rows = layout.finish({name: one.mean(1) if name in layout.by_trial else one for name, one in rows.items()})
         return rows if np.ndim(counts) == 3 else {name: values[0] for name, values in rows.items()}

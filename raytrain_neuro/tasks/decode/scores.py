@@ -39,8 +39,8 @@ def _pooled(targets: Sequence[Target], metrics: Sequence[DecodingMetric]) -> Dec
     pooled = new_metric(targets[0].model_copy(update={"classes": classes}))
     for target, metric in zip(targets, metrics, strict=True):
         columns = [classes.index(one) for one in target.classes] or slice(None)
-        for name, state in metric.metric_state.items():
-            getattr(pooled, name)[..., columns] += torch.as_tensor(state).cpu()
+        for name, state in metric.for_pooling(len(classes)).items():
+            getattr(pooled, name)[..., columns] += state.cpu()
     return pooled
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import fft, stats
 from scipy.ndimage import uniform_filter1d
 
-from raytrain_neuro.data.autocorrelation import LEAST_VARIANCE, correlation_time
+from raytrain_neuro.data.autocorrelation import LEAST_VARIANCE, correlation_time, moments
 from raytrain_neuro.data.keys import keyed_generator
 
 DRAWS = 9999
@@ -21,7 +21,7 @@ FOLDS_SPREAD = 2**0.5
 
 @dataclass(frozen=True)
 class Shifted:
-    """One session's `correlations` under each shift, the first of which is none. `key` is the same for equal targets."""
+    """One session's `correlations` under each shift, starting with none. `key` is the same for equal targets."""
 
     correlations: np.ndarray
     key: str
@@ -33,7 +33,9 @@ def _summed(placed: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def shifted(truths: np.ndarray, places: np.ndarray, estimates: np.ndarray) -> Shifted:
-    """`truths` is the whole session's standardised (samples, columns), and `estimates` are for these sorted places."""
+    """`truths` is the whole session's (samples, columns), and `estimates` are for these sorted places in it."""
+    centre, scale = moments(truths)
+    truths, estimates = ((one - centre)[:, scale > 0] / scale[scale > 0] for one in (truths, estimates))
     known, count = np.isfinite(truths).astype(float), len(truths)
     values, time = np.nan_to_num(truths), correlation_time(truths)
     width = round(max(TREND_SAMPLES, TREND_TIMES * time, TREND_SHARE * count)) | 1
@@ -48,10 +50,12 @@ def shifted(truths: np.ndarray, places: np.ndarray, estimates: np.ndarray) -> Sh
     norms = _summed(placed**2, known).clip(0) * _summed(tested, detrended**2).clip(0)
     correlations = _summed(placed, detrended) / np.sqrt(norms.clip(1e-12))
 
-    # The test split was placed where the target varies, so only shifts that vary there too could have been the real one.
+    # The test split was placed where the target varies, so only a shift that varies there could be the real one.
     entries = _summed(tested, known).clip(1e-9)
     by_column = fft.irfft(fft.rfft(tested, axis=0).conj() * fft.rfft(values, axis=0), count, axis=0)
-    variances = (_summed(tested, values**2) - np.square(by_column).sum(1) / (entries / truths.shape[1])) / entries
+    variances = (
+        _summed(tested, values**2) - np.square(by_column).sum(1) / (entries / max(1, truths.shape[1]))
+    ) / entries
     usable = (entries >= entries[0] / 2) & (variances > min(LEAST_VARIANCE, variances[0] / 2))
     if variances[0] >= LEAST_VARIANCE:
         usable &= variances >= LEAST_VARIANCE

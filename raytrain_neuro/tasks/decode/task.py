@@ -1,6 +1,6 @@
 """Decodes signals and trial columns from the spikes of many sessions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.batch import Batch, to_device
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.discovery import find_sources
@@ -21,6 +21,7 @@ from raytrain_neuro.errors import InputError
 from raytrain_neuro.figures.outputs import TaskFigure
 from raytrain_neuro.tasks.decode import scores
 from raytrain_neuro.tasks.decode.baselines import session_baselines
+from raytrain_neuro.tasks.decode.chance import Chance
 from raytrain_neuro.tasks.decode.config import DecodeConfig
 from raytrain_neuro.tasks.decode.encoder import encoder_sessions
 from raytrain_neuro.tasks.decode.figures import decoding_figures
@@ -28,7 +29,17 @@ from raytrain_neuro.tasks.decode.fitted import FittedDecoder
 from raytrain_neuro.tasks.decode.methods import decoding_methods
 from raytrain_neuro.tasks.decode.model import Decoder, DecoderEnsemble
 from raytrain_neuro.tasks.decode.statistics import session_statistics
-from raytrain_neuro.tasks.decode.targets import all_classes, check_alike, decoded, encoded, output_name, targets_of
+from raytrain_neuro.tasks.decode.targets import (
+    Estimates,
+    all_classes,
+    check_alike,
+    decoded,
+    encoded,
+    output_name,
+    targets_of,
+)
+from raytrain_neuro.tasks.decode.testing import ShiftTest, session_result
+from raytrain_neuro.tasks.decode.timeline import timelines
 from raytrain_neuro.tasks.mtm import statistics as mtm_statistics
 from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.tasks.mtm.task import MtmTask
@@ -36,12 +47,14 @@ from raytrain_neuro.training.outputs import Methods, OutputLayout
 from raytrain_neuro.training.samples import Samples
 from raytrain_neuro.training.spike_task import SpikeTask
 from raytrain_neuro.training.task import Data, Direction, Loss, Metrics, Phase, Task
+from raytrain_neuro.training.testing import SessionResult
 
 BUILT_IN_TARGETS = ["velocity"]
 
 
 class DecodeTask(SpikeTask[DecodeConfig]):
     Config = DecodeConfig
+    data_version = 2
     objectives: ClassVar[Mapping[str, Direction]] = {
         "d2": "max",
         "r2": "max",
@@ -153,9 +166,28 @@ class DecodeTask(SpikeTask[DecodeConfig]):
         return {name: scores.new_metric(target) for name, target in self._targets[session.id].items()}
 
     def examine(self, model: Any, batch: Batch, metrics: Any) -> None:
-        estimates = model(batch["counts"].to(batch.dtype), batch["recorded"].to(batch.dtype), batch.session)
+        inputs = batch["counts"].to(batch.dtype), batch["recorded"].to(batch.dtype)
+        estimates, context = (
+            model(batch) if isinstance(model, Chance) else model(*inputs, batch.session),
+            self.exam_context(batch.session),
+        )
         for name, target in self._targets[batch.session.id].items():
-            metrics[name].update(estimates[name], encoded(target, batch[name].double()))
+            truths = encoded(target, batch[name].double())
+            if context:  # The window before has scored these bins.
+                scored = (batch.piece.offsets[:, None] > 0) & (np.arange(truths.shape[1]) < context)
+                truths = truths.masked_fill(to_device(scored[..., None], batch.device), torch.nan)
+            metrics[name].update(estimates[name], truths)
+
+    def exam_context(self, session: Session) -> int:
+        by_bin = not any(target.per_trial for target in self.targets.values())
+        return self.output_layout(session).warm_up if by_bin and self.config.model.causal else 0
+
+    def test(self, model: Any, data: SessionData, blocks: int) -> SessionResult:
+        return session_result(self, model.cpu() if isinstance(model, nn.Module) else model, data, blocks)
+
+    def null_test(self, folds: Sequence[Sequence[SessionData]]) -> ShiftTest:
+        tested = [each for each in zip(*folds, strict=True) if any(data.session.rows["test"] for data in each)]
+        return ShiftTest([(each[0].session, list(map(timelines, each))) for each in tested])
 
     def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         return scores.summarise([self._targets[session] for session in metrics], list(metrics.values()))
@@ -198,7 +230,11 @@ class DecodeTask(SpikeTask[DecodeConfig]):
         return DecoderEnsemble(models)
 
     def outputs(
-        self, model: nn.Module, counts: torch.Tensor, session: Session, recorded: torch.Tensor | None = None
+        self,
+        model: Callable[..., Estimates],
+        counts: torch.Tensor,
+        session: Session,
+        recorded: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
         """Every target's estimates for each bin. A short trial is padded, as it was in training."""
         targets, bins = self._targets[session.id], counts.shape[1]
@@ -211,7 +247,10 @@ class DecodeTask(SpikeTask[DecodeConfig]):
             for name, one in model(F.pad(counts, (0, 0, 0, padding)), recorded, session).items()
         }
 
-    def predict(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
+    def predict(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
+        if isinstance(model, Chance):
+            guesses = model(batch)
+            return self.outputs(lambda *_: guesses, batch["counts"], batch.session)
         recorded = batch["recorded"].to(batch.dtype) if "recorded" in batch.tensors else None
         return self.outputs(model, batch["counts"].to(batch.dtype), batch.session, recorded)
 

@@ -149,7 +149,7 @@ class MtmTask(SpikeTask[MtmConfig]):
     def ensemble(self, models: Sequence[nn.Module]) -> nn.Module:
         return MtmEnsemble(models)
 
-    def probe(self, model: nn.Module, data: SessionData) -> dict[str, dict[str, float]]:
+    def probe(self, model: nn.Module, data: Sequence[SessionData]) -> dict[str, Any]:
         return probe_scores(self, model, data)
 
     def outputs(self, model: nn.Module, counts: torch.Tensor, session: Session) -> dict[str, torch.Tensor]:

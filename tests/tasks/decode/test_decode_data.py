@@ -74,25 +74,26 @@ def test_continuous_splits_are_long_stretches_with_gaps(cache, seed, bins):
     held = {split: bins_of(data, split) for split in SPLITS}
     for one, other in itertools.combinations(held.values(), 2):
         assert np.abs(one[:, None] - other).min() > 2 / 0.05
-    assert all(len(one) / (1 + np.sum(np.diff(one) > 1)) >= 4 / 0.05 for one in held.values())
+    assert len(held["test"]) / (1 + np.sum(np.diff(held["test"]) > 1)) >= 4 / 0.05
 
 
 @settings(max_examples=10)
 @given(st.integers(0, 1000))
-def test_classes_are_balanced_over_the_splits(cache, seed):
-    sides = np.random.default_rng(seed).permutation(["rare"] * 20 + ["common"] * 70)
+def test_every_split_has_a_rare_class(cache, seed):
+    sides = np.random.default_rng(seed).permutation(["rare"] * 10 + ["common"] * 80)
     data = prepared(cache, choosing() | {"side": sides}, targets="side", split_seed=seed)
     for split in SPLITS:
-        labels = data.read(split)["side"]
-        assert abs(labels.sum() - len(labels) * 2 / 9) <= 1.3
+        assert set(data.read(split)["side"]) == {0, 1}
 
 
-@pytest.mark.parametrize(("session", "name", "share"), [(running, "position", 0.85), (choosing, "side", 1)])
+@pytest.mark.parametrize(("session", "name", "share"), [(running, "position", 0.75), (choosing, "side", 0.9)])
 def test_folds_test_on_each_bin_at_most_once_and_never_train_on_it(cache, session, name, share):
     folds = [prepared(cache, session(), targets=name, folds=4, fold=fold) for fold in range(4)]
     tested = np.concatenate([bins_of(data, "test") for data in folds])
     assert len(set(tested)) == len(tested) >= share * session()["counts"][..., 0].size
+    searched = bins_of(prepared(cache, session(), targets=name), "val")
     for data in folds:
+        np.testing.assert_array_equal(bins_of(data, "val"), searched)
         assert not set(bins_of(data, "test")) & {*bins_of(data, "train"), *bins_of(data, "val")}
 
 

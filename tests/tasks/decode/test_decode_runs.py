@@ -113,10 +113,10 @@ def test_folds_score_every_trial_once_and_say_how_the_settings_were_chosen(sides
     child, result = local_evaluation(sides, sides.winner(), 1, folds=3, data={"a": choosing()})
     assert child.trials["data.fold"].tolist() == [0, 1, 2]
     accuracy = result.scores.set_index("score")["mean"]["balanced_accuracy"]
-    assert accuracy > 0.85 and accuracy * 90 == pytest.approx(round(accuracy * 90))
+    assert accuracy > 0.85 and sum(session.rows["test"] for session in child.record.sessions) == 81
     (gain,) = result.gains.query("baseline == 'chance' and score == 'balanced_accuracy'").itertuples()
     assert 0.3 < gain.low < gain.gain < gain.high
-    assert "chosen on part of this data" in report(sides).read_text(encoding="utf-8")
+    assert "without the data on which the settings were chosen" in report(sides).read_text(encoding="utf-8")
 
 
 def test_masked_modelling_is_cross_validated_too(pretrained):
@@ -162,7 +162,7 @@ def test_a_new_day_with_few_trials_and_a_new_class_keeps_the_old_classes_places(
 def test_an_mtm_runs_outputs_are_probed_for_targets_named_afterwards(pretrained, tmp_path):
     space = probing.probing_space(pretrained, {"data.targets": "position"})
     sources = space.task_class.sources({"a": running()}, space.config())
-    scores = probing.probe(pretrained, probing.with_targets(pretrained, space, sources, tmp_path))
+    scores = probing.probe(pretrained, probing.with_targets(pretrained, space, sources, tmp_path))["decoding"]
     assert list(scores) == ["smoothed spikes", "rates", "denoised", "latents"]
     assert all(scores[source]["scores"]["r2"] > 0.7 for source in ("smoothed spikes", "denoised", "latents"))
     with pytest.raises(InputError, match="keeps the run's settings"):

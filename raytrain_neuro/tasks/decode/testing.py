@@ -1,0 +1,186 @@
+"""Scores a decoder's test split as `predict` decodes it, and tests the result against circular shifts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain_neuro.data.autocorrelation import correlation_time, standardised
+from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.spikes.splits import TEST, TRAIN
+from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.metrics.sums import pack
+from raytrain_neuro.tasks.decode import shifts
+from raytrain_neuro.tasks.decode.scores import KINDS, new_metric
+from raytrain_neuro.tasks.decode.targets import output_name, targets_of
+from raytrain_neuro.tasks.decode.timeline import Sampling, Timeline, distances, rows_of
+from raytrain_neuro.training.blending import predict_spans
+from raytrain_neuro.training.outputs import Methods
+from raytrain_neuro.training.task import Task
+from raytrain_neuro.training.testing import SessionResult, TimedEstimates
+from raytrain_neuro.wording import listed
+
+# The fewest correlation times that a session must last, and that all sessions must last together.
+FEWEST_BLOCKS, FEWEST_IN_ALL = 4, 8
+# Training data must be at least this many correlation times from the test data. New splits are a whole one apart.
+LEAST_GAP = 1 / 3
+# An interval's blocks last so many correlation times.
+BLOCK_TIMES = 2
+HARRIS = "Harris KD (2020). Nonsense correlations in neuroscience. bioRxiv 2020.11.29.402719."
+
+
+def session_result(task: Task, model: Any, data: SessionData, blocks: int) -> SessionResult:
+    targets, rows = targets_of(data.session), list(rows_of(data, "test"))
+    spans = np.array([[row.first_bin, row.first_bin + row.bins] for row in rows])
+    names = {name: output_name(name, target) for name, target in targets.items()}
+    made = [
+        {name: one[key] for name, key in names.items()} for _, one in predict_spans(task, model, data, "test", spans)
+    ]
+    # A trial stays in one block.
+    whole_rows = data.session.info["trials"] or any(target.per_trial for target in targets.values())
+    sums, timed = [], {}
+    for name, target in targets.items():
+        estimates = np.split(np.concatenate([one[name] for one in made]), np.cumsum([row.bins for row in rows[:-1]]))
+        truths = [row.truths[name] for row in rows]
+        if target.per_trial:
+            estimates = [np.broadcast_to(one.mean(0), one.shape) for one in estimates]
+        timed[name] = Sampling(data.session, target).take(rows, estimates)
+        scored = [[one[:1] for one in side] if target.per_trial else side for side in (estimates, truths)]
+        firsts = np.cumsum([0, *map(len, scored[0])])
+        firsts = firsts if whole_rows else np.arange(firsts[-1] + 1)
+        parts = min(blocks, len(firsts) - 1)
+        cuts = firsts[np.arange(1, parts) * (len(firsts) - 1) // parts].tolist()
+        each = []
+        for block in zip(*(torch.from_numpy(np.concatenate(side)).tensor_split(cuts) for side in scored), strict=True):
+            (metric := new_metric(target)).update(*block)
+            each.append(pack([metric]))
+        sums.append(torch.stack(each))
+    return SessionResult(torch.cat(sums, dim=1), timed)
+
+
+@dataclass(frozen=True)
+class _Series:
+    """One target of one session, evenly spaced, with NaN in the gaps between its splits.
+
+    `places` has the place in `truths` of each of the timeline's samples, and `time` is in those places.
+    """
+
+    timeline: Timeline
+    places: np.ndarray
+    truths: np.ndarray
+    time: float
+    lengths_differ: bool
+
+    @classmethod
+    def of(cls, timeline: Timeline, *, by_trial: bool) -> "_Series":
+        waits = np.diff(timeline.times)
+        usual = np.median(waits) if len(waits) else 1
+        # A pause longer than all that was recorded says no more than one that long.
+        steps = np.where(np.diff(timeline.splits) != 0, np.rint(waits / usual).clip(1, len(waits) // 4 + 1), 1)
+        places = np.r_[0, np.cumsum(steps)].astype(np.int64)
+        truths = np.full((places[-1] + 1, timeline.values.shape[1]), np.nan)
+        differ = by_trial and bool(np.ptp(timeline.bins))
+        truths[places] = _without_length(timeline.values, timeline.bins) if differ else timeline.values
+        return cls(timeline, places, truths, correlation_time(truths), differ)
+
+    def places_of(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of these times have a known sample, and those samples' numbers."""
+        _, own, given = np.intersect1d(self.timeline.times.round(5), times.round(5), return_indices=True)
+        return given, own
+
+    def gap(self, fold: Timeline) -> float:
+        """The least distance from a fold's test data to its training data, in correlation times."""
+        train, test = (self.places[self.places_of(fold.times[fold.splits == one])[1]] for one in (TRAIN, TEST))
+        return float(distances(test, train).min(initial=np.inf) / self.time)
+
+    def shifted(self, times: np.ndarray, estimates: np.ndarray) -> shifts.Shifted:
+        given, own = self.places_of(times)
+        estimates, tested = estimates[given].astype(np.float64), self.timeline[own]
+        if self.lengths_differ:
+            estimates = _without_length(estimates, tested.bins)
+        return shifts.shifted(self.truths, self.places[own], estimates)
+
+
+def _without_length(values: np.ndarray, bins: np.ndarray) -> np.ndarray:
+    """What is left of each trial's values, once a smooth function of its length is taken out."""
+    design = np.vander(standardised(np.log(bins)[:, None]).sum(1), min(4, 1 + len(bins) // 8))
+    known = np.isfinite(values)
+    filled = np.where(known, values, np.nansum(values, 0) / known.sum(0).clip(1))
+    return np.asarray(values - design @ np.linalg.lstsq(design, filled)[0])
+
+
+class ShiftTest:
+    """The `NullTest` of a decoder. It goes by the prepared data alone, whatever made its splits.
+
+    Args:
+        sessions: Each with its targets' timelines, for every fold.
+        padded: A model sees all of each trial, and so its length.
+    """
+
+    def __init__(self, sessions: Sequence[tuple[Session, list[dict[str, Timeline]]]], *, padded: bool = True) -> None:
+        self._folds, self._padded = len(sessions[0][1]) > 1, padded
+        self._targets = targets_of(sessions[0][0])
+        self._series: dict[str, dict[str, _Series]] = {}
+        self.left_out: dict[str, str] = {}
+        self.blocks: dict[str, int] = {}
+        for session, folds in sessions:
+            self._add(session, folds)
+        self.cannot_tell = self._cannot_tell()
+        self.methods = Methods(
+            "We tested the decoded values against circular shifts of the true ones over each whole session, which keep "
+            "their autocorrelation (Harris 2020). The statistic was their correlation on the test data, after taking "
+            "slow trends out of the true values, summed over sessions as z-scores. The test was one-sided"
+            + (", with Bonferroni's correction for the targets" if len(self._targets) > 1 else "")
+            + (", and the null's spread was widened by √2 because folds share data." if self._folds else "."),
+            [HARRIS],
+        )
+
+    def _add(self, known: Session, folds: list[dict[str, Timeline]]) -> None:
+        session, series, blocks = known.id, {}, []
+        for name, target in targets_of(known).items():
+            each = [fold[name] for fold in folds]
+            whole = Timeline.join([*(own[own.splits == TEST] for own in each), each[0]])
+            one = series[name] = _Series.of(whole, by_trial=Sampling(known, target).by_trial)
+            tested = np.sum(one.timeline.splits == TEST)
+            blocks.append(int(tested / max(1, BLOCK_TIMES * (one.time - 1))))
+            if self._padded and target.per_trial and one.lengths_differ:
+                self.left_out[session] = f"its trials differ in length, which can give {name} away"
+            elif (count := len(one.places) / one.time) < FEWEST_BLOCKS:
+                self.left_out[session] = f"it has too few independent blocks of {name} (about {count:.0f})"
+            elif min(map(one.gap, each)) < LEAST_GAP:
+                self.left_out[session] = (
+                    f"{name} changes so slowly that its training and test data aren't independent: "
+                    "it has too few independent blocks, or its splits interleave"
+                )
+            elif tested < 2:
+                self.left_out[session] = f"its test split has under two values of {name}"
+        if session not in self.left_out:
+            self._series[session], self.blocks[session] = series, min(blocks)
+
+    def _cannot_tell(self) -> str | None:
+        if not self._series:
+            return listed([f"in {session}, {why}" for session, why in self.left_out.items()], 3, "; ")
+        for name in self._targets:
+            if (count := sum(len(one[name].places) / one[name].time for one in self._series.values())) < FEWEST_IN_ALL:
+                return f"there are too few independent blocks of {name} (about {count:.0f}) to tell decoding from drift"
+        return None
+
+    def results(self, estimates: Mapping[str, TimedEstimates]) -> dict[str, dict[str, float]]:
+        found = {}
+        for name in self._targets:
+            sessions = [session for session in self._series if name in estimates.get(session, ())]
+            each = [self._series[session][name] for session in sessions]
+            ours = [one.shifted(*estimates[session][name]) for session, one in zip(sessions, each, strict=True)]
+            tested = [one.timeline[one.timeline.splits == TEST] for one in each]
+            perfect = [one.shifted(own.times, np.nan_to_num(own.values)) for one, own in zip(each, tested, strict=True)]
+            p_value, least = (
+                min(1, len(self._targets) * shifts.p_value(one, folds=self._folds)) for one in (ours, perfect)
+            )
+            correlation = float(np.mean([one.correlations[0] for one in ours]))
+            found[name] = {"correlation": correlation, "p_value": p_value, "least_p_value": least}
+        return found
+
+    def targets_of(self, score: str) -> list[str]:
+        return [name for name, target in self._targets.items() if KINDS.get(score, target.kind) == target.kind]
