@@ -89,7 +89,9 @@ def test_causal_baselines_use_no_later_bin(cache):
     loop = make_loop(cache, SPACE, {"data.targets": "position", "model.causal": True}, {"a": running()})
     counts = torch.from_numpy(running()["counts"][None, :80])
     changed, recorded = counts + 5 * (torch.arange(80) >= 40)[:, None], torch.ones(1, 80)
-    for baseline in loop.task.baselines(loop._data[0]).values():
+    baselines = loop.task.baselines(loop._data[0])
+    del baselines["chance"]  # It sees no spike at all.
+    for baseline in baselines.values():
         before, after = (baseline(one, recorded, None)["position"] for one in (counts, changed))
         assert torch.equal(before[:, :40], after[:, :40])
 
