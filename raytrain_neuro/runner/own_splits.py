@@ -24,11 +24,22 @@ from raytrain_neuro.training.preparation import prepare
 def own_splits(run: Run) -> Sequence[Seen]:
     stored = run.files.path / SEEN
     if not stored.exists() and (folders := run.prepared()):
-        return [prepared_session(folder) for folder in folders]
+        return [_from_entry(run, session, folder) for session, folder in zip(run.record.sessions, folders, strict=True)]
     if stored.exists() or not run.record.migrated_from:
         return Lineage.read(stored).sessions
     again = dict(_read_again(run))
     return [again.get(session.id) or _named(session) for session in run.record.sessions]
+
+
+def _from_entry(run: Run, old: Session, folder: Path) -> Seen:
+    """The splits of an old run's session that was prepared again count only if they are sure to be the old ones."""
+    seen = prepared_session(folder)
+    if not (run.record.migrated_from and (folder / SEEN).exists()):
+        return seen
+    new = Store([folder]).sessions[0]
+    # A decoder's trials are now assigned in another way, which can give each split the same number.
+    same = new.rows == old.rows and old.windows in ({}, new.windows) and "recorded" not in old.columns
+    return seen if same else replace(seen, splits=None)
 
 
 def prepared_session(folder: Path) -> Seen:
@@ -73,7 +84,7 @@ def prepared_spikes(data: SessionData) -> anchors.Spikes:
 
 
 def _read_again(run: Run) -> Iterator[tuple[str, Seen]]:
-    """The sessions whose files are still there, with their splits where today's are sure to be the old ones."""
+    """The sessions whose files are still there."""
     stored = {session.id: session for session in run.record.sessions}
     if run.record.data is None:
         return
@@ -81,11 +92,7 @@ def _read_again(run: Run) -> Iterator[tuple[str, Seen]]:
         task, config = run.space.task_class, run.space.config()
         for source in task.sources(local_data([Storage.of(path) for path in run.record.data]), config):
             if source.id in stored and source.digest() == (old := stored[source.id]).digest:
-                folder = prepare(task, config, source, Path(cache))
-                new, seen = Store([folder]).sessions[0], prepared_session(folder)
-                same = new.rows == old.rows and old.windows in ({}, new.windows)
-                # A decoder's trials are now assigned in another way, which can give each split the same number.
-                yield source.id, seen if same and "recorded" not in old.columns else replace(seen, splits=None)
+                yield source.id, _from_entry(run, old, prepare(task, config, source, Path(cache)))
 
 
 def _named(session: Session) -> Seen:

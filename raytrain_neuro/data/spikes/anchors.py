@@ -25,8 +25,8 @@ SHORT, LONG = 16, 32
 # In seconds: the step in which spike times are stored, and the bins in which two sets of them are compared.
 TICK, TIMES_BIN = 1e-4, 0.01
 PHASES = 8
-# A match must be this many bits less likely than the number of comparisons allows, because spikes come in bursts.
-SPARE_BITS = 10
+# A match must be this many bits less likely than the number of comparisons allows.
+SPARE_BITS = 6
 # The spikes that are sorted at a time, and the counts that are turned into spikes.
 HELD_SPIKES, CHUNK_COUNTS = 1 << 23, 1 << 16
 _WEIGHTS = keyed_generator("anchors").integers(1 << 64, size=LONG, dtype=np.uint64) | np.uint64(1)
@@ -126,6 +126,19 @@ def _intervals(times: np.ndarray, width: float, phase: float) -> np.ndarray:
     return np.diff(np.floor((times - phase) / width + 1e-6).astype(np.int64)).astype(np.uint64)
 
 
+def _informative(gaps: np.ndarray, places: np.ndarray, length: int, bits: float) -> np.ndarray:
+    """The runs that carry so many bits, both among all the unit's intervals and among their own.
+
+    A burst is rare in its unit, but much like any other burst.
+    """
+    _, kinds, counts = np.unique(gaps, return_inverse=True, return_counts=True)
+    carried = np.r_[0, np.cumsum(np.log2(len(gaps) / counts)[kinds])]
+    places = places[carried[places + length] - carried[places] >= bits]
+    runs = gaps[places[:, None] + np.arange(length)]
+    repeats = np.sum(runs[:, :, None] == runs[:, None, :], axis=2)
+    return places[np.log2(length / repeats).sum(axis=1) >= bits]
+
+
 class _Index:
     """The hashes of all anchors of one resolution, in the bins that a recording of another can make."""
 
@@ -154,7 +167,7 @@ class _Index:
         self._present[joined >> self._shift] = True
 
     def matches(self, times: np.ndarray, unit: int, bits: float) -> Iterator[dict[str, np.ndarray]]:
-        """The anchors in one unit's sorted spikes whose intervals carry so many bits among that unit's own."""
+        """The anchors in one unit's sorted spikes whose intervals carry so many bits."""
         for phase in self.phases:
             gaps = _intervals(times, self.width, phase)
             for length in (length for length in (SHORT, LONG) if length <= len(gaps)):
@@ -163,9 +176,7 @@ class _Index:
                 nearest = self._hashes.take(np.searchsorted(self._hashes, hashes[places]), mode="clip")
                 if not len(places := places[nearest == hashes[places]]):
                     continue
-                _, kinds, counts = np.unique(gaps, return_inverse=True, return_counts=True)
-                carried = np.r_[0, np.cumsum(np.log2(len(gaps) / counts)[kinds])]
-                places = places[carried[places + length] - carried[places] >= bits]
+                places = _informative(gaps, places, length, bits)
                 own, found = equal_places(self._hashes, hashes[places])
                 anchors, at = self._anchors[found], times[places[own, None] + np.arange(self.averaged)].mean(axis=1)
                 yield {
@@ -212,8 +223,9 @@ def find(spikes: Spikes, sessions: tuple[Seen, ...]) -> Mapping[Seen, tuple[floa
         own = table[table.session == number]
         agree = (own["shift"] - own["shift"].quantile(0.5, interpolation="lower")).abs() < 0.9 * own.width
         agreeing, others = own.anchor[agree].nunique(), own.anchor[~agree].nunique()
+        same_units = bool(own.groupby("anchor").same_unit.any().all())
         if agreeing >= 2 and others <= min(1, agreeing // 10):
-            found[sessions[number]] = (float(own["shift"][agree].median()), bool(own.same_unit.mean() > 0.995))
+            found[sessions[number]] = (float(own["shift"][agree].median()), same_units)
         elif own.anchor.nunique() >= 3:
-            found[sessions[number]] = (None, bool(own.same_unit.mean() > 0.995))
+            found[sessions[number]] = (None, same_units)
     return found
