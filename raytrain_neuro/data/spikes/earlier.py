@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from raytrain_neuro.data.spikes.anchors import Spikes
 from raytrain_neuro.data.spikes.counts import BinnedCounts
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.errors import InputError
+
+# The first depends on the units' order. The second doesn't, but then very short trials are often alike.
+TRIAL_HASHES = ("trials", "trials_in_any_unit_order")
 
 
 @dataclass(frozen=True)
@@ -31,19 +35,20 @@ class Placement:
 
 
 def content_of(recording: Recording) -> dict[str, np.ndarray]:
-    """Its anchors, and for binned trials a hash of each, which finds them in any selection or order."""
+    """Its anchors, and for binned trials hashes of each, which find them in any selection or order."""
     activity, trials = recording.activity, recording.trials
     content = anchors.take(Spikes.of(activity))
     if isinstance(activity, BinnedCounts) and "clock_zero" in trials and len(trials) and recording.file_trials > 1:
         bins = round((trials.end.iloc[0] - trials.start.iloc[0]) / activity.file_bin_size)
         weights = keyed_generator("trials").integers(1 << 64, size=bins, dtype=np.uint64)
         starts = np.arange(recording.file_trials) * bins * activity.file_bin_size
-        hashes = []
-        for counts in activity.rows(starts, np.full(len(starts), bins), activity.file_bin_size):
+        places = keyed_generator("units").integers(1 << 64, size=len(recording.units), dtype=np.uint64)
+        hashes = np.zeros((len(TRIAL_HASHES), len(starts)), np.uint64)
+        for trial, counts in enumerate(activity.rows(starts, np.full(len(starts), bins), activity.file_bin_size)):
             each = weights @ counts.astype(np.uint64)
-            # A sum over the units, so that their order doesn't matter.
-            hashes.append(np.sum((each ^ (each >> np.uint64(29))) * each))
-        content |= {"trials": np.array(hashes, np.uint64), "trial_seconds": np.array(bins * activity.file_bin_size)}
+            hashes[:, trial] = each @ places, each @ (each ^ (each >> np.uint64(29)))
+        content |= dict(zip(TRIAL_HASHES, hashes, strict=True))
+        content["trial_seconds"] = np.array(bins * activity.file_bin_size)
     return content
 
 
@@ -63,7 +68,8 @@ def inherit(recording: Recording, own: Seen, lineage: Lineage) -> list[str]:
 
 def place(spikes: Spikes, own: Seen, lineage: Lineage) -> Placement:
     size, found = spikes.bin_size, anchors.find(spikes, lineage.sessions)
-    by_trial = row_index(lineage.sessions, "trials").sharing(own.content["trials"]) if "trials" in own.content else []
+    kinds = [kind for kind in TRIAL_HASHES[::-1] if kind in own.content]
+    by_trial = {one: kind for kind in kinds for one in row_index(lineage.sessions, kind).sharing(own.content[kind])}
     placed, unplaced = list[Mapping[Split, np.ndarray]](), {}
     for one in lineage.sessions:
         if not (one in found or one in by_trial or one.may_be(own)):
@@ -72,7 +78,8 @@ def place(spikes: Spikes, own: Seen, lineage: Lineage) -> Placement:
         if one.splits is None:
             unplaced[one] = "that run didn't store its splits, and its prepared data is gone"
         elif one in by_trial:
-            placed.append({name: _same_trials(part, one.content, own.content) for name, part in one.splits.items()})
+            moved = partial(_same_trials, old=one.content, new=own.content, kind=by_trial[one])
+            placed.append({name: moved(part) for name, part in one.splits.items()})
         elif shift is not None:
             # Bins blur a shift, and most often there is none.
             shift = shift if abs(shift) > max(size, old_size, anchors.TICK) / 4 else 0.0
@@ -84,20 +91,24 @@ def place(spikes: Spikes, own: Seen, lineage: Lineage) -> Placement:
     splits = (
         {str(name): _on_bins(_union(placed, name), size if spikes.on_grid else 0) for name in SPLITS} if placed else {}
     )
-    return Placement(splits, sorted({one.digest for one, (_, same_units) in found.items() if same_units}), unplaced)
+    same = [one for one, (_, same_units) in found.items() if same_units]
+    same += [one for one, kind in by_trial.items() if kind == TRIAL_HASHES[0]]
+    return Placement(splits, sorted({one.digest for one in same}), unplaced)
 
 
 def _union(placed: Sequence[Mapping[Split, np.ndarray]], name: Split) -> np.ndarray:
     return intervals.merge(np.concatenate([one.get(name, intervals.NONE) for one in placed]))
 
 
-def _same_trials(part: np.ndarray, old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray]) -> np.ndarray:
+def _same_trials(
+    part: np.ndarray, old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray], kind: str
+) -> np.ndarray:
     """Intervals on the old clock, moved with their trials to wherever those are now."""
-    edges = np.arange(len(old["trials"]) + 1) * old["trial_seconds"]
+    edges = np.arange(len(old[kind]) + 1) * old["trial_seconds"]
     pieces, trials = intervals.clip(np.column_stack([edges[:-1], edges[1:]]), intervals.merge(part))
-    order, filled = np.argsort(new["trials"]), old["trials"][trials] != 0
+    order, filled = np.argsort(new[kind]), old[kind][trials] != 0
     pieces, trials = pieces[filled] / old["trial_seconds"] - trials[filled, None], trials[filled]
-    own, places = equal_places(new["trials"][order], old["trials"][trials])
+    own, places = equal_places(new[kind][order], old[kind][trials])
     return np.asarray((pieces[own] + order[places, None]) * new["trial_seconds"])
 
 

@@ -79,15 +79,12 @@ def test_the_splits_land_on_the_same_spikes(change):
         np.testing.assert_allclose(found[name], np.add(part, shift), atol=0.002, rtol=0)
 
 
-@pytest.mark.parametrize("bins", [2, 10, 250])
-def test_binned_trials_are_found_in_any_selection_and_order(bins):
+@pytest.mark.parametrize(("bins", "unit_order"), [(4, 1), (10, -1), (250, -1)])
+def test_binned_trials_are_found_in_any_selection_and_order(bins, unit_order):
     count, seconds = 10_000 // bins, bins * 0.02
     chosen = np.random.default_rng(0).permutation(count)[: count // 2]
-    found = inherited(trials(bins=bins), trials(chosen, slice(None, None, -1), bins)).earlier_splits
+    found = inherited(trials(bins=bins), trials(chosen, slice(None, None, unit_order), bins)).earlier_splits
     middles = (np.arange(len(chosen)) + 0.5) * seconds
-    if bins == 2:  # Such short trials are often alike, so they can't be told apart.
-        assert not found
-        return
     for name, part in SPLITS.items():
         was, now = (
             ((times[:, None] > np.array(spans)[:, 0]) & (times[:, None] < np.array(spans)[:, 1])).any(axis=1)
