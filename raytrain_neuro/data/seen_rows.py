@@ -7,38 +7,41 @@ from pathlib import Path
 import numpy as np
 
 from raytrain_neuro.data import blocks
+from raytrain_neuro.data.keys import keyed_seed
 from raytrain_neuro.data.plan import window_counts
 from raytrain_neuro.data.seen import Lineage, Seen, row_index, units_digest
 from raytrain_neuro.data.session import SPLITS, Block, Manifest, Session, Split
 from raytrain_neuro.errors import InputError
 
-# Where rows have this column it alone identifies them, because other animals are shown the same stimuli.
+# Rows are also known by this column alone, but never by their stimuli, which other animals are shown too.
 RESPONSES = "responses"
 TRAIN, VAL, TEST, UNSEEN = range(4)
-# The kinds of hash that find every row, from the strictest.
-COMPLETE = ("values", "sorted", "ids")
+# The kinds of hash that find every row, from the strictest, which is the least likely to take one row for another.
+COMPLETE = ("values", "responses", "sorted responses")
 
 
-def _hash(*parts: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(b"".join(parts)).digest()[:8], "little")
+def _hash(*parts: np.ndarray) -> int:
+    if not any(part.any() for part in parts):
+        return 0
+    return int.from_bytes(hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()[:8], "little")
 
 
 def _block_hashes(path: Path, session: Session) -> Iterator[dict[str, int]]:
     table, columns = blocks.read_block(path), session.columns
     texts = {name for name, column in columns.items() if column.kind == "text"}
-    names = [RESPONSES] if RESPONSES in columns.keys() - texts else sorted(set(table.column_names) - texts)
-    arrays = [table[name].chunk(0) for name in names]
-    lists = [(array.offsets.to_numpy(), array.values.to_numpy()) for array in arrays]
+    arrays = {name: table[name].chunk(0) for name in sorted(set(table.column_names) - texts)}
+    lists = {name: (array.offsets.to_numpy(), array.values.to_numpy()) for name, array in arrays.items()}
     ids = table["id"].to_pylist() if "id" in texts else None
     for row in range(len(table)):
-        values = [flat[ends[row] : ends[row + 1]].astype(np.float32) for ends, flat in lists]
-        hashes = {"values": _hash(*(one.tobytes() for one in values)) if any(one.any() for one in values) else 0}
-        if names == [RESPONSES]:
-            seen = np.sort(values[0][np.isfinite(values[0])])
-            # The largest response is still there in many of the rows of a subset of the units.
-            hashes |= {"sorted": _hash(seen.tobytes()), "largest": _hash(seen[-1:].tobytes())}
+        values = {name: flat[ends[row] : ends[row + 1]].astype(np.float32) for name, (ends, flat) in lists.items()}
+        hashes = {"values": _hash(*values.values())}
+        if RESPONSES in values:
+            ordered = np.sort(values[RESPONSES][np.isfinite(values[RESPONSES])])
+            hashes |= {"responses": _hash(values[RESPONSES]), "sorted responses": _hash(ordered)}
+            # This is still there in many of the rows of a subset of the units.
+            hashes["largest response"] = _hash(ordered[-1:])
         if ids:
-            hashes["ids"] = _hash(session.digest.encode(), ids[row].encode())
+            hashes["id"] = keyed_seed(session.digest, ids[row])
         yield hashes
 
 
@@ -77,8 +80,9 @@ def earlier_places(own: Seen, session: Session, lineage: Lineage, *, real: bool)
     for one in lineage.sessions:
         same_file = one.digest == session.digest and (real or one.session == session.id)
         kinds = [kind for kind in COMPLETE if one in sharing.get(kind, ())]
-        kinds = kinds or (["values"] if same_file and "values" in one.content else [])
-        places = np.min([np.full(len(earliest), UNSEEN), *(_places(one, own.content, kind) for kind in kinds)], axis=0)
+        if same_file and one.content:
+            kinds = ["id"] if "id" in one.content.keys() & own.content.keys() else kinds or ["values"]
+        places = _places(one, own.content, kinds[0]) if kinds else np.full(len(earliest), UNSEEN)
         earliest = np.minimum(earliest, places)
         unknown = places[session.rows["train"] :] == UNSEEN
         if one.splits is None:
@@ -87,14 +91,14 @@ def earlier_places(own: Seen, session: Session, lineage: Lineage, *, real: bool)
             # Rows over time that are new to the same file were cut in other places, and overlap the old ones.
             lost = real and bool(unknown.any() if session.window else (places == UNSEEN).all())
         else:
-            lost = not kinds and one in sharing.get("largest", ())
+            lost = not kinds and one in sharing.get("largest response", ())
         if lost and one.weights and len(unknown):
             raise InputError(
                 f"{session.id} holds the same data as {one}, which the starting weights were trained on, but its rows "
                 "can't be matched with that run's splits. Nothing in it could be held out. Give it as that run had "
                 "it, leave it out of --data, or start from a run that hasn't seen it."
             )
-    return earliest, sorted({one.digest for one in sharing.get("values", ())})
+    return earliest, sorted({one.digest for one in sharing.get("responses", sharing.get("values", ()))})
 
 
 def leaks(session: Session, earlier: np.ndarray) -> bool:

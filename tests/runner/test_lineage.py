@@ -29,7 +29,7 @@ COIN = {
     "trials/label": RANDOM.permutation(np.arange(240) % 2),
 }
 OTHER = COIN | {"counts": RANDOM.poisson(0.5, (240, 4, 300))}
-RUNNING = {"counts": RANDOM.poisson(0.5, (6000, 8)), "bin_size": 0.05, "signals/speed": RANDOM.normal(size=6000)}
+RUNNING = {"counts": RANDOM.poisson(0.5, (6000, 8)), "bin_size": 0.05, "speed": RANDOM.normal(size=6000)}
 LABEL = {"data.targets": "label"}
 BINS = {"data.bin_size": 0.05}
 
@@ -227,7 +227,7 @@ ROWS = {
     "images, renamed": ("vision", "responses", STILLS, STILLS),
     "images, with the units reordered": ("vision", "responses", STILLS, reordered(STILLS, slice(None, None, -1))),
     "videos": ("vision", "responses", clips(20, 30), reordered(clips(20, 30))),
-    "cells": ("cells", "values/rna", CELLS, CELLS[:4:-1].astype(np.float32)),
+    "cells": ("cells", "values/counts", CELLS, CELLS[:4:-1].astype(np.float32)),
     "pictures": ("snn", "image", pictures(slice(None)), pictures(slice(50, 3, -1))),
 }
 
