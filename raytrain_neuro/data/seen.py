@@ -6,6 +6,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
@@ -18,7 +19,7 @@ from raytrain_neuro.storage import Storage
 
 # The files with the `Seen` of a cache entry or a run, and with those of a run's ancestors.
 SEEN, INHERITED = "splits.npz", "inherited-splits.npz"
-DAMAGE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
+DAMAGE = (FileNotFoundError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 def units_digest(session: str, unit_ids: Sequence[object]) -> str:
@@ -79,15 +80,14 @@ class Lineage:
         return cls(file.getvalue())
 
     @classmethod
-    def read(cls, file: Storage) -> "Lineage":
-        try:
-            _unpacked(lineage := cls(file.read_bytes()))
-        except DAMAGE as error:
-            problem = "missing" if isinstance(error, FileNotFoundError) else "damaged"
-            raise InputError(
-                f"{file} is {problem}. It says which data has been trained on, so copy it again from the original run."
-            ) from error
-        return lineage
+    def read(cls, file: Storage, digest: str = "") -> "Lineage":
+        """Without the `digest` to expect, it is checked by unpacking it."""
+        with suppress(*DAMAGE):
+            lineage = cls(file.read_bytes())
+            if lineage.digest == digest if digest else lineage.sessions:
+                return lineage
+        problem = "damaged" if file.exists() else "missing"
+        raise InputError(f"{file} is {problem}. It says which data has been trained on. Copy it again from the run.")
 
     @cached_property
     def digest(self) -> str:

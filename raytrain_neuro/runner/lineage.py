@@ -33,11 +33,8 @@ def lineage_of(space: Space) -> Lineage | None:
 
 def stored_lineage(run: Run) -> Lineage | None:
     """What the run inherited when it was made, and so what its sessions are always prepared with."""
-    if not (digest := run.record.sessions[0].lineage):
-        return None
-    if (lineage := Lineage.read(file := run.files.path / INHERITED)).digest != digest:
-        raise InputError(f"{file} is another run's. Copy it again from the original run.")
-    return lineage
+    digest = run.record.sessions[0].lineage
+    return Lineage.read(run.files.path / INHERITED, digest) if digest else None
 
 
 def lineage_for_folds(run: Run) -> Lineage | None:
