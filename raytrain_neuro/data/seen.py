@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -70,11 +71,11 @@ class Lineage:
     @classmethod
     def of(cls, sessions: Iterable[Seen], lost: Iterable[str] = ()) -> "Lineage":
         """`lost` names the runs of which nothing is known."""
-        about, arrays = [], {}
+        about, arrays = [], dict[str, Any]()
         for number, one in enumerate(sessions):
             splits = None if one.splits is None else list(one.splits)
             about.append(vars(one) | {"content": list(one.content), "splits": splits})
-            arrays |= {f"{number}/{name}": array for name, array in {**one.content, **(one.splits or {})}.items()}
+            arrays |= {f"{number}/{name}": array for name, array in [*one.content.items(), *(one.splits or {}).items()]}
         index = json.dumps({"sessions": about, "lost": list(lost)}).encode()
         np.savez_compressed(file := io.BytesIO(), index=np.frombuffer(index, np.uint8), **arrays)
         return cls(file.getvalue())

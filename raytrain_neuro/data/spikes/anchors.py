@@ -145,24 +145,24 @@ class _Index:
     def __init__(self, sessions: Sequence[Seen], old: float, new: float) -> None:
         self.width, old_phases, self.phases = _grids(old, new)
         own = {n: one.content for n, one in enumerate(sessions) if one.content.get("bin_size") == old}
-        starts, self.units, steps = (
-            np.concatenate([one[name] for one in own.values()]) for name in ("starts", "units", "steps")
-        )
         self.owners = np.repeat(list(own), [len(one["starts"]) for one in own.values()])
-        times = starts[:, None] + np.cumsum(np.pad(steps, ((0, 0), (1, 0))), axis=1) * (old or TICK)
+        self.units = np.concatenate([one["units"] for one in own.values()])
         # Where bins blur the times, their mean places an anchor better than its first spike.
         self.averaged = SHORT + 1 if old or new else 1
-        self.times = times[:, : self.averaged].mean(axis=1)
-        hashes, anchors = [], []
-        for phase in old_phases:
-            gaps = _intervals(times, self.width, phase)
+        self.times, hashes, anchors, first = np.zeros(len(self.units)), [], [], 0
+        for one in own.values():
+            times = one["starts"][:, None] + np.cumsum(np.pad(one["steps"], ((0, 0), (1, 0))), axis=1) * (old or TICK)
+            self.times[first : first + len(times)] = times[:, : self.averaged].mean(axis=1)
+            gaps = np.stack([_intervals(times, self.width, phase) for phase in old_phases])
             for length in (SHORT, LONG):
-                anchors.append(np.flatnonzero(steps[:, length - 1] >= 0).astype(np.int32))
-                hashes.append((gaps[:, :length] @ _WEIGHTS[:length])[anchors[-1]])
+                whole = np.flatnonzero(one["steps"][:, length - 1] >= 0).astype(np.int32)
+                hashes.append((gaps[:, whole, :length] @ _WEIGHTS[:length]).reshape(-1))
+                anchors.append(np.tile(first + whole, len(old_phases)))
+            first += len(times)
         order = np.argsort(joined := np.concatenate(hashes))
         self._hashes, self._anchors = joined[order], np.concatenate(anchors)[order]
         # Looking in this table first spares most of the searches.
-        bits = min(27, (64 * len(joined) + 1).bit_length())
+        bits = min(26, (64 * len(joined) + 1).bit_length())
         self._shift, self._present = np.uint64(64 - bits), np.zeros(1 << bits, bool)
         self._present[joined >> self._shift] = True
 
