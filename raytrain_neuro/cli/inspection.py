@@ -30,6 +30,7 @@ def show_inspection(summary: dict[str, Any], console: Console) -> None:
             console.print(Text(f"{name}: {', '.join(facts)}"), soft_wrap=True)
     console.print(Text("Train, val and test count windows. Train is for one epoch.", "dim"), soft_wrap=True)
     for heading, style, lines in (
+        ("Subjects", "", _subjects(sessions)),
         ("Regions", "", _regions(sessions)),
         ("Signals", "", _shared(sessions, _signals)),
         ("Trial columns", "", _shared(sessions, lambda session: [", ".join(session["trial_columns"])])),
@@ -77,6 +78,11 @@ def _length(seconds: float) -> str:
 def _some(names: list[str]) -> str:
     more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
     return ", ".join(names[:NAMES_SHOWN]) + more
+
+
+def _subjects(sessions: list[dict[str, Any]]) -> Iterator[str]:
+    for subject in dict.fromkeys(session["subject"] for session in sessions if session["subject"]):
+        yield f"{subject}: {_some([session['id'] for session in sessions if session['subject'] == subject])}"
 
 
 def _regions(sessions: list[dict[str, Any]]) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.spikes.unit_profile import Profiler, are_other_units, stored_profile
 from raytrain_neuro.errors import InputError, suggest
 
 
@@ -34,5 +35,16 @@ class KnownSessions:
         if kept.dtype.kind not in "buif" or not (np.isfinite(kept) & (kept >= 0)).all():
             raise InputError(
                 "counts must be numbers of spikes, with none negative or NaN. Pass observed stretches alone."
+            )
+        info = self[name].info
+        profiler = Profiler(
+            kept.shape[2], kept[..., 0].size, info["bin_size"], min(kept.shape[1], self[name].window or 1)
+        )
+        for trial in kept:
+            profiler.add(trial)
+        if are_other_units(stored_profile(info), profiler.profile()):
+            raise InputError(
+                f"counts has other units than {name} was trained with, or has them in another order: their firing "
+                "doesn't match. If that is meant, give them to `predict` with data.same_units=true."
             )
         return kept

@@ -1,6 +1,7 @@
 """The International Brain Laboratory's ALF folders. All of a session's probes make one session."""
 
 import importlib.util
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,8 @@ ATLAS_COLUMNS = ("brainLocationIds_ccf_2017", "brainLocationIds", "atlas_id")
 REGION_COLUMNS = ("acronym", "acronyms", "brainLocationAcronyms_ccf_2017", *ATLAS_COLUMNS, *choices.REGION_COLUMNS)
 METRICS = ("cluster_id", "label", "ks2_label")
 MAPPINGS = ("allen", "beryl", "cosmos")
+# The IBL keeps a session in SUBJECT/DATE/NUMBER.
+SESSION_PATH = re.compile(r"([^/]+)/\d{4}-\d\d-\d\d/\d{1,3}(/|$)")
 SMALL_BYTES = 1 << 27
 # A probe whose spikes stop this long before the session's do was no longer recording.
 PROBE_SILENCE = 10.0
@@ -71,6 +74,9 @@ def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
         table = _metrics(files.get("clusters.metrics"), ids).assign(region=regions)
         units.append(table.set_axis([f"{probe}/{unit}" if probe else str(unit) for unit in ids]))
     contents = Contents(chunks, table := pd.concat(units), regions=list(table.region), notes=notes)
+    contents.subject = found[1] if (found := SESSION_PATH.search(folder.as_posix())) else ""
+    if any(any(alf_folder.sortings(place)) for place in alf_folder.probes(folder).values()):
+        contents.used.add("spikes")
     contents.signals = partial(alf_behaviour.signals, alf_folder.behaviour_folders(folder))
     if tasks := _trial_folders(folder):
         contents.tables["trials"] = partial(alf_behaviour.trials, tasks)

@@ -45,10 +45,12 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
         for table in tables:
             if (match := re.fullmatch(r"(\w+_|)([a-z]+)_domain", table)) and match[2] in choices.SPLIT_NAMES:
                 sets.setdefault(match[1], {})[choices.SPLIT_NAMES[match[2]]] = _spans(file[table])
+        subject = file["subject"].attrs.get("id") if "subject" in file else file.attrs.get("subject")
         return Contents(
             chunks,
             hdf5.table(file["units"], len(file["units/id"])).set_index("id"),
             tables={name: partial(_intervals, path, name) for name in tables},
+            subject="".join(labels(subject)),
             signals=partial(_signals, path),
             observed=_spans(file["spikes/domain"]) if "spikes/domain" in tables else None,
             within=_spans(file["domain"]) if "domain" in tables else None,

@@ -34,6 +34,7 @@ def find(path: Path, config: SpikeDataConfig) -> list[Source]:
 def read(source: Source, config: SpikeDataConfig) -> Contents:
     arrays, name = _arrays(source.files[0], config)
     contents, _ = spike_arrays.contents_of(arrays, config)
+    contents.used.add("spikes")
     contents.notes.append(f"Its spikes are read from {name}.")
     return contents
 

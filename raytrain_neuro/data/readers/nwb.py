@@ -24,6 +24,7 @@ from raytrain_neuro.data.spikes.spelling import labels
 from raytrain_neuro.errors import InputError
 
 ELECTRODES = "general/extracellular_ephys/electrodes"
+SUBJECT = "general/subject/subject_id"
 ELECTRODE_LINKS = ("max_electrode", "electrodes", "electrode")
 LONG_COLUMNS = ("spike_times", "obs_intervals")
 PROBE = re.compile(r"(probe|imec|shank|tetrode|array)[_ -]?(\d+|[a-z]\b)", re.IGNORECASE)
@@ -61,6 +62,9 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
         frames = [_table(file[table]) for table in tables]
         firsts = np.cumsum([0, *map(len, frames)]).tolist()
         contents = Contents(chunks, pd.concat(frames), observed_by_units=True, notes=notes)
+        contents.used.add("spikes")
+        if getattr(file.get(SUBJECT), "size", 0) == 1:
+            contents.subject = labels(hdf5.load(file, SUBJECT))[0]
         contents.signals = partial(nwb_series.signals, path)
         contents.regions = [region for units in frames for region in _regions(units, electrodes, config.region_column)]
         if len(tables) > 1:

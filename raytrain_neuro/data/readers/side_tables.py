@@ -104,6 +104,8 @@ def add(contents: Contents, source: Source, config: SpikeDataConfig) -> None:
         if not (tables := open_tables(path, _is_header)) and path != place:
             raise InputError(f"{path} has no header with a `start`, `trial` or `time` column. Add one.")
         for table in tables:
+            if "samples" in map(time_unit, table.names):
+                contents.used.add("sample_rate")
             name = re.sub(rf"^{re.escape(SPIKE_WORDS.sub('', _stem(place)))}[._ -]+", "", table.sheet or _stem(path))
             if matches(table.names, "time") and "trial" not in name.lower() and not _edge(table.names, "start"):
                 timed.append((name, table))

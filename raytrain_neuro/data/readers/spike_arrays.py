@@ -26,7 +26,7 @@ from raytrain_neuro.data.spikes.times import CHUNK_SPIKES, UnitNumbers
 from raytrain_neuro.errors import InputError, suggest
 
 Array = StoredArray | np.ndarray
-KEYS = ("counts", "bin_size", "spike_times", "spike_units", "trials", "unit_ids", "regions", "observed")
+KEYS = ("counts", "bin_size", "spike_times", "spike_units", "trials", "unit_ids", "regions", "observed", "subject")
 SMALL_BYTES = 1 << 27
 
 
@@ -83,7 +83,11 @@ def contents_of(arrays: Mapping[str, Array], config: SpikeDataConfig) -> tuple[C
     trials = binned.trials() if binned and len(binned.shape) == 3 else None
     if trials is None and "trials" in arrays and arrays["trials"].shape[1:] == (2,):
         trials = interval_frame(_load(arrays["trials"]))
-    extra = {key: one for key, one in arrays.items() if key not in KEYS and one.shape}
+    extra = {
+        key: one
+        for key, one in arrays.items()
+        if one.shape and (key not in KEYS or (key == "subject" and one.size > 1))
+    }
     extra = {key: one for key, one in extra.items() if isinstance(one, np.ndarray) or not one.dtype.hasobject}
     signals = _signals(extra, binned)
     of_trials, of_units = (
@@ -92,6 +96,8 @@ def contents_of(arrays: Mapping[str, Array], config: SpikeDataConfig) -> tuple[C
     )
     of_trials = {name: key for name, key in of_trials.items() if key not in signals and name not in ("start", "end")}
     contents.signals = signals.values
+    if (stated := arrays.get("subject")) is not None and (isinstance(stated, np.ndarray) or not stated.dtype.hasobject):
+        contents.subject = names.pop() if len(names := set(labels(_load(stated)))) == 1 else ""
     contents.units = frame({name: _load(extra[key]) for name, key in of_units.items()}, contents.units.index)
     if (table := trials) is not None:
         contents.tables["trials"] = lambda: table.join(frame({n: _load(extra[key]) for n, key in of_trials.items()}))
@@ -104,6 +110,7 @@ def contents_of(arrays: Mapping[str, Array], config: SpikeDataConfig) -> tuple[C
     elif "regions" in arrays and not config.region_column:
         contents.regions = _unit_labels(arrays, "regions", units)
     if config.region_column and contents.regions and not choices.first_of(["regions"], [config.region_column]):
+        contents.other_regions = True
         contents.notes.append(f"It has no {config.region_column} for data.region_column, so `regions` is used.")
     placed = {*signals, *of_trials.values(), *of_units.values()}
     return contents, [key for key in extra if key not in placed and not key.endswith(("timestamps", "times"))]

@@ -37,6 +37,7 @@ class TableSource(SpikeSource):
 
     rows: Path | None = None
     content: bytes = b""
+    subject: str = ""
     keeper: "_Split | None" = field(default=None, compare=False)
 
     def file_digest(self, path: Path) -> bytes:
@@ -127,7 +128,8 @@ def find(path: Path, config: SpikeDataConfig) -> list[Source]:
     for subject, session in natsorted(sessions.itertuples(index=False, name=None)):
         name = f"{subject}_{session or stem}" if sessions.subject.nunique() > 1 else session or stem
         options = {"format": "spike_table", "session": (key := [folded(subject), folded(session)])}
-        sources.append(TableSource(name, (path,), options, rows=split.files[tuple(key)], content=content, keeper=split))
+        file = split.files[tuple(key)]
+        sources.append(TableSource(name, (path,), options, rows=file, content=content, subject=subject, keeper=split))
     return sources
 
 
@@ -150,7 +152,9 @@ def read(source: TableSource, config: SpikeDataConfig) -> Contents:
     groups[["first", "last"]] = table_counts.centres(groups[["first", "last"]].to_numpy(), step)
     shifts, trials = table_trials.on_one_clock(groups, columns.name("trial"), ticks, config, notes)
     contents = Contents(functools.partial(chunks, keeper), units, ticks if columns.time_unit else None, notes=notes)
-    contents.regions = list(units.region)
+    contents.regions, contents.subject = list(units.region), source.subject
+    contents.table_bin_size = step / ticks or None
+    contents.used |= {key for key, used in (("spikes", columns.table.sheet), ("trial_id", not columns.wide)) if used}
     if trials is not None:
         contents.tables["trials"] = trials.copy
         if "clock_zero" in trials or (config.intervals or "trials").lower() == "trials":

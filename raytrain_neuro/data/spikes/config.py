@@ -1,5 +1,6 @@
 """The settings that turn spike recordings into rows of counts."""
 
+import re
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
@@ -9,6 +10,7 @@ from raytrain_neuro.data.config import DataConfig
 DEFAULT_BIN_SIZE, DEFAULT_WINDOW = 0.02, 1.0
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 Names = Annotated[list[str], _Listed, Field(min_length=1)]
+Subjects = str | Annotated[dict[str, Names], Field(min_length=1)]
 TargetKind = Literal["auto", "continuous", "angle", "class"]
 Span = Annotated[list[float], Field(min_length=2, max_length=2)]
 TimeUnit = Literal["s", "ms", "us", "samples"]
@@ -20,6 +22,7 @@ class SpikeDataConfig(DataConfig):
     fixed_by_training: ClassVar[tuple[str, ...]] = (
         *DataConfig.fixed_by_training,
         *("min_rate", "targets", "target_kinds", "gap", "train_fraction", "folds", "fold"),
+        *("quality", "use_file_splits", "subjects"),
     )
     # True where rows are for decoding: only labelled data is kept, and short rows are padded to a window.
     supervised: ClassVar[bool] = False
@@ -31,6 +34,7 @@ class SpikeDataConfig(DataConfig):
     window: float | None = Field(default=None, gt=0, le=3600)
 
     sessions: Names | None = None
+    subjects: Subjects | None = None
     intervals: str | None = None
     region_column: str | None = None
     quality: Names | None = None
@@ -61,6 +65,7 @@ class SpikeDataConfig(DataConfig):
     time_unit: TimeUnit | None = None
     file_bin_size: PositiveFloat | None = None
     drop_invalid_times: bool = False
+    same_units: bool = False
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -73,6 +78,10 @@ class SpikeDataConfig(DataConfig):
             raise ValueError("align_window needs align_to, the trial column with the event's times")
         if self.target_kinds and len(self.target_kinds) not in (1, len(self.targets or ())):
             raise ValueError("target_kinds needs one kind for all the targets, or one for each")
+        try:
+            re.compile(self.subjects if isinstance(self.subjects, str) else "")
+        except re.error as error:
+            raise ValueError(f"subjects must be a mapping or a regular expression, such as ^[a-z]+: {error}") from None
         if self.fold >= (self.folds or 1):
             raise ValueError("fold counts from 0, and must be less than folds")
         return self

@@ -28,6 +28,10 @@ class Contents:
         splits: The file's own.
         one_clock: True if the reader has made sure that the times don't start again.
         true_rates: The simulator's expected counts.
+        subject: As the file states it.
+        used: Those of the keys `spikes`, `trial_id` and `sample_rate` that only the reader knows to have applied.
+        other_regions: True if the regions aren't from `data.region_column`, which the file lacks.
+        table_bin_size: In seconds, if the spikes were made from a table's counts.
     """
 
     spikes: Chunks | Counts
@@ -45,6 +49,10 @@ class Contents:
     notes: list[str] = field(default_factory=list)
     one_clock: bool = False
     true_rates: np.ndarray | None = None
+    subject: str = ""
+    used: set[str] = field(default_factory=set)
+    other_regions: bool = False
+    table_bin_size: float | None = None
 
 
 def frame(columns: Mapping[str, Iterable[object]], index: Iterable[object] | None = None) -> pd.DataFrame:

@@ -71,7 +71,12 @@ def each_session(
     warn: Warn = LOGGER.warning,
 ) -> Iterator[T]:
     """What `read` makes of each, going on past bad ones if the settings say so."""
+    from raytrain_neuro.data.spikes.unused_settings import (
+        refuse_unused,
+    )  # It lays sessions out, which needs this module.
+
     sources, failures = find_sources(data, config, warn), []
+    refuse_unused(sources, config.model_fields_set)
     for source in sources:
         try:
             yield read(source, config)

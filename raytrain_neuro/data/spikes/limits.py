@@ -24,5 +24,5 @@ def check_size(bins: float, units: int) -> None:
     if bins > MAX_BINS or bins * units > MAX_COUNTS:
         raise InputError(
             f"would be {bins:,.0f} bins of {units:,} units, and the limits are {MAX_BINS:,} bins and {MAX_COUNTS:,} "
-            "counts. Raise data.bin_size, or pick a part of it with data.intervals."
+            "counts. Raise data.bin_size. A part of it can be picked with data.intervals."
         )

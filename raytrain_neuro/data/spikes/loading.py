@@ -9,7 +9,7 @@ import pandas as pd
 
 from raytrain_neuro.data.readers import side_tables
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import choices, intervals, observation, selection, trials
+from raytrain_neuro.data.spikes import choices, intervals, observation, selection, subjects, trials
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Contents, interval_frame, spans
 from raytrain_neuro.data.spikes.counts import BinnedCounts, Counts, scan_counts
@@ -39,11 +39,9 @@ def named_content(source: Source, config: SpikeDataConfig) -> Iterator[bytes]:
             for signal in contents.signals() if named else ():
                 if signal.name in named:
                     yield signal.timestamps.tobytes() + signal.values.tobytes() + repr(signal.measured).encode()
-            trial_table = choices.first_of(
-                contents.tables, [config.intervals] if config.intervals else choices.TRIAL_TABLES
-            )
-            if trial_table:
-                yield contents.tables[trial_table]().to_json(double_precision=15).encode()
+            name = choices.first_of(contents.tables, [config.intervals] if config.intervals else choices.TRIAL_TABLES)
+            if name:
+                yield contents.tables[name]().to_json(double_precision=15).encode()
             if config.epochs:
                 yield trials.epochs(contents.tables, config.epochs).tobytes()
 
@@ -54,7 +52,12 @@ def load(source: Source, config: SpikeDataConfig) -> Recording:
         contents = contents_of(source, config)
         notes, activity = contents.notes, _activity(contents, config)
         seconds: InSeconds = activity.in_seconds if isinstance(activity, SpikeTimes) else np.asarray
-        table = _trials(contents, config, seconds)
+        table = trial_table(contents, config, seconds)
+        if config.time_range and table is not None and "clock_zero" in table:
+            raise InputError(
+                "each of its trials has a clock of its own, so data.time_range has none to go by. For a part of every "
+                "trial, set data.align_to=start and data.align_window. For some of the trials, set data.trial_filter."
+            )
         if isinstance(activity, SpikeTimes):
             every = None if table is None else spans(table)
             observed, unit_observed = observation.observed_time(activity, contents, every, config.bin_size)
@@ -76,6 +79,7 @@ def load(source: Source, config: SpikeDataConfig) -> Recording:
             plain_trials=choices.TRIAL_TABLES[0] not in contents.tables,
             file_trials=0 if table is None else len(table),
             file_seconds=intervals.duration(observed),
+            subject=subjects.subject_of(source.id, contents.subject, config.subjects),
         )
         recording.unit_observed = {u: intervals.intersect(recording.observed, own) for u, own in unit_observed.items()}
         if config.trial_filter:
@@ -85,6 +89,9 @@ def load(source: Source, config: SpikeDataConfig) -> Recording:
             recording.windows = _snapped(trials.aligned(recording.trials, seconds(events), config, notes), activity)
         elif table is not None and np.isfinite(spans(table)).any():
             recording.windows = _snapped(spans(recording.trials), activity)
+        elif table is not None and (config.trial_filter or config.intervals):
+            key = "data.trial_filter" if config.trial_filter else "data.intervals"
+            raise InputError(f"its trials have no start and end, so {key} can't choose any time. Set data.align_to.")
         elif table is not None:
             notes.append("Its trials have no start and end, so all of it is used. data.align_to can place them.")
         if config.use_file_splits:
@@ -112,13 +119,15 @@ def _activity(contents: Contents, config: SpikeDataConfig) -> SpikeTimes | Binne
     return scan(contents.spikes, len(contents.units), config, contents.notes, ticks=contents.ticks, one_clock=one_clock)
 
 
-def _trials(contents: Contents, config: SpikeDataConfig, seconds: InSeconds) -> pd.DataFrame | None:
+def trial_table(contents: Contents, config: SpikeDataConfig, seconds: InSeconds) -> pd.DataFrame | None:
     usual = choices.interval_table(contents.tables, None, [])
     table = contents.tables[usual]() if usual else None
     if table is not None and "clock_zero" in table:
         # Between such trials, the clock that they were laid on means nothing.
-        if choices.interval_table(contents.tables, config.intervals, []) != usual:
-            contents.notes.append("data.intervals doesn't apply, because each trial has a clock of its own.")
+        if (name := choices.interval_table(contents.tables, config.intervals, [])) not in (usual, None):
+            raise InputError(f"each of its trials has a clock of its own, so data.intervals can't pick {name}.")
+        if name is None:
+            contents.notes.append("Each trial has a clock of its own, so its trials are all that there is.")
     else:
         name = choices.interval_table(contents.tables, config.intervals, contents.notes)
         table = table if name == usual else contents.tables[name]() if name else None

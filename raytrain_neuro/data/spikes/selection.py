@@ -74,7 +74,7 @@ def _by_quality(quality: list[str], wanted: list[str] | None, notes: list[str]) 
     found = np.array([folded(label) for label in quality], str)
     if not any(quality):
         if wanted:
-            notes.append("data.quality doesn't apply, because the units have no quality labels.")
+            notes.append("It has no quality labels, so data.quality keeps all its units.")
         return np.ones(len(found), bool)
     kept = np.isin(found, [folded(label) for label in wanted]) if wanted else found != "noise"
     if not kept.any():

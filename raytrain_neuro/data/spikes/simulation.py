@@ -9,6 +9,7 @@ from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Contents
 from raytrain_neuro.data.spikes.counts import Counts
 from raytrain_neuro.data.spikes.signals import on_bins
+from raytrain_neuro.data.spikes.sources import SpikeSource
 
 UNITS = (48, 64, 80, 56)
 REGIONS = ("cortex", "thalamus", "striatum")
@@ -22,7 +23,7 @@ MODULATION = 0.8
 
 def sources() -> list[Source]:
     return [
-        Source(f"simulated-{number}", options={"format": "simulation", "seed": number, "units": units})
+        SpikeSource(f"simulated-{number}", options={"format": "simulation", "seed": number, "units": units})
         for number, units in enumerate(UNITS, 1)
     ]
 
@@ -55,6 +56,7 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
         signals=lambda: [on_bins("velocity", (trials * bins, 2), lambda: velocity, config.bin_size)],
         notes=["This session is simulated, not recorded."],
         true_rates=expected,
+        other_regions=True,
     )
 
 

@@ -18,7 +18,8 @@ def inspect_sessions(data: Sequence[Path] | Mapping[str, Any], config: SpikeData
     """JSON values: {"sessions": [...], "warnings": [...]}.
 
     A session's `units`, `spikes`, `seconds`, `trials`, `regions`, `signals` and `trial_columns` describe its file.
-    Its `kept_units`, `window` (seconds), `windows` (by split; one epoch for train) and `warnings` follow `config`.
+    Its `subject`, `kept_units`, `window` (seconds), `windows` (by split; one epoch for train) and `warnings`
+    follow `config`.
     """
     warnings: list[str] = []
     sessions, prints = [], []
@@ -33,6 +34,7 @@ def _describe(design: Design, config: SpikeDataConfig) -> dict[str, Any]:
     recording, rows, window = design.recording, design.layout.rows, design.layout.window
     lengths = {split: rows.bins[rows.splits == number].tolist() for number, split in enumerate(SPLITS)}
     return {
+        "subject": recording.subject,
         "units": len(recording.units),
         "spikes": int(recording.units.spikes.sum()),
         "seconds": round(recording.file_seconds, 6),

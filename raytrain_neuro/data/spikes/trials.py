@@ -14,6 +14,8 @@ from raytrain_neuro.data.spikes.spelling import folded, labels
 from raytrain_neuro.errors import InputError, suggest
 
 CONDITION = re.compile(r"\s*(?P<column>.+?)\s*(?:(?P<sign>[=!<>]=|[=<>])\s*(?P<value>.*?)\s*)?")
+NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)
+FILTER = "data.trial_filter"
 ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 TRUTHS = {"true": "1", "false": "0"}
 TAG_COLUMNS = ("tags", "tag", "label", "state", "epoch", "name")
@@ -46,34 +48,87 @@ def _comparable(label: str) -> str:
     return f"{float(text):.6g}" if re.fullmatch(r"[+-]?(\d+\.\d*|\.\d+|\d{1,6})(e[+-]?\d+)?", text) else text
 
 
+def _texts(values: pd.Series) -> np.ndarray:
+    return np.array([_comparable(label) for label in labels(values.astype(object).where(values.notna(), None))])
+
+
+def _parts(condition: str) -> tuple[str, str, str]:
+    if not (parts := CONDITION.fullmatch(condition)):
+        raise InputError(f"{FILTER} has an empty condition. Write one such as `result = R`.")
+    return parts["column"].strip("`"), parts["sign"] or "", parts["value"] or ""
+
+
+def _other_column(trials: pd.DataFrame, condition: str) -> pd.Series | None:
+    """The column that the right side names. Quotes make it a value, and backticks a column."""
+    name, sign, value = _parts(condition)
+    if re.fullmatch("`.+`", value):
+        return column(trials, value[1:-1], FILTER)
+    names = trial_columns(trials) if sign not in ORDERS else list(trials)
+    if not re.fullmatch(r"[^\W\d][^|\"']*", value) or not (found := choices.first_of(names, [value])):
+        return None
+    if _comparable(value) in _texts(column(trials, name, FILTER)):
+        raise InputError(
+            f"{FILTER}: {value} in {condition!r} is both a trial column and a value of {name}. "
+            f'Write `{value}` for the column, or "{value}" for the value.'
+        )
+    return trials[found]
+
+
+def named_values(condition: str) -> list[str]:
+    """What a condition may test a column for equality with."""
+    _, sign, value = _parts(condition)
+    return [one.strip().strip("\"'") for one in value.split("|")] if sign and sign not in ORDERS else []
+
+
+def absent_values(trials: pd.DataFrame, condition: str) -> list[str]:
+    """Those that a condition names and no trial has. Any column may have missing values, so "" is never one."""
+    if _other_column(trials, condition) is not None:
+        return []
+    found = {"", "nan", *_texts(column(trials, _parts(condition)[0], FILTER))}
+    return [value for value in named_values(condition) if _comparable(value) not in found]
+
+
 def meets(trials: pd.DataFrame, condition: str) -> np.ndarray:
-    """Whether each trial meets "rewarded", "result = R", "side != left|none" or "contrast >= 0.5"."""
-    parts, key = CONDITION.fullmatch(condition), "data.trial_filter"
-    if not parts:
-        raise InputError(f"{key} has an empty condition. Write one such as `result = R`.")
-    values, sign = column(trials, parts["column"], key), parts["sign"]
+    """Whether each trial meets "rewarded", "result = R", "side != left|none", "contrast >= 0.5" or "left > right"."""
+    name, sign, value = _parts(condition)
+    values, other = column(trials, name, FILTER), _other_column(trials, condition)
     if sign in ORDERS:
-        try:
-            limit = float(parts["value"])
-        except ValueError:
-            raise InputError(f"{key}: {parts['value']!r} in {condition!r} isn't a number.") from None
-        return np.asarray(ORDERS[sign](numbers(values, key), limit))
-    found = np.array([_comparable(label) for label in labels(values.astype(object).where(values.notna(), None))])
+        if other is None and not NUMBER.fullmatch(value):
+            offer = suggest(value, trial_columns(trials))
+            raise InputError(f"{FILTER}: {value!r} in {condition!r} isn't a number or a trial column. {offer}")
+        return np.asarray(
+            ORDERS[sign](numbers(values, FILTER), float(value) if other is None else numbers(other, FILTER))
+        )
+    found = _texts(values)
+    if other is not None:
+        return np.asarray(((found == (theirs := _texts(other))) != (sign == "!=")) & (found != "") & (theirs != ""))
     if not sign and not set(found) <= {"0", "1", ""}:
-        raise InputError(f"{key}: {values.name} isn't true or false. Say which of its values, as in {values.name}=1.")
-    wanted = [_comparable(value.strip().strip("\"'")) for value in (parts["value"] if sign else "1").split("|")]
-    return np.isin(found, wanted, invert=sign == "!=") & ((found != "") | ("" in wanted))
+        raise InputError(
+            f"{FILTER}: {values.name} isn't true or false. Say which of its values, as in {values.name}=1."
+        )
+    wanted = [_comparable(one) for one in named_values(condition) or ["1"]]
+    if pd.api.types.is_numeric_dtype(values):
+        wanted = ["" if one == "nan" else one for one in wanted]
+        if words := [one for one in wanted if one and not NUMBER.fullmatch(one)]:
+            raise InputError(
+                f"{FILTER}: {values.name} has numbers, and {words[0]!r} in {condition!r} isn't a number or a trial "
+                f"column. {suggest(words[0], trial_columns(trials))}"
+            )
+    return np.isin(found, wanted, invert=sign == "!=") & ((found != "") | ("" in wanted and sign != "!="))
 
 
 def filtered(trials: pd.DataFrame, conditions: list[str], notes: list[str]) -> pd.DataFrame:
-    kept = trials
+    kept = np.ones(len(trials), bool)
     for condition in conditions:
-        if not len(kept := kept[meets(kept, condition)]):
-            name = re.split("[=!<>]", condition)[0].strip()
+        kept &= meets(trials, condition)
+        if not kept.any():
+            name = _parts(condition)[0]
             values = ", ".join(sorted(set(labels(column(trials, name, ""))))[:20])
-            raise InputError(f"no trial is left by data.trial_filter at {condition!r}. {name} has the values {values}.")
-    notes.append(f"data.trial_filter keeps {len(kept)} of {len(trials)} trials.")
-    return kept
+            raise InputError(f"no trial is left by {FILTER} at {condition!r}. {name} has the values {values}.")
+        if absent := absent_values(trials, condition):
+            notes.append(f"No trial has the value {absent[0]!r} that {condition!r} names.")
+    notes.append(f"{FILTER} keeps {kept.sum()} of {len(trials)} trials.")
+    return trials[kept]
 
 
 def aligned(trials: pd.DataFrame, events: np.ndarray, config: SpikeDataConfig, notes: list[str]) -> np.ndarray:

@@ -1,14 +1,16 @@
 """Lays out all of a recording to be predicted, with the columns that are carried through to the predictions."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from raytrain_neuro.data.session import CARRIED, SPLITS
+from raytrain_neuro.data.plan import window_counts
+from raytrain_neuro.data.session import CARRIED, SPLITS, Session, Split
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import intervals, unobserved
 from raytrain_neuro.data.spikes.config import DEFAULT_WINDOW, SpikeDataConfig
@@ -17,7 +19,7 @@ from raytrain_neuro.data.spikes.layout import ROW_BINS, Layout, observed_pieces
 from raytrain_neuro.data.spikes.loading import load
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
-from raytrain_neuro.data.spikes.sessions import Design, design_recording
+from raytrain_neuro.data.spikes.sessions import Design, design_session
 from raytrain_neuro.data.spikes.sources import reading
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
@@ -29,20 +31,25 @@ Timed = dict[str, Iterator[np.ndarray]]
 
 
 def whole_session(
-    source: Source, config: SpikeDataConfig, writer: SessionWriter
+    source: Source, config: SpikeDataConfig, writer: SessionWriter, *, fill: bool
 ) -> tuple[Design, Timed, dict[str, np.ndarray]]:
     """A design with nothing held out or left out, and its timed and fixed columns to carry.
 
     `info["stretches"]` gets the rows that don't continue the one before, and `info["trial_count"]` the trials.
     """
     trained = writer.trained.info if writer.trained else {}
-    recording = load(source, config)
+    recording = load(source, config.model_copy(update={"quality": None, "subjects": None}))
     config = config.model_copy(update={"bin_size": (size := recording.bin_size)})
     per_trial = [name for name, target in trained.get("targets", {}).items() if target["per_trial"]]
     with reading(source):
         if config.supervised and per_trial and recording.windows is None:
             raise InputError(f"has no trials, and {per_trial[0]} is decoded for each trial. data.tables adds them.")
-        _, observed = unobserved.choose(recording, np.flatnonzero(recording.units.kept), recording.notes, fill=False)
+        every, used = np.arange(len(recording.units)), used_units(recording, trained)
+        fill = fill and "unit_profile" in trained
+        if trained:
+            observed = _usable_time(recording, used, fill=fill)
+        else:
+            _, observed = unobserved.choose(recording, used, recording.notes, fill=False)
         own_clocks = "clock_zero" in recording.trials
         trials = recording.windows if own_clocks or trained.get("within_trials", True) else None
         if trials is not None and "trial_bins" in trained:
@@ -65,13 +72,43 @@ def whole_session(
         def by_row(values: Callable[[np.ndarray], np.ndarray]) -> Iterator[np.ndarray]:
             return (values(start + np.arange(bins) * size) for start, bins in zip(rows.starts, rows.bins, strict=True))
 
-        columns = {"trial": _trial_finder(recording), "split": _split_finder(recording, config, writer)}
+        columns = {"trial": _trial_finder(recording), "split": _split_finder(source, config, writer, size)}
         timed = {CARRIED + name: by_row(one) for name, one in (columns | _signals(recording, config)).items()}
+    fill_means = None
+    if fill and unobserved.has_gaps(recording, used, rows):
+        means = pd.Series(trained["unit_profile"]["means"], trained["unit_ids"])
+        fill_means = means.reindex(recording.units.index, fill_value=0.0).to_numpy()
+        timed[f"{CARRIED}observed"] = unobserved.masks(recording, every, rows)
+        recording.notes.append(
+            "Some units were unobserved for part of the time. The model gets random draws at their training means "
+            "there, and their counts are written as NaN."
+        )
     # The trials come first, so that a trial's number doesn't depend on the pauses before it.
     samples = np.argsort(np.argsort(rows.origins == BETWEEN_TRIALS, kind="stable"))
     layout = Layout(rows, window, trials is not None, trials is not None)
-    design = Design(recording, layout, np.arange(len(recording.units)), recording.notes, {})
+    design = Design(recording, layout, every, recording.notes, {}, fill_means)
     return design, timed, {f"{CARRIED}sample": samples}
+
+
+def used_units(recording: Recording, trained: Mapping[str, Any]) -> np.ndarray:
+    """The places of the model's units, in its order. A file that lacks any is refused later."""
+    if "unit_ids" not in trained:
+        return np.flatnonzero(recording.units.kept)
+    places = recording.units.index.get_indexer(trained["unit_ids"])
+    return places if (places >= 0).all() else np.arange(len(recording.units))
+
+
+def _usable_time(recording: Recording, units: np.ndarray, *, fill: bool) -> np.ndarray:
+    """A unit that wasn't observed mustn't pass for a silent one, so without `fill` the model needs all its units."""
+    observed = unobserved.time_with(recording, units, len(units) * (unobserved.LEAST_SHARE if fill else 1))
+    if len(recording.observed) and not len(observed):
+        lacking = recording.units.index[[unit for unit in units.tolist() if unit in recording.unit_observed]]
+        raise InputError(
+            f"has no time in which {'enough' if fill else 'all'} of the model's units were observed ({len(lacking)} "
+            f"have gaps: {', '.join(lacking[:5])}). Fit the model to the others with `train --init-from`."
+        )
+    unobserved.note_lost_time(recording, observed, recording.notes)
+    return observed
 
 
 def _rows(pieces: np.ndarray, origins: np.ndarray, between: np.ndarray, bin_size: float) -> Segments:
@@ -99,15 +136,30 @@ def _trial_finder(recording: Recording) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def _split_finder(
-    recording: Recording, config: SpikeDataConfig, writer: SessionWriter
+    source: Source, config: SpikeDataConfig, writer: SessionWriter, bin_size: float
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Only the recording that the model was trained on has splits."""
-    edges, splits = intervals.NONE, np.zeros(0, np.int64)
-    if writer.trained and writer.trained.digest == writer.digest:
-        with suppress(InputError):  # The tables beside it, with its labels, may be gone.
-            rows = design_recording(replace(recording, notes=[]), config.model_copy(update={"min_rate": 0})).layout.rows
-            edges, splits = np.column_stack([rows.starts, rows.starts + rows.bins * recording.bin_size]), rows.splits
-    return partial(_holder, edges, splits, recording.bin_size)
+    known = writer.trained if writer.trained and writer.trained.digest == writer.digest else None
+    stored = (known.intervals or _reproduced_splits(source, config, known)) if known else {}
+    parts = [np.reshape(stored.get(split, ()), (-1, 2)) for split in SPLITS]
+    return partial(_holder, np.concatenate(parts), np.repeat(range(len(SPLITS)), list(map(len, parts))), bin_size)
+
+
+def _reproduced_splits(source: Source, config: SpikeDataConfig, known: Session) -> Mapping[Split, Any]:
+    """For a session that has no stored intervals. No label is better than a wrong one.
+
+    A decoder's splits also depend on its targets, and other ones can have the same sizes.
+    """
+    if config.supervised:
+        return {}
+    with suppress(InputError):  # The tables beside it, with its labels, may be gone.
+        design = design_session(source, config.model_copy(update={"min_rate": 0}), fill=False)
+        rows, window = design.layout.rows, design.layout.window
+        lengths = {split: rows.bins[rows.splits == number].tolist() for number, split in enumerate(SPLITS)}
+        same = window == known.window and known.rows == {split: len(one) for split, one in lengths.items()}
+        if same and known.windows == window_counts(lengths, window):
+            return rows.split_intervals(design.recording.bin_size)
+    return {}
 
 
 def _signals(recording: Recording, config: SpikeDataConfig) -> dict[str, Callable[[np.ndarray], np.ndarray]]:

@@ -19,7 +19,8 @@ from raytrain_neuro.data.spikes.slabs import SLAB_COUNTS, narrow
 from raytrain_neuro.data.spikes.sources import reading
 from raytrain_neuro.data.spikes.spelling import labels
 from raytrain_neuro.data.spikes.splits import TRAIN
-from raytrain_neuro.data.spikes.whole import Timed, whole_session
+from raytrain_neuro.data.spikes.unit_profile import Profiler
+from raytrain_neuro.data.spikes.whole import Timed, used_units, whole_session
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
 
@@ -38,7 +39,7 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
     """
     fill = masked or config.supervised
     if writer.whole:
-        design, carried_timed, carried_fixed = whole_session(source, config, writer)
+        design, carried_timed, carried_fixed = whole_session(source, config, writer, fill=fill)
     else:
         design, carried_timed, carried_fixed = design_session(source, config, scratch=writer.folder, fill=fill), {}, {}
     recording, layout, kept = design.recording, design.layout, design.recording.units.iloc[design.units]
@@ -75,8 +76,12 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
     counts, masks = binned(recording.activity), partial(unobserved.masks, recording, design.units, rows)
     if design.fill_means is not None:
         counts = unobserved.filled(counts, masks(), design.fill_means, keyed_generator("fill", recording.id))
+    profiled = np.full(len(rows), writer.whole) | (rows.splits == TRAIN)
+    units = used_units(recording, writer.trained.info) if writer.trained else np.arange(len(kept))
+    profiler = Profiler(len(units), rows.bins[profiled].sum(), bin_size, layout.window)
+    counts = profiler.watching(counts, profiled, units)
     timed: Timed = {"counts": map(narrow, counts), **carried_timed}
-    if design.fill_means is not None and masked:
+    if design.fill_means is not None and masked and not writer.whole:
         timed["observed"] = masks()
     fixed = {"start": rows.starts, **carried_fixed}
     if recording.true_rates is not None and not config.supervised:
@@ -106,6 +111,7 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
             lengths = _padded_lengths(rows, layout.window, per_trial)
             timed = {name: map(_padded, column, lengths) for name, column in timed.items()}
         _write_rows(rows, timed, fixed, SLAB_COUNTS // len(recording.units) or 1, writer)
+    writer.info["unit_profile"] = profiler.profile()
 
 
 def _padded_lengths(rows: Segments, window: int, per_trial: bool) -> np.ndarray:

@@ -1,9 +1,10 @@
 """Carries out `predict`: one session at a time, from its files to its outputs."""
 
 import logging
+import re
 import tempfile
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from raytrain_neuro.data.config import SKIP_KEY
 from raytrain_neuro.data.source import Source, check_unique_ids
+from raytrain_neuro.data.spikes.unused_settings import refuse_unused
 from raytrain_neuro.data.store import SessionData, Store
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.run import Run
@@ -45,14 +48,45 @@ def _reading_space(run: Run, overrides: Mapping[str, Any], *, own_data: bool) ->
     return with_overrides(space, overrides) if overrides else space
 
 
+@contextmanager
+def _only_open_remedies(space: Space) -> Iterator[None]:
+    """The readers advise settings as if for training. A sentence that names one which training fixed is replaced."""
+    try:
+        yield
+    except InputError as error:
+        fixed = re.compile(rf"\bdata\.({'|'.join(space.config().data.fixed_by_training)})\b")
+        cause, *remedies = re.split(r"(?<=\.) (?=[A-Z])", str(error))
+        if not (found := fixed.search(" ".join(remedies))):
+            raise
+        rest = " ".join([cause, *(one for one in remedies if not fixed.search(one))])
+        name = found[1].replace("_", " ")
+        raise InputError(
+            f"{rest} Training fixed the {name}, so give data that fits it, or train on this data."
+        ) from error
+
+
 def predict(
     run: Run, data: Any, out: PathLike | None, overrides: Mapping[str, Any], file_format: str, *, ensemble: bool
+) -> list[Path | str]:
+    space = _reading_space(run, overrides, own_data=data is None)
+    with _only_open_remedies(space):
+        return _predict(run, space, data, out, overrides, file_format, ensemble=ensemble)
+
+
+def _predict(
+    run: Run,
+    space: Space,
+    data: Any,
+    out: PathLike | None,
+    overrides: Mapping[str, Any],
+    file_format: str,
+    *,
+    ensemble: bool,
 ) -> list[Path | str]:
     if file_format not in FORMATS:
         raise InputError(f"--format must be {' or '.join(FORMATS)}, not {file_format!r}.")
     if file_format == "nwb" and not all("bin_size" in session.info for session in run.record.sessions):
         raise InputError("--format nwb is for models of spikes, whose outputs have times.")
-    space = _reading_space(run, overrides, own_data=data is None)
     given = earlier_data(run, space) if data is None else normalised_data(data)
     if given is None:
         where = "was given in memory" if run.record.data is None else "is no longer where it was"
@@ -64,6 +98,7 @@ def predict(
         raise InputError(f"--out: {folder} is a file. Give a folder.")
     sources = space.task_class.sources(local_data(given), space.config())
     check_unique_ids(sources)
+    refuse_unused(sources, overrides, inherited=True)
     known = {session.id: session for session in run.record.sessions}
     if data is None:  # The run may have skipped some files, and its folders may have gained others.
         sources = [source for source in sources if source.id in known]
@@ -74,19 +109,30 @@ def predict(
             if source.id not in known:
                 raise unknown_session(run, source.id)
     paths: list[Path | str] = []
+    same_units = bool(space.values.get("data.same_units"))
+    failures = list[InputError]()
     for source, stem in zip(sources, file_stems([source.id for source in sources]), strict=True):
         with tempfile.TemporaryDirectory(prefix="raytrain-neuro-", ignore_cleanup_errors=True) as scratch:
-            prepared = prepare(
-                space.task_class, space.config(), source, Path(scratch), whole=True, trained=known.get(source.id)
-            )
-            session = Store([prepared], capacity=CACHE_BYTES)[0]
-            if not any(session.session.rows.values()):
-                raise InputError(f"{source}: has nothing to predict. Leave it out of --data.")
+            try:
+                prepared = prepare(
+                    space.task_class, space.config(), source, Path(scratch), whole=True, trained=known.get(source.id)
+                )
+                session = Store([prepared], capacity=CACHE_BYTES)[0]
+                if not any(session.session.rows.values()):
+                    raise InputError(f"{source}: has nothing to predict. Leave it out of --data.")
+            except InputError as error:
+                failures.append(error)
+                if not space.values.get(SKIP_KEY) or len(failures) == len(sources):
+                    raise
+                logging.getLogger("raytrain_neuro").warning(printable(f"Skipped {error}"))
+                continue
             for note in session.session.notes:
                 if source.id not in known or note not in known[source.id].notes:
                     logging.getLogger("raytrain_neuro").warning(printable(f"{source.id}: {note}"))
             try:
-                paths += _write(run, task, model, source, session, folder / stem, file_format, prepared)
+                paths += _write(
+                    run, task, model, source, session, folder / stem, file_format, prepared, same_units=same_units
+                )
             except LookupError as error:
                 if source.id in known:
                     raise
@@ -103,9 +149,13 @@ def _write(
     stem: Storage,
     file_format: str,
     scratch: Path,
+    *,
+    same_units: bool,
 ) -> list[Path | str]:
     """No file appears unless all the outputs were made."""
     match, info, mark = Match.of(run, task, data.session), data.session.info, mark_of(run, data.session)
+    if not same_units:
+        match.check_units(task, model, data.session)
     layout = task.output_layout(match.session)
     both = layout.by_trial and layout.by_bin
     suffixes = ["nwb"] if file_format == "nwb" else ["npz", "parquet", *(["trials.parquet"] if both else [])]

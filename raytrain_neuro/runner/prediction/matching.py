@@ -5,9 +5,11 @@ import shlex
 from dataclasses import dataclass
 
 import numpy as np
+from torch import nn
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.spikes.unit_profile import are_names, are_other_units, stored_profile
 from raytrain_neuro.errors import InputError, suggest
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.training.task import Task
@@ -39,7 +41,8 @@ class Match:
         sizes = [one.info.get("bin_size", 0) for one in (new, known)]
         if not math.isclose(*sizes, rel_tol=1e-4):
             raise InputError(
-                f"Session {new.id} has bins of {sizes[0]:g} s, but was trained with bins of {sizes[1]:g} s."
+                f"Session {new.id} has bins of {sizes[0]:g} s, but was trained with bins of {sizes[1]:g} s. "
+                "Give counts in those bins, or train a model on these."
             )
         if "unit_ids" not in known.info:
             return cls(known.model_copy(update={"info": known.info | new.info, "columns": new.columns}))
@@ -53,6 +56,24 @@ class Match:
                 has = f"no {name}" if found is None else f"{name} of shape {found}"
                 raise InputError(f"Session {new.id} has {has}, but was trained with {name} of shape {column.shape}.")
         return cls(known, units, tuple(unit_columns))
+
+    def check_units(self, task: Task, model: nn.Module, new: Session) -> None:
+        """Ids that only count the columns fit any session, so the firing has to fit too."""
+        known = self.session
+        if self.units is None or "unit_profile" not in new.info or new.digest == known.digest:
+            return
+        # Ranks are compared, so the means by which a model centres its inputs will do as well as the counts' own.
+        centres = (dict(part.named_buffers()).get("centre") for part in task.session_modules(model, known))
+        trained = stored_profile(known.info) or next(
+            ({"means": one.tolist()} for one in centres if one is not None), {}
+        )
+        named = are_names(known.info.get("file_unit_ids", known.info["unit_ids"]))
+        if not named and are_other_units(trained, new.info["unit_profile"]):
+            raise InputError(
+                f"Session {new.id} has other units than it was trained with, or has them in another order: their "
+                "firing doesn't match, and their ids only number them. Give the same units in the same order, or fit "
+                "the model to these with `train --init-from`. If they are the same, set data.same_units=true."
+            )
 
     def apply(self, batch: Batch) -> Batch:
         batch.session = self.session

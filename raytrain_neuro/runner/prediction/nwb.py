@@ -1,7 +1,10 @@
 """Writes a session's outputs to a new NWB file."""
 
+import io
 import re
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -22,9 +25,41 @@ UNKNOWN_SUBJECT = {"sex": "U", "age": "P0D/", "species": "http://purl.obolibrary
 UNKNOWN_START = datetime.fromtimestamp(0, UTC)
 
 
+class _QuietFile(io.FileIO):
+    """Keeps a failure to write from HDF5, which can't close a file after one and then crashes the process."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        left = whole = memoryview(data).cast("B")
+        try:
+            while left and not self.failure:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self.failure = error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or error
+            return 0
+
+
+@contextmanager
+def _writable(path: Path) -> Iterator[_QuietFile]:
+    with _QuietFile(path, "w+") as file:
+        try:
+            yield file
+        finally:
+            if file.failure:
+                raise file.failure
+
+
 def _about(source: Source, session: Session) -> dict[str, Any]:
     """The subject and the clock's zero, from the recording if that is an NWB file."""
-    subject, zero = UNKNOWN_SUBJECT | {"subject_id": _name(session.id)}, UNKNOWN_START
+    subject, zero = UNKNOWN_SUBJECT | {"subject_id": _name(session.subject or session.id)}, UNKNOWN_START
     if source.files and h5py.is_hdf5(source.files[0]):
         with h5py.File(source.files[0]) as file:
             found = {key: file.get(f"general/subject/{key}") for key in subject}
@@ -59,7 +94,7 @@ def write_nwb(
         _add_series(module, bins, layout, session.info["bin_size"])
     if trials:
         file.trials = _trial_table(trials, layout)
-    with h5py.File(path, "w") as opened, pynwb.NWBHDF5IO(file=opened, mode="w") as writer:
+    with _writable(path) as raw, h5py.File(raw, "w") as opened, pynwb.NWBHDF5IO(file=opened, mode="w") as writer:
         writer.write(file)
 
 

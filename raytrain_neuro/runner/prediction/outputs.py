@@ -59,6 +59,9 @@ def _by_bin(task: Task, model: nn.Module, data: SessionData, split: Split, match
             labels["time"] = fixed["start"][places] + labels["bin"] * info["bin_size"]
         if f"{CARRIED}split" in made:
             labels |= {"split": SPLIT_NAMES[made.pop(f"{CARRIED}split")], "trial": made.pop(f"{CARRIED}trial")}
+        if (observed := made.pop(f"{CARRIED}observed", None)) is not None and f"{CARRIED}counts" in made:
+            counts = made[f"{CARRIED}counts"].astype(np.float32)
+            made[f"{CARRIED}counts"] = np.where(observed[:, match.units], counts, np.nan)
         carried = {name.removeprefix(CARRIED): made.pop(name) for name in list(made) if name.startswith(CARRIED)}
         yield labels | made | {name: values for name, values in carried.items() if name not in made}
 

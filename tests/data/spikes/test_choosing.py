@@ -34,6 +34,10 @@ def nwb(tmp_path_factory):
         ("side != left|'none'", range(1, 19, 3)),
         ("contrast = 0.1|1.2|1.5|1", [1, 10, 12, 15]),
         (["contrast >= 1", "rewarded"], range(10, 19, 2)),
+        ("contrast != delay", [*range(3), *range(4, 19)]),
+        ("`contrast` = `delay`", [3]),
+        ("cue_time > delay", range(1, 19)),
+        ("cue_time != nan", range(1, 19)),
     ],
 )
 def test_trials_by_their_columns(nwb, conditions, kept):
@@ -50,6 +54,9 @@ def test_trials_by_their_columns(nwb, conditions, kept):
         ({"trial_filter": "side"}, "isn't true or false"),
         ({"trial_filter": "side > 1"}, "needs a number for each trial"),
         ({"trial_filter": "contrast > high"}, "isn't a number"),
+        ({"trial_filter": "contrast != dealy"}, "Did you mean delay?"),
+        ({"trial_filter": "side != lfet"}, "no trial of any session has the value 'lfet'"),
+        ({"trial_filter": "side = left|rigth"}, "no trial of any session has the value 'rigth'"),
         ({"epochs": "awake"}, "Did you mean wake?"),
         ({"time_range": [50, 60]}, "was recorded from 0 to 40 s"),
         ({"align_to": "delay"}, "aren't times on the spikes' clock"),
@@ -57,6 +64,22 @@ def test_trials_by_their_columns(nwb, conditions, kept):
 )
 def test_choices_that_cannot_be_met(nwb, settings, words):
     assert words in refusal(nwb, **settings)
+
+
+def test_a_word_that_is_both_a_column_and_a_value_has_to_be_marked():
+    side, left = np.resize(["left", "right"], 20), np.resize(["left", "left", "right", "right"], 20)
+    data = {"s": {"counts": np.ones((20, 10, 3)), "side": side, "left": left}}
+    assert "both a trial column and a value" in refusal(data, trial_filter="side = left")
+    for condition, kept in (("side = `left`", side == left), ("side = 'left'", side == "left")):
+        starts = [row.start for row in prepare(data, trial_filter=condition).rows]
+        assert starts == pytest.approx(0.2 * np.flatnonzero(kept))
+
+
+def test_a_value_needs_to_occur_in_only_one_session():
+    results = {"a": ["hit"] * 20, "b": ["hit", "aborted"] * 10}
+    data = {name: {"counts": np.full((20, 10, 3), len(set(one))), "result": one} for name, one in results.items()}
+    sessions = inspect(data, trial_filter="result != aborted")["sessions"]
+    assert [sum(session["windows"].values()) for session in sessions] == [20, 10]
 
 
 def test_epochs_and_a_time_range(nwb):

@@ -26,7 +26,7 @@ def shown(summary, **options):
     ],
 )
 def test_real_files_give_their_published_counts(real_data, name, units, spikes, trials, regions):
-    (found,) = inspect(real_data / name, sample_rate=30_000)["sessions"]
+    (found,) = inspect(real_data / name, sample_rate=30_000 if name == "phy-bombcell" else None)["sessions"]
     assert (found["units"], found["spikes"], found["trials"], found["regions"]) == (units, spikes, trials, regions)
     assert prepare(real_data / name, sample_rate=30_000, whole=True).counts.sum() == spikes
 
@@ -48,6 +48,7 @@ def test_counts_describe_the_file_before_any_filter():
     counts = np.ones((20, 20, 3), int) * [1, 0, 2]
     summary = json.loads(json.dumps(inspect({"s": {"counts": counts, "regions": ["a", "b", "a"]}}, min_rate=1)))
     assert summary["sessions"][0] == {
+        "subject": "",
         "signals": {},
         "trial_columns": [],
         "id": "s",
