@@ -1,13 +1,16 @@
 """What the command line and notebooks call. Heavy imports wait until a call, so that a time budget counts them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raytrain_neuro.errors import InputError
 from raytrain_neuro.runner.failures import naming_urls
 from raytrain_neuro.runner.progress import Progress, progress_for
 from raytrain_neuro.runner.request import Compute, Request, check_count, local_data, normalised_data
 from raytrain_neuro.storage import PathLike
+from raytrain_neuro.wording import printable
 
 if TYPE_CHECKING:
     from raytrain_neuro.data.spikes.recording import Recording
@@ -115,6 +118,8 @@ def evaluate(
     check_count("--seeds", seeds)
     check_count("--folds", folds, 2)
     found = opened(run, trusted=trusted)
+    if damage := found.damage():
+        raise InputError(" ".join(damage))
     seeds = seeds or (5 if not folds else 2 if found.ensemble else 1)
     request = EvaluationRequest(seeds, folds, runner_up, data, overrides or {}, Compute(**compute))
     with progress_for(progress) as reporter:
@@ -154,7 +159,11 @@ def report(run: "Run | PathLike", *, trusted: bool = False) -> Path | str:
     from raytrain_neuro.results.report import write_report_and_tables
     from raytrain_neuro.results.run import opened
 
-    return write_report_and_tables(opened(run, trusted=trusted))
+    found = opened(run, trusted=trusted)
+    path = write_report_and_tables(found)
+    for problem in found.damage():
+        logging.getLogger("raytrain_neuro").warning(printable(problem))
+    return path
 
 
 def read(data: Any, **settings: Any) -> list["Recording"]:

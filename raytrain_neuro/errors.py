@@ -9,6 +9,10 @@ class InputError(ValueError):
     """A mistake in a file, a setting or an argument. The message names it, the cause and the remedy."""
 
 
+class DamagedRunError(InputError):
+    """A file of a run folder is missing, or isn't what the run stored."""
+
+
 class RunError(RuntimeError):
     """A run that produced no model."""
 

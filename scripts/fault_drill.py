@@ -3,7 +3,8 @@
     python -m scripts.fault_drill [--faults 100] [--seed 0]
 
 It fails if a finished trial is lost, changed or run again, if a trial's scores differ from an undisturbed one's, or
-if no trial finishes within five minutes of a fault. It needs SeaweedFS's `weed`.
+if no trial finishes within five minutes of a fault. Then it resumes, interrupts and kills a search that has an
+ensemble, and fails if that ever delivers less than it did, or touches a user's file. It needs SeaweedFS's `weed`.
 """
 
 import argparse
@@ -24,6 +25,8 @@ import psutil
 
 from raytrain_neuro import load_run
 from raytrain_neuro.results.records import TrialRecord
+from raytrain_neuro.runner.ensembling import choose_ensemble
+from tests.averaged_toy import SIGNAL_VARIABLE
 from tests.cluster.live import alive, family, kill, records, wait_for
 from tests.cluster.servers import Cluster, S3Server, s3_server
 from tests.local_run import local_run
@@ -115,7 +118,11 @@ class Drill:
 
     def _finished(self) -> dict[int, TrialRecord] | None:
         with suppress(OSError):
-            return {r.number: r.model_copy(update={"checkpoints": []}) for r in records(self.out) if r.finished}
+            return {
+                r.number: r.model_copy(update={"checkpoints": [], "checksums": {}})
+                for r in records(self.out)
+                if r.finished
+            }
         return None
 
     def finish(self) -> None:
@@ -171,6 +178,32 @@ def run_drill(cluster: Cluster, s3: S3Server, folder: Path, faults: list[str], s
     return len(drill.seen)
 
 
+def run_ensemble_drill(address: str, place: str) -> None:
+    """The moments at which an ensemble is replaced. `place` is a folder or a URL."""
+
+    def resume(name: str, trials: int, signal_while_choosing: int | None = None) -> int:
+        command = [sys.executable, "tune.py", "--space", space, "--out", f"{place}/{name}", "--address", address]
+        env = os.environ | {SIGNAL_VARIABLE: str(signal_while_choosing or "")}
+        words = map(str, [*command, "--resume", "--trials", trials])
+        return subprocess.run(list(words), cwd=TESTS.parent, env=env, check=False).returncode
+
+    space, rates = TESTS / "averaged_toy.yaml", [{"train.base_lr": 0.01 + 0.001 * number} for number in range(12)]
+    run = local_run(f"{place}/ensemble", space, rates)
+    choose_ensemble(run, None)
+    first = run.ensemble
+    for trials, number, status in ((13, signal.SIGINT, 130), (14, signal.SIGKILL, -9)):
+        assert resume("ensemble", trials, int(number)) == status
+        assert run.ensemble == first and len(run.best_model()) == 12, f"{number.name} changed the ensemble"
+        assert all(run.weights(one) for one in run.files.trial_records()[:12])
+    assert resume("ensemble", 14) == 0 and len(run.best_model()) == 12
+
+    run = local_run(f"{place}/users", space, rates[:2], time_budget=600)
+    for file in (users := (run.files.ensemble, run.files.ensemble_weights)):
+        file.write_bytes(b"mine")
+    assert resume("users", 3) == 0 and all(file.read_bytes() == b"mine" for file in users), "a user's file changed"
+    print("The ensemble outlasted more trials, Ctrl-C and SIGKILL, and a user's files were left alone.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
@@ -180,6 +213,7 @@ def main() -> None:
     random.Random(options.seed).shuffle(faults)
     with tempfile.TemporaryDirectory() as folder, s3_server() as s3, Cluster(gpus=0) as cluster:
         run_drill(cluster, s3, Path(folder), faults[: options.faults], options.seed)
+        run_ensemble_drill(cluster.address, s3.url)
 
 
 if __name__ == "__main__":

@@ -121,6 +121,10 @@ class FetchedBlocks(CacheFiles):
         self.prefetch([path])
         return self._arrivals[path].result()
 
+    def lost_a_file(self) -> bool:
+        arrived = [one.result() for one in self._arrivals.values() if one.done() and not one.exception()]
+        return not all(block.exists() for block in arrived if isinstance(block, Path))
+
     def prefetch(self, paths: Sequence[str]) -> None:
         if new := [path for path in paths if path not in self._arrivals]:
             self._arrivals |= {path: Future() for path in new}

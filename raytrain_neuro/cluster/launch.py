@@ -3,10 +3,10 @@
 import shlex
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from raytrain_neuro.cluster.connection import Connection, connected
 from raytrain_neuro.cluster.private_ray import PrivateRay
@@ -22,8 +22,9 @@ from raytrain_neuro.results.source_copy import own_files
 from raytrain_neuro.runner import sizing
 from raytrain_neuro.runner.changes import in_run_order, keeps_prepared_data
 from raytrain_neuro.runner.creation import new_spec, resumed_spec, write_run
-from raytrain_neuro.runner.ensembling import choose_ensemble
+from raytrain_neuro.runner.ensembling import choose_ensemble, ensembling_space, remove_ensemble
 from raytrain_neuro.runner.failures import explained
+from raytrain_neuro.runner.lost_cache import PREPARING_AGAIN, LostCacheError, noticing_loss, prepare_again
 from raytrain_neuro.runner.progress import Progress
 from raytrain_neuro.runner.request import Request, as_list
 from raytrain_neuro.runner.resolution import ResolvedRequest, resolve
@@ -41,58 +42,92 @@ ENSEMBLE_SHARE = 0.02
 def launch(request: Request, progress: Progress, private: PrivateRay | None = None) -> Run:
     folder = RunFolder(run_location(request, progress))
     resume, log = shlex.join([*request.command(folder.path), "--resume"]), folder.logs / "ray.log"
-    with explained(resume, log):
+    with explained(resume, log), ExitStack() as held:
         progress.doing(f"opening {folder.path}")
         resumed = Run(folder.path, trusted=request.trusted) if request.resume and folder.record_file.exists() else None
+        if resumed and not folder.manifest.file.exists():
+            with Claim(folder.path):
+                folder.open_for_writing()
         resolved = resolve(request, resumed)
-        if resumed and keeps_prepared_data(resumed, resolved.data):
-            progress.notice("An earlier release started this run. It goes on with the data that was prepared then.")
-            resolved = replace(resolved, data=None)
+        resolved = replace(resolved, space=ensembling_space(resolved.space, resumed, request.settings()))
         search, task = resolved.space.search, resolved.space.task_class
-        wanted = search.ensembling or (search.ensemble and folder.ensemble.exists())
-        ensembling = wanted and request.kind == "tune" and task.ensemble is not Task.ensemble
+        ensembling = search.ensembling and request.kind == "tune" and task.ensemble is not Task.ensemble
         stop = Stop(request.started, search.time_budget, resume, ENSEMBLE_SHARE if ensembling else 0)
-        try:
-            with stop.catching_signals(patiently=False), claimed(folder, resume=request.resume) as claim:
-                if not resumed and folder.record_file.exists():
-                    raise RunError(f"Another command has meanwhile started a run in {folder.path}")
-                sources = None if resolved.data is None else find_sources(resolved.space, resolved.data, progress)
-                with (
-                    uploaded_afterwards(folder.logs, stop),
-                    connected(log, request.compute, stop, progress, private) as connection,
-                ):
-                    _train(request, resolved, resumed, sources, folder, claim, connection)
-        except OutOfTime:
-            if not folder.record_file.exists():
-                raise RunError("The time budget was spent before any training. Prepared sessions are kept") from None
-        except (KeyboardInterrupt, SystemExit) as ending:  # Ray's own handler of SIGTERM raises the second.
-            stop.signal = stop.signal or (signal.SIGTERM if isinstance(ending, SystemExit) else signal.SIGINT)
+        sources = (
+            None if resolved.data is None else cache(partial(find_sources, resolved.space, resolved.data, progress))
+        )
+        with _interruptible(stop):
+            claim = held.enter_context(claimed(folder, resume=request.resume))
+            if resumed:
+                folder.open_for_writing()
+                folder.check_starting_point()
+                folder.histories(folder.trial_records())
+            elif folder.record_file.exists():
+                raise RunError(f"Another command has meanwhile started a run in {folder.path}")
+            if as_prepared := resumed and keeps_prepared_data(resumed, resolved.data):
+                progress.notice("An earlier release started this run. It goes on with the data that was prepared then.")
+            found = sources() if sources and not as_prepared else None
+            with (
+                uploaded_afterwards(folder.logs, stop),
+                connected(log, request.compute, stop, progress, private) as connection,
+            ):
+                while True:
+                    with suppress(LostCacheError):
+                        _train(request, resolved, found, folder, claim, connection)
+                        break
+                    stop.clear_error()
+                    if not sources or stop():
+                        break
+                    progress.notice(PREPARING_AGAIN)
+                    found = sources()
         if stop.error:
             raise RunError(stop.error)
         run = Run(folder.path, trusted=True) if folder.record_file.exists() else None
-        if run and ensembling and not stop.signal:
-            progress.doing("choosing the ensemble")
-            end = stop.deadline and stop.deadline + ENSEMBLE_SHARE * (search.time_budget or 0)
-            progress.notice(choose_ensemble(run, end))
-        elif run and not search.ensemble:
-            folder.ensemble.delete()
-            folder.ensemble_weights.delete()
+        if not run and not stop.signal:
+            late = "The time budget was spent before any training. Prepared sessions are kept"
+            raise RunError(late if stop() else "The prepared data was deleted before any training")
+        if run and not stop.signal:
+            with _interruptible(stop):
+                if sources and not run.prepared():
+                    progress.notice(PREPARING_AGAIN)
+                    prepare_again(run, resolved.space, sources())
+                if ensembling and run.prepared():
+                    progress.doing("choosing the ensemble")
+                    end = stop.deadline and stop.deadline + ENSEMBLE_SHARE * (search.time_budget or 0)
+                    progress.notice(choose_ensemble(run, end))
+                elif ensembling:
+                    progress.notice("The prepared data was deleted meanwhile, so no ensemble is chosen.")
+                elif not run.stored_space.search.ensemble:
+                    remove_ensemble(run)
         if run:
             progress.doing("writing the report")
             write_report(run)
         if stop.signal or not run:
             raise InterruptedRun(run, resume, stop.signal or signal.SIGINT)
-    for note in divergence_notes(run.winner()):
+    for note in [*divergence_notes(run.winner()), *(run.damage() if resumed else [])]:
         progress.notice(note)
     if run.remaining_trials(run.stored_space.search.trials):
+        if not stop() and not run.prepared():
+            raise RunError(f"The prepared data was deleted. Give the recordings with --data, and go on: {resume}")
         progress.notice(f"The time budget is spent. To go on: {resume}")
     return run
+
+
+@contextmanager
+def _interruptible(stop: Stop) -> Iterator[None]:
+    """A signal ends the block, and `stop` then has it. So does the deadline, the first time."""
+    try:
+        with stop.catching_signals(patiently=False):
+            yield
+    except OutOfTime:
+        pass
+    except (KeyboardInterrupt, SystemExit) as ending:  # Ray's own handler of SIGTERM raises the second.
+        stop.signal = stop.signal or (signal.SIGTERM if isinstance(ending, SystemExit) else signal.SIGINT)
 
 
 def _train(
     request: Request,
     resolved: ResolvedRequest,
-    resumed: Run | None,
     sources: Sequence[Source] | None,
     folder: RunFolder,
     claim: Claim,
@@ -105,6 +140,7 @@ def _train(
     from raytrain_neuro.cluster.groups import WorkerGroups
 
     compute, stop, progress, space = request.compute, connection.stop, connection.progress, resolved.space
+    resumed = Run(folder.path, trusted=True) if folder.record_file.exists() else None
     callbacks = [*request.callbacks, *(loggers.logger_for(name, folder) for name in as_list(request.log_to))]
     trials = resumed.remaining_trials(resolved.trials) if resumed else resolved.trials or sys.maxsize
     plan_with = partial(nodes.plan_for, compute, trials, connection)
@@ -115,13 +151,14 @@ def _train(
         nodes.check_nodes()
         entries, unstored = resolved.earlier.cache_entries(), list[Storage]()
     else:
-        cache = Storage.of(compute.cache_dir) if compute.cache_dir else resumed.cache() if resumed else folder.cache
-        entries, unstored = datasets.prepare_sessions(space, own_files(space), sources, cache, connection)
-    entries = in_run_order(resumed, entries) if resumed else entries
-    spec = resumed_spec(resumed, resolved, entries) if resumed else new_spec(folder, request, resolved, entries)
+        place = Storage.of(compute.cache_dir) if compute.cache_dir else resumed.cache() if resumed else folder.cache
+        entries, unstored = datasets.prepare_sessions(space, own_files(space), sources, place, connection)
+    with noticing_loss(entries):
+        entries = in_run_order(resumed, entries) if resumed else entries
+        spec = resumed_spec(resumed, resolved, entries) if resumed else new_spec(folder, request, resolved, entries)
     shared_spec, folders = ray.put(spec), [entry.local for entry in entries]
 
-    with ExitStack() as stack:
+    with noticing_loss(entries), ExitStack() as stack:
         # The workers take long to start, so they do that meanwhile.
         groups = stack.enter_context(WorkerGroups(plan, connection)) if trials and not packing else None
         size = sizing.measure(spec)

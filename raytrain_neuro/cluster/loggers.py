@@ -1,4 +1,4 @@
-"""Ray's own loggers, for `--log-to`."""
+"""The loggers of `--log-to`."""
 
 import os
 from typing import Any
@@ -8,28 +8,18 @@ from raytrain_neuro.results.folder import RunFolder
 
 
 def logger_for(name: str, folder: RunFolder) -> Any:
-    """Each takes its server and its login from its usual variables."""
+    """Both work in this process, so each takes its server and its login from the user's own variables and files."""
     if name == "mlflow":
         from ray.air.integrations.mlflow import MLflowLoggerCallback
 
         experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", folder.path.name)
-        logger = MLflowLoggerCallback(experiment_name=experiment, tags={"run_folder": str(folder.path)})
+        logger: Any = MLflowLoggerCallback(experiment_name=experiment, tags={"run_folder": str(folder.path)})
     else:
-        from ray.air.integrations.wandb import WandbLoggerCallback
+        from raytrain_neuro.cluster.wandb_logger import WandbLogger
 
-        # It logs from actors, which have the node's environment and not this shell's.
-        passed = {
-            key: os.environ[f"WANDB_{key.upper()}"]
-            for key in ("mode", "entity")
-            if f"WANDB_{key.upper()}" in os.environ
-        }
-        logger = WandbLoggerCallback(
-            project=os.environ.get("WANDB_PROJECT", "raytrain-neuro"),
-            group=folder.path.name,
-            dir=os.environ.get("WANDB_DIR", str(folder.logs.local)),
-            upload_timeout=60,
-            **passed,
-        )
+        project = os.environ.get("WANDB_PROJECT", "raytrain-neuro")
+        group = os.environ.get("WANDB_RUN_GROUP", folder.path.name)
+        logger = WandbLogger(project, group, os.environ.get("WANDB_DIR", str(folder.logs.local)))
     try:
         logger.setup()  # Now, so that a missing login is known before the data is prepared.
     except Exception as error:

@@ -13,8 +13,8 @@ from raytrain_neuro.cluster.blocks import SharedData
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.datasets import on_the_driver
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.errors import RunError, describe
-from raytrain_neuro.results.folder import write_json
+from raytrain_neuro.errors import DamagedRunError, RunError, describe
+from raytrain_neuro.results.folder import json_bytes
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.writer import RunWriter
 from raytrain_neuro.runner import evaluation
@@ -88,8 +88,12 @@ class Baselines:
     """Fits a run's baselines beside its trials, whose results stand without them."""
 
     def __init__(self, run: Run, spec: Any, folders: Any, writer: RunWriter, connection: Connection) -> None:
-        self._file, self._writer, self._connection = run.files.baselines, writer, connection
-        self._wanted = run.stored_space.search.baselines and not self._file.exists()
+        self._files, self._writer, self._connection = run.files, writer, connection
+        try:
+            self._wanted = not run.baselines and not run.files.baselines.exists() and run.stored_space.search.baselines
+        except DamagedRunError:
+            connection.progress.notice(f"{run.files.baselines} is missing or damaged, so they are fitted again.")
+            self._wanted = True
         self._arguments, self._task = (validation_baselines, spec, folders), None
 
     def poll(self) -> None:
@@ -110,7 +114,8 @@ class Baselines:
             if not self._task:
                 raise TimeoutError
             with stop.catching_signals(patiently=True):
-                self._writer.submit(partial(write_json, self._file, result(self._task, stop)))
+                scores = json_bytes(result(self._task, stop))
+                self._writer.submit(partial(self._files.manifest.store, {self._files.baselines: scores}))
         except TimeoutError:
             progress.notice("The baselines weren't ready in time. Resuming the run computes them.")
         except RunError as error:

@@ -118,6 +118,8 @@ class _Worker:
             raise
         except Exception as error:
             traceback.print_exc()
+            if isinstance(error, OSError) and self._blocks.lost_a_file():
+                raise NodeError(f"The prepared data was deleted meanwhile ({describe(error)})") from error
             cause = describe(error)
             # The other ranks may be waiting in a collective, and a CUDA error outlasts its trial.
             cuda_broken = self._device.type == "cuda" and not isinstance(error, torch.OutOfMemoryError)

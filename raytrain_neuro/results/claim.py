@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from raytrain_neuro.data.seen import INHERITED, SEEN
 from raytrain_neuro.errors import InputError, RunError, StorageError
 from raytrain_neuro.results.folder import RunFolder
 from raytrain_neuro.storage import Storage
@@ -140,6 +141,8 @@ def claimed(folder: RunFolder, *, resume: bool) -> Iterator[Claim]:
     root, starting = folder.path, folder.path / STARTING
     made = [] if root.scheme else [path for path in (root.local, *root.local.parents) if not path.exists()]
     ours = [folder.trials, folder.journal, folder.baselines, folder.report, folder.evaluation, folder.source]
+    ours += [folder.manifest.file, folder.manifest.staged, folder.ensemble, folder.ensemble_weights]
+    ours += [folder.reserve, root / SEEN, root / INHERITED]
     ours += [folder.start_weights, *(path for files in folder.tables.values() for path in files)]
     try:
         with Claim(root) as claim:

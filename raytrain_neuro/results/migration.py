@@ -1,8 +1,15 @@
-"""Brings the run.json of an earlier format up to date. No other module knows those formats."""
+"""Brings a run folder of an earlier format up to date as it is read. No other module knows those formats."""
 
+import json
+import logging
+import re
 from typing import Any
 
-from raytrain_neuro.results.records import FORMAT_VERSION
+from raytrain_neuro.results.records import FORMAT_VERSION, RunManifest
+from raytrain_neuro.storage import Storage
+
+# Trained weights hardly ever end in so many zero bytes.
+ZEROED_BYTES = 64
 
 
 def migrated(document: dict[str, Any]) -> dict[str, Any]:
@@ -13,3 +20,37 @@ def migrated(document: dict[str, Any]) -> dict[str, Any]:
     if document["space"]["values"].pop("data.read_as_format_1", False):
         version = 1
     return document | {"format_version": FORMAT_VERSION, "migrated_from": version}
+
+
+def earlier_manifest(folder: Storage) -> RunManifest | None:
+    """None for a folder of the newest format, which has a manifest of its own."""
+    try:
+        version = json.loads((folder / "run.json").read_bytes())["format_version"]
+    except FileNotFoundError:
+        return RunManifest()
+    return inferred_manifest(folder) if version < FORMAT_VERSION else None
+
+
+def inferred_manifest(folder: Storage) -> RunManifest:
+    """What the files that are there tell of those that should be."""
+    present, trials = folder.entries(), "\n".join((folder / "trials").files())
+    numbers = re.findall(r"^(\d+)/(?:trial\.json|weights-)", trials, re.MULTILINE)
+    if "trials.csv" in present:
+        numbers += re.findall(r'^(\d+),"[a-z]+",', (folder / "trials.csv").read_bytes().decode(errors="ignore"), re.M)
+    names = [name for name in ("baselines.json", "start.safetensors") if name in present]
+    names += [f"source/{name}" for name in (folder / "source").files() if name.endswith(".py")]
+    # Either file shows that there is an ensemble, unless it is a user's own.
+    marks = {"ensemble.json": b'{\n "trials": [', "ensemble.safetensors": b'"structure":"[{\\"dict'}
+    if any(name in present and mark in (folder / name).read_bytes()[:100] for name, mark in marks.items()):
+        names += marks
+    count = 1 + max(map(int, numbers), default=-1)
+    return RunManifest(unfinished=set(range(count)), checksums=dict.fromkeys(names, ""))
+
+
+def warn_if_zeroed(file: Storage, content: bytes) -> None:
+    """For weights that were stored without a checksum."""
+    if content.endswith(bytes(ZEROED_BYTES)):
+        logging.getLogger("raytrain_neuro").warning(
+            f"{file} ends in zeros, as an unfinished copy does, and has no checksum to tell. "
+            "Compare it with the original."
+        )

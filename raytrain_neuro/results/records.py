@@ -61,6 +61,21 @@ class RunRecord(BaseModel):
         return [session.model_copy(update={"index": index}) for index, session in enumerate(own)]
 
 
+class RunManifest(BaseModel):
+    """run-manifest.json: what the folder must hold.
+
+    Attributes:
+        finished: The trials whose records say that they have ended, and `unfinished` the others that have a record.
+        checksums: The SHA-256 of each file that belongs to no trial, by path. Empty where none was stored.
+        replaced: Those of earlier versions of these files, by which a leftover is told from a user's own file.
+    """
+
+    finished: set[int] = set()
+    unfinished: set[int] = set()
+    checksums: dict[str, str] = {}
+    replaced: set[str] = set()
+
+
 class Kept(BaseModel):
     """One of a trial's best checkpoints. `merit` is its monitored score, signed so that higher is better."""
 
@@ -79,6 +94,8 @@ class TrialRecord(BaseModel):
         progress: The share of the planned steps that is done.
         seconds: Time spent on the trial itself, over all the commands that ran it.
         scores: The best checkpoint's validation scores, and `by_session` the same for each session.
+        checksums: The SHA-256 of each of its weights and checkpoints, by file name.
+        history_rows: How many its history has, once it has ended.
     """
 
     number: int
@@ -94,6 +111,8 @@ class TrialRecord(BaseModel):
     checkpoints: list[Kept] = []
     scores: dict[str, float | None] = {}
     by_session: dict[str, dict[str, float | None]] = {}
+    checksums: dict[str, str] = {}
+    history_rows: int = 0
 
     @property
     def original(self) -> int:

@@ -1,8 +1,9 @@
 """Reads a run folder: finished, moved, or still being written. This needs no Ray and unpickles nothing."""
 
-import json
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +11,14 @@ from torch import nn
 
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.errors import InputError, RunError
-from raytrain_neuro.results.folder import RunFolder
+from raytrain_neuro.errors import DamagedRunError, InputError, RunError
+from raytrain_neuro.results.folder import RunFolder, parsed
+from raytrain_neuro.results.manifest import checksum, verified
+from raytrain_neuro.results.migration import warn_if_zeroed
 from raytrain_neuro.results.records import CEILING, TrialRecord, ranked
 from raytrain_neuro.results.source_copy import importable
 from raytrain_neuro.results.widening import widened
-from raytrain_neuro.spaces.own_code import possible_references
+from raytrain_neuro.spaces.own_code import possible_references, references
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.storage import PathLike, Storage
 from raytrain_neuro.training import checkpoint
@@ -50,6 +53,27 @@ def built_model(members: Sequence[tuple[Task, Weights]]) -> tuple[Task, nn.Modul
         models[-1].load_state_dict(weights)
     task = members[0][0]
     return task, (models[0] if len(models) == 1 else task.ensemble(models)).eval()
+
+
+def _loaded(file: Storage, content: bytes, *, has_checksum: bool) -> Any:
+    try:
+        stored = checkpoint.loads(content, file)
+    except checkpoint.DamagedCheckpointError as error:
+        raise DamagedRunError(f"{error}. Copy it again.") from None
+    if not has_checksum:
+        warn_if_zeroed(file, content)
+    return stored
+
+
+@contextmanager
+def _offering_the_single_model() -> Iterator[None]:
+    try:
+        yield
+    except DamagedRunError as error:
+        raise DamagedRunError(
+            f"{error} Resuming the run chooses the ensemble again, and the best single model may still work: "
+            "--no-ensemble, or ensemble=False."
+        ) from None
 
 
 class Run:
@@ -95,7 +119,11 @@ class Run:
     @property
     def baselines(self) -> dict[str, dict[str, Any]]:
         """By name, the `scores` and `by_session` of each baseline on this run's validation exam."""
-        return json.loads(self.files.baselines.read_bytes()) if self.files.baselines.exists() else {}
+        file = self.files.baselines
+        content = self.files.manifest.content(file.name)
+        if content is None and file.exists():
+            content = file.read_bytes()
+        return {} if content is None else parsed(file, content)
 
     @property
     def best_config(self) -> dict[str, Any]:
@@ -104,8 +132,14 @@ class Run:
 
     @property
     def ensemble(self) -> dict[str, Any] | None:
-        """The ensemble's `trials`, their `seconds`, and its validation `scores` and `by_session`, if there is one."""
-        return json.loads(self.files.ensemble.read_bytes()) if self.files.ensemble.exists() else None
+        """The ensemble's `trials`, `seconds`, validation `scores` and `by_session`, and its weights' `checksum`."""
+        files = self.files
+        if not self.has_ensemble:
+            return None
+        with _offering_the_single_model():
+            about = parsed(files.ensemble, files.manifest.content(files.ensemble.name) or b"")
+            stored = files.manifest.read().checksums.get(files.ensemble_weights.name)
+            return about | {"checksum": stored or checksum(verified(files.ensemble_weights, None))}
 
     def best_model(self, *, ensemble: bool = True) -> Any:
         """The run's ensemble, or else its winner, on the CPU. It needs neither Ray nor the training data."""
@@ -119,6 +153,23 @@ class Run:
         return Store(folders)
 
     # What follows serves the package itself, and isn't part of the public surface.
+
+    @property
+    def has_ensemble(self) -> bool:
+        """True also if its files are missing or damaged."""
+        return self.files.ensemble.name in self.files.manifest.read().checksums
+
+    def damage(self) -> list[str]:
+        """What is missing or damaged of the files that the run's models and scores depend on."""
+        checks: list[Callable[[], object]] = [self.files.check_starting_point, self.ensemble_members]
+        checks += [lambda: self.baselines, lambda: [self.weights(one) for one in self.ranking()[:1] if one.checkpoints]]
+        found = []
+        for check in checks:
+            try:
+                check()
+            except DamagedRunError as error:
+                found.append(str(error))
+        return list(dict.fromkeys(found))
 
     def ranking(self) -> list[TrialRecord]:
         """With nothing to be compared with, a `train` run that diverged keeps its best finite weights."""
@@ -145,11 +196,13 @@ class Run:
     def space(self) -> Space:
         """The space, ready to import its task."""
         if not self.trusted and (
-            own := possible_references(self.stored_space, (r.params for r in self.files.trial_records()))
+            own := possible_references(self.stored_space, (r.params for r in self.files.present_records()))
         ):
             raise InputError(
                 f"{self.folder} uses its own code ({own[0]}). If you trust it, pass --trust, or trusted=True in Python."
             )
+        if references(self.stored_space):
+            self.files.check_starting_point()
         return importable(self.stored_space, self.files.source.download())
 
     def task(self, trial: TrialRecord | None = None, sessions: Sequence[Session] | None = None) -> Task:
@@ -158,18 +211,21 @@ class Run:
         return space.task_class(config, sessions or self.record.sessions_of(trial.params if trial else {}))
 
     def weights(self, trial: TrialRecord) -> Weights:
-        """The trial's best checkpoint that is whole and free of NaN."""
+        """The trial's best checkpoint that is free of NaN. A missing or damaged one is never passed over."""
         folder, problem = self.files.trial(trial.number), "only the best few trials keep theirs"
-        # The second list covers a run that has replaced the checkpoint meanwhile.
-        for kept in [*trial.checkpoints, *folder.read().checkpoints]:
+        record = folder.read()
+        for kept in record.checkpoints:
+            file, expected = folder.path / Path(kept.file).name, record.checksums.get(kept.file)
             try:
-                weights = checkpoint.load(folder.path / Path(kept.file).name)
-            except checkpoint.DamagedCheckpointError as error:
-                problem = str(error)
-                continue
+                weights = _loaded(file, verified(file, expected), has_checksum=bool(expected))
+            except DamagedRunError:
+                if folder.read() != record:  # The trial is running, and has replaced it meanwhile.
+                    return self.weights(trial)
+                raise
             if not has_nan(weights):
                 return weights
-            problem = f"{kept.file} holds NaN"
+            logging.getLogger("raytrain_neuro").warning(f"{file} holds NaN, so it is passed over.")
+            problem = f"{file} holds NaN"
         raise InputError(f"Trial {trial.number} of {self.folder} has no usable weights: {problem}.")
 
     def trained(self, trial: TrialRecord) -> tuple[Task, nn.Module]:
@@ -177,12 +233,14 @@ class Run:
 
     def ensemble_members(self) -> list[tuple[dict[str, Any], Weights]]:
         """Each one's values and weights."""
-        try:
-            stored = checkpoint.load(self.files.ensemble_weights) if self.ensemble else []
-        except checkpoint.DamagedCheckpointError as error:
-            raise InputError(
-                f"{error}. The best single model may still work: --no-ensemble, or ensemble=False."
-            ) from None
+        file, manifest = self.files.ensemble_weights, self.files.manifest
+        if not self.ensemble:
+            return []
+        with _offering_the_single_model():
+            has_checksum = bool(manifest.read().checksums.get(file.name))
+            stored = _loaded(file, manifest.content(file.name) or b"", has_checksum=has_checksum)
+            if any(has_nan(member["weights"]) for member in stored):
+                raise DamagedRunError(f"{file} is damaged: it holds NaN. Copy it again.")
         return [(member["params"], member["weights"]) for member in stored]
 
     def delivered(self, *, ensemble: bool = True) -> tuple[Task, nn.Module]:

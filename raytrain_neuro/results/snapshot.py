@@ -17,6 +17,13 @@ RunLike = Run | str | os.PathLike[str]
 
 class _ReadOnce(RunFolder):
     @cached_property
+    def _present(self) -> list[TrialRecord]:
+        return super().present_records()
+
+    def present_records(self) -> list[TrialRecord]:
+        return self._present
+
+    @cached_property
     def _records(self) -> list[TrialRecord]:
         return super().trial_records()
 
@@ -44,6 +51,10 @@ class Snapshot(Run):
     @cached_property
     def baselines(self) -> dict[str, dict[str, Any]]:
         return super().baselines
+
+    @cached_property
+    def ensemble(self) -> dict[str, Any] | None:
+        return super().ensemble
 
     @property
     def validated(self) -> bool:

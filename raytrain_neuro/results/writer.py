@@ -1,6 +1,7 @@
 """The one writer of a run's trials. It works in the background, so a slow store never holds up training."""
 
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -8,8 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from raytrain_neuro.errors import StorageError, describe
-from raytrain_neuro.results.folder import history_lines, state_name
+from raytrain_neuro.errors import DamagedRunError, StorageError, describe
+from raytrain_neuro.results.folder import STATE, history_lines, state_name
+from raytrain_neuro.results.manifest import checksum
 from raytrain_neuro.results.records import ENSEMBLE_SIZES, Status, TrialRecord, TrialUpdate, ranked
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.tensorboard import scalar_events, settings_events
@@ -20,6 +22,8 @@ STATES_KEPT = 2
 RETRY_SECONDS = 120.0
 # Freed when the disk is full, so that the trials can still be marked as interrupted.
 RESERVE_BYTES = 1 << 20
+# Anything else in a trial's folder is the user's.
+OWN_FILE = re.compile(r"(weights|state)-\d{9,}\.safetensors|\.[0-9a-f]{8}\.partial.*")
 
 
 def weights_kept(space: Space) -> int:
@@ -61,6 +65,12 @@ class RunWriter:
         self.records = {record.number: record for record in run.files.trial_records()}
         self.error: str | None = None
         self._stored = dict(self.records)
+        manifest = run.files.manifest.read()
+        self._listed = dict.fromkeys(manifest.unfinished, False) | dict.fromkeys(manifest.finished, True)
+        self._weights_kept = max(ENSEMBLE_SIZES) if run.has_ensemble else weights_kept(run.stored_space)
+        self._members: list[int] = []
+        with suppress(DamagedRunError):  # Such an ensemble is chosen again.
+            self._members = (run.ensemble or {}).get("trials", [])
         self._with_weights = {r.number: r for r in self.records.values() if r.finished and r.checkpoints}
         self._logs: dict[int, tuple[bytes, bytes]] = {}
         self._unwritten: dict[int, _Unwritten] = {}
@@ -70,7 +80,7 @@ class RunWriter:
         self._trial_threads, self._other_threads = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
         self._closed = threading.Event()
         self._remote, self._warned = bool(run.files.path.scheme), -RETRY_SECONDS
-        self._reserve = run.files.path / ".reserve"
+        self._reserve = run.files.reserve
         if not self._remote:
             self._reserve.write_bytes(bytes(RESERVE_BYTES))
 
@@ -91,11 +101,10 @@ class RunWriter:
 
     def finish(self, number: int, status: Status, cause: str | None = None) -> TrialRecord:
         log = self._logs.pop(number, None)
-        self._queue(
-            self.records[number].model_copy(update={"status": status, "cause": cause}),
-            {},
-            log if self._remote else None,
-        )
+        ending: dict[str, object] = {"status": status, "cause": cause}
+        if log and status in ("completed", "pruned"):
+            ending["history_rows"] = log[0].count(b"\n")
+        self._queue(self.records[number].model_copy(update=ending), {}, log if self._remote else None)
         return self.records[number]
 
     def submit(self, write: Callable[[], None]) -> None:
@@ -147,18 +156,28 @@ class RunWriter:
         present = set(folder.path.entries())
         # After going back to a checkpoint, a trial may name weights that later ones had replaced.
         record = record.model_copy(update={"checkpoints": [k for k in record.checkpoints if k.file in present]})
+        kept, before = _kept_files(record, present, STATES_KEPT), self._stored.get(record.number)
+        checksums = (before.checksums if before else {}) | {
+            name: checksum(one) for name, one in unwritten.files.items()
+        }
+        record.checksums = {name: checksums[name] for name in sorted(kept & checksums.keys())}
         self._check()
         folder.write(record)
         if self._remote and record.finished:
             if unwritten.log:
                 folder.final.history_file.write_bytes(unwritten.log[0])
             folder.final.write(record)
+        if self._listed.get(record.number) != record.finished:
+            with self._run.files.manifest.changed() as manifest:
+                manifest.unfinished.discard(record.number)
+                (manifest.finished if record.finished else manifest.unfinished).add(record.number)
+            self._listed[record.number] = record.finished
         with self._lock:
-            before, self._stored[record.number] = self._stored.get(record.number), record
+            self._stored[record.number] = record
         if record.status != "running" and not (before and before.finished):
             self._on_stored(record)
-        for name in present - _kept_files(record, present, STATES_KEPT):
-            if name.startswith(("weights-", "state-")) or ".partial" in name:
+        for name in present - kept:
+            if OWN_FILE.fullmatch(name):
                 (folder.path / name).delete()
         if record.finished and record.checkpoints and not self._keep_all and self._run.record.kind == "tune":
             self._delete_old_weights(record)
@@ -166,12 +185,11 @@ class RunWriter:
     def _delete_old_weights(self, stored: TrialRecord) -> None:
         with self._lock:
             self._with_weights[stored.number] = stored
-            kept, objective = weights_kept(self._run.stored_space), self._run.objective
+            kept, objective = self._weights_kept, self._run.objective
             originals = [record for record in self._with_weights.values() if record.repeats is None]
             best = [one for one in ranked(self.records.values(), objective) if one.number in self._with_weights][:kept]
-            for number in self._with_weights.keys() - {
-                one.number for one in [*best, *ranked(originals, objective)[:TRIALS_WITH_WEIGHTS]]
-            }:
+            best += ranked(originals, objective)[:TRIALS_WITH_WEIGHTS]
+            for number in self._with_weights.keys() - {*self._members, *(one.number for one in best)}:
                 self._queue(self._with_weights.pop(number).model_copy(update={"checkpoints": []}), {}, None)
 
     def flush(self, seconds: float | None = None, *, trials_only: bool = False) -> bool:
@@ -200,5 +218,5 @@ class RunWriter:
 
 def _kept_files(record: TrialRecord, names: set[str], states: int) -> set[str]:
     """Of a trial's files, the weights that its record names, and its newest checkpoints while it is unfinished."""
-    usable = sorted(name for name in names if name.startswith("state-") and name <= state_name(record.steps))
+    usable = sorted(name for name in names if STATE.fullmatch(name) and name <= state_name(record.steps))
     return names & {kept.file for kept in record.checkpoints} | set([] if record.finished else usable[-states:])

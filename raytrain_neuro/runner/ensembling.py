@@ -1,15 +1,20 @@
 """Chooses, on validation data, how many of a search's leading trials to average."""
 
+import logging
+import math
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.results.folder import write_json
+from raytrain_neuro.errors import DamagedRunError, InputError
+from raytrain_neuro.results.folder import json_bytes
 from raytrain_neuro.results.records import ENSEMBLE_SIZES, TrialRecord, mean_objectives
 from raytrain_neuro.results.run import Run, built_model
+from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.modules import Weights
@@ -22,17 +27,43 @@ GRACE_SECONDS = 20.0
 TOLERANCE = 0.005
 
 
+def ensembling_space(space: Space, resumed: Run | None, overrides: Mapping[str, Any]) -> Space:
+    """A run that has or was to have an ensemble goes on so, with or without a time budget, until it is told not to."""
+    declined = "search.ensemble" in overrides and not space.search.ensemble
+    if not resumed or declined or space.search.ensembling or space.task_class.ensemble is Task.ensemble:
+        return space
+    wanted = resumed.has_ensemble or (space.search.ensemble and resumed.stored_space.search.ensembling)
+    return replace(space, search=space.search.model_copy(update={"ensemble": True})) if wanted else space
+
+
+def remove_ensemble(run: Run) -> None:
+    run.files.manifest.remove(run.files.ensemble, run.files.ensemble_weights)
+
+
 def choose_ensemble(run: Run, deadline: float | None) -> str:
-    """Store the best ensemble, if it beats the winner, and say what was done. `deadline` is by `time.monotonic`."""
-    ranking, merit = run.ranking(), run.objective.merit
+    """Store the best ensemble, if it beats the winner, and say what was done. `deadline` is by `time.monotonic`.
+
+    The one that the run has is delivered until then.
+    """
+    files, ranking, merit, name = run.files, run.ranking(), run.objective.merit, run.objective.score_name
+    if foreign := files.manifest.foreign(files.ensemble, files.ensemble_weights):
+        return f"There is no ensemble, because {foreign[0]} isn't this run's file. Move it, and resume the run."
+    warn = logging.getLogger("raytrain_neuro").warning
     leaders: list[tuple[TrialRecord, Task, Weights]] = []
+    usable = {record.number for record in ranking if record.checkpoints}
     for record in ranking:
-        with suppress(InputError):
+        try:
             if record.checkpoints and len(leaders) < max(ENSEMBLE_SIZES):
                 leaders.append((record, run.task(record), run.weights(record)))
-    run.files.ensemble.delete()
-    run.files.ensemble_weights.delete()
-    if len(leaders) < 2:
+        except InputError as error:
+            usable.remove(record.number)
+            warn(f"Trial {record.number} is left out of the ensemble. {error}")
+    current = None
+    try:
+        current = run.ensemble if run.ensemble_members() else None
+    except DamagedRunError as error:
+        warn(str(error).partition(" Copy it again")[0])
+    if len(leaders) < 2 and not run.has_ensemble:
         return "There is no ensemble, because that takes two trials with weights."
 
     def check_time(*_: Any) -> None:
@@ -40,24 +71,32 @@ def choose_ensemble(run: Run, deadline: float | None) -> str:
             raise TimeoutError
 
     store, found = run.store(), {}
+    sizes = [size for size in dict.fromkeys(min(size, len(leaders)) for size in ENSEMBLE_SIZES) if size > 1]
     with suppress(TimeoutError), torch.random.fork_rng(devices=[]):
-        for size in dict.fromkeys(min(size, len(leaders)) for size in ENSEMBLE_SIZES):
+        for size in sizes:
             task, model = built_model([(task, weights) for _, task, weights in leaders[:size]])
             model.register_forward_pre_hook(check_time)
             found[size] = Exam(task, store, "val", dtype=weight_type(task.config.train.precision)).score(model)
-    if not found:
-        return "There was no time to score an ensemble. Resuming the run does that."
-    name = run.objective.score_name
+    if sizes and not found:
+        return f"There was no time to score {'another' if current else 'an'} ensemble. Resuming the run does that."
     # The winner's best seed was picked for its luck, so the bar is the mean of its seeds.
-    bar = merit(mean_objectives(ranking)[ranking[0].original])
+    bar = merit(mean_objectives(ranking)[ranking[0].original]) if ranking else -math.inf
     merits = {size: value for size, scores in found.items() if (value := merit(scores.overall[name])) > bar}
+    best = max(merits.values(), default=bar)
+    # A choice that lacked time, or some of its members' weights, doesn't replace a better ensemble.
+    if (
+        current
+        and (len(found) < len(sizes) or set(current["trials"]) - usable)
+        and merit(current["scores"][name]) > best
+    ):
+        return f"No ensemble beat the run's earlier one, of {len(current['trials'])} trials, so that one stays."
     if not merits:
+        remove_ensemble(run)
         return "No ensemble beat the best single model, so that is the one delivered."
-    best = max(merits.values())
     size = max(size for size in merits if merits[size] >= best - TOLERANCE * abs(best))
     records = [record for record, _, _ in leaders[:size]]
     members = [{"params": record.params, "weights": weights} for record, _, weights in leaders[:size]]
-    run.files.ensemble_weights.write_bytes(checkpoint.dumps(members))
     about = {"trials": [record.number for record in records], "seconds": sum(record.seconds for record in records)}
-    write_json(run.files.ensemble, about | {"scores": found[size].overall, "by_session": found[size].by_session})
+    about |= {"scores": found[size].overall, "by_session": found[size].by_session}
+    files.manifest.store({files.ensemble_weights: checkpoint.dumps(members), files.ensemble: json_bytes(about)})
     return f"The ensemble of the best {size} trials scores {run.objective.name} {found[size].overall[name]:.4f}."

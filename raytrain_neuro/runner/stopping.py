@@ -54,6 +54,10 @@ class Stop:
             self._asked = time.monotonic()
         return self._asked is not None
 
+    def clear_error(self) -> None:
+        """Once its cause is mended."""
+        self.error = self._asked = None
+
     def _late(self) -> bool:
         return self.deadline is not None and time.monotonic() >= self.deadline
 

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from raytrain_neuro.data.store import Store
+from raytrain_neuro.errors import DamagedRunError
 from raytrain_neuro.results.folder import TrialFolder, state_name
 from raytrain_neuro.results.records import Kept, TrialRecord, TrialUpdate
 from raytrain_neuro.runner.spec import RunSpec
@@ -22,8 +23,8 @@ from raytrain_neuro.training.modules import has_nan
 def last_checkpoint(folder: TrialFolder) -> bytes | None:
     """A trial's newest checkpoint that is whole and free of NaN."""
     for file in folder.states():
-        with suppress(checkpoint.DamagedCheckpointError):
-            content = file.read_bytes()
+        with suppress(checkpoint.DamagedCheckpointError, DamagedRunError):
+            content = folder.content(file.name)
             if not has_nan(checkpoint.loads(content)["loop"]["model"]):
                 return content
     return None

@@ -33,7 +33,7 @@ def load_space(
         raise InputError(f"{path}: needs `task:` (such as mtm) or `extends:` (a space to start from).")
     if stored:
         own = [layer for layer in layers if Path(layer[0]).parent != BUILT_IN_FOLDER]
-        layers = [(f"the space {stored.name}", _document(stored) | {"search.time_budget": None}), *own]
+        layers = [(f"the space {stored.name}", _document(stored)), ("resuming", {"search.time_budget": None}), *own]
     return _build(path.stem, str(tasks[-1]), layers, overrides or {})
 
 

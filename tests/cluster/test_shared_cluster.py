@@ -3,8 +3,11 @@
 As root in a network of its own, the second node sees neither the data nor the run folders.
 """
 
+import os
+import shutil
 import signal
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -17,13 +20,16 @@ import raytrain_neuro
 from raytrain_neuro import InputError, RunError, load_run
 from raytrain_neuro.cli.main import main
 from raytrain_neuro.cluster.environment import WORKER
+from raytrain_neuro.errors import InterruptedRun
 from raytrain_neuro.results.evaluation import Evaluation
 from raytrain_neuro.runner.installation import installed
 from raytrain_neuro.runner.stopping import Stop
 from raytrain_neuro.storage import Storage
 from scripts.fault_drill import run_drill, send
+from tests.averaged_toy import SIGNAL_VARIABLE
 from tests.cluster.live import alive, family, is_mid_trial, kill, records, running, wait_for
 from tests.cluster.servers import SECRET, Cluster
+from tests.cluster.wandb_server import wandb_server
 from tests.local_run import local_run
 from tests.loops import TESTS, TOY, same_weights, tiny
 from tests.spike_files import write_every_format
@@ -121,13 +127,20 @@ def test_a_search_prunes_is_logged_and_is_evaluated(cluster, tmp_path, capsys, m
 
 
 @pytest.mark.slow
-def test_a_search_is_extended_with_wandb_and_its_runner_up_evaluated(cluster, tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
+def test_a_search_is_extended_with_a_private_wandb_and_its_runner_up_evaluated(cluster, tmp_path):
     before = local_run(tmp_path, TOY).trials
-    run = raytrain_neuro.tune(out=tmp_path, trials=2, resume=True, trusted=True, log_to="wandb")
+    command = [sys.executable, "tune.py", "--out", tmp_path, "--trials", 2, "--resume", "--trust", "--log-to", "wandb"]
+    # The cluster was started without any of these.
+    with wandb_server() as (url, requests):
+        settings = {"BASE_URL": url, "API_KEY": "k" * 40, "ENTITY": "lab", "TAGS": "a-tag", "ERROR_REPORTING": "false"}
+        env = os.environ | {f"WANDB_{name}": value for name, value in settings.items()}
+        with running([*command, "--address", cluster.address], env=env) as driver:
+            assert driver.wait(300) == 0
+    assert {key for key, _ in requests} == {"api:" + "k" * 40}
+    sent = "".join(body for _, body in requests)
+    assert all(text in sent for text in ("trial_0001", "train.base_lr", "val/error", "a-tag", '"lab"'))
+    run = load_run(tmp_path, trusted=True)
     assert run.trials[:1].equals(before) and run.trials["train.base_lr"].nunique() == 2
-    (offline,) = tmp_path.glob("logs/wandb/offline-run-*/*.wandb")
-    assert all(text.encode() in offline.read_bytes() for text in ("trial_0001", "train.base_lr", "val/error"))
     scores = raytrain_neuro.evaluate(run, seeds=1, runner_up=True).scores
     assert scores.trial.unique().tolist() == [record.number for record in run.ranking()]
     for record in run.ranking():  # The same workers trained both.
@@ -323,3 +336,21 @@ def test_a_search_outlives_a_raylet_with_the_same_result(cluster, tmp_path):
     params = [record.params for record in records(out)]
     alone = local_run(tmp_path / "alone", TOY, params, overrides=settings | {"model.step_seconds": 0})
     assert run.history["val/error"].tolist() == pytest.approx(alone.history["val/error"].tolist(), abs=1e-9)
+
+
+def test_a_search_outlasts_its_cache_and_ctrl_c_while_its_ensemble_is_chosen(cluster, tmp_path, monkeypatch):
+    from ray import tune
+
+    class DeleteTheCache(tune.Callback):
+        def on_trial_complete(self, iteration, trials, trial, **_):
+            shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+
+    options = {"out": tmp_path, "resume": True, "trusted": True}
+    local_run(tmp_path, TESTS / "averaged_toy.yaml", time_budget=600)
+    run = raytrain_neuro.tune(trials=3, callbacks=[DeleteTheCache()], **options)
+    assert run.trials.status.tolist() == ["completed"] * 3 and run.prepared() and run.baselines
+    assert run.files.report.exists() and len((before := run.ensemble)["trials"]) == 3
+    monkeypatch.setenv(SIGNAL_VARIABLE, str(int(signal.SIGINT)))
+    with pytest.raises(InterruptedRun):
+        raytrain_neuro.tune(**options)
+    assert run.ensemble == before and len(run.best_model()) == 3

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from raytrain_neuro import InputError, RunError, load_run
+from raytrain_neuro.results.manifest import checksum
 from raytrain_neuro.training import checkpoint
 from tests.local_run import finish, local_run, new_run, open_trial
 from tests.loops import TESTS, TOY, same_weights, tiny
@@ -71,7 +72,7 @@ def test_a_tie_goes_to_the_cheaper_trial(tmp_path):
     assert run.trials.objective.nunique() == 1 and run.winner().number == 1
 
 
-def test_the_best_few_are_kept_and_the_best_whole_one_is_restored(tmp_path):
+def test_the_best_few_are_kept_and_one_that_was_stored_with_nan_is_passed_over(tmp_path, caplog):
     run = local_run(
         tmp_path / "run",
         TOY,
@@ -80,10 +81,11 @@ def test_the_best_few_are_kept_and_the_best_whole_one_is_restored(tmp_path):
     winner, folder = run.winner(), run.files.trial(0).path.local
     assert [kept.objective for kept in winner.checkpoints] == sorted(run.history["val/error"])[:3]
     assert len(list(folder.glob("*.safetensors"))) == 3
-    first, second, third = (folder / kept.file for kept in winner.checkpoints)
+    first, second, _ = (folder / kept.file for kept in winner.checkpoints)
     first.write_bytes(checkpoint.dumps({name: value * torch.nan for name, value in checkpoint.load(first).items()}))
-    second.write_bytes(b"cut")
-    assert same_weights(run.weights(winner), checkpoint.load(third))
+    winner.checksums[first.name] = checksum(first.read_bytes())
+    run.files.trial(0).write(winner)
+    assert same_weights(run.weights(winner), checkpoint.load(second)) and f"{first} holds NaN" in caplog.text
 
 
 def test_only_the_best_few_trials_keep_their_weights(tmp_path):

@@ -1,0 +1,109 @@
+"""Runs of earlier formats, against a release whose spaces, readers and splits have changed."""
+
+import json
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+
+from raytrain_neuro import InputError, load_run
+from raytrain_neuro.cli.arguments import build_parser
+from raytrain_neuro.results.records import FORMAT_VERSION
+from raytrain_neuro.runner.changes import in_run_order, keeps_prepared_data
+from raytrain_neuro.runner.ensembling import choose_ensemble
+from raytrain_neuro.runner.request import Request
+from raytrain_neuro.runner.resolution import resolve
+from raytrain_neuro.storage import Storage
+from tests.local_run import local_run, new_run, prepare_entries
+from tests.loops import TESTS, tiny
+
+
+def stored(name, tmp_path):
+    return load_run(shutil.copytree(TESTS / "fixtures" / name, tmp_path / "run"))
+
+
+def as_format_2(run, **values):
+    document = json.loads(run.files.record_file.read_bytes()) | {"format_version": 2}
+    document["space"]["values"] |= values
+    run.files.record_file.write_bytes(json.dumps(document).encode())
+    run.files.manifest.file.delete()
+    return load_run(run.folder, trusted=True)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_remembers_its_first_format_when_it_is_written_again(tmp_path, version):
+    run = stored(f"format-{version}/mtm", tmp_path)
+    run.files.write(run.record)
+    record = load_run(run.folder).record
+    assert (record.format_version, record.migrated_from) == (FORMAT_VERSION, version)
+    assert "baselines.json" in run.files.manifest.read().checksums and len(run.trials) == 2
+
+
+def test_a_format_1_run_that_format_2_rewrote_opens(tmp_path):
+    run = as_format_2(new_run(tmp_path, tiny("mtm")), **{"data.read_as_format_1": True})
+    assert run.record.migrated_from == 1 and run.task()
+
+
+@pytest.mark.parametrize("name", ["format-1/mtm", "format-2/mtm", "format-2/decode", "format-1/vision"])
+def test_the_original_command_resumes_whatever_its_built_in_space_has_become(tmp_path, name):
+    run, task = stored(name, tmp_path), name.partition("/")[2]
+    for space in (task, tiny(task)):
+        resumed = resolve(Request(kind="tune", space=space), run).space
+        assert resumed.searched == run.stored_space.searched
+        assert resumed.values | run.stored_space.values == resumed.values
+    with pytest.raises(InputError, match=r"train\.epochs was 2 and is 8"):
+        resolve(Request(kind="tune", space=task, overrides={"train.epochs": 8}), run)
+    with pytest.raises(InputError, match="space differs"):
+        resolve(Request(kind="tune", space="mtm_10m"), run)
+
+
+@pytest.mark.parametrize(
+    ("reading", "differing"),
+    [({"data.val_fraction": 0.3}, "splits"), ({"data.window": 0.1}, "windows"), ({"data.min_rate": 20}, "units")],
+)
+def test_the_prepared_data_is_used_where_todays_reading_gives_other_data(tmp_path, reading, differing):
+    counts = np.random.default_rng(0).poisson([0.1, 1, 1, 1], (40, 10, 4))
+    np.savez(file := tmp_path / "a.npz", counts=counts, bin_size=0.02)
+    run = as_format_2(new_run(tmp_path / "run", tiny("mtm"), data=file))
+    today = resolve(Request(kind="tune", space=tiny("mtm"), data=file, overrides=reading), None)
+    entries = prepare_entries(today, Storage.of(tmp_path / "today"))
+    assert keeps_prepared_data(run, today.data) and not keeps_prepared_data(run, [Storage.of(tmp_path)])
+    assert in_run_order(run, entries) == run.cache_entries()
+    assert in_run_order(run, entries, fold=True) == entries
+
+    run.files.cache.delete()
+    assert not keeps_prepared_data(run, today.data)
+    with pytest.raises(InputError, match=f"session a has other.* {differing}.*prepared data is gone") as refusal:
+        in_run_order(run, entries)
+    options = build_parser().parse_args(shlex.split(str(refusal.value).rpartition(": ")[2])[1:])
+    assert (options.command, options.from_run, options.data) == ("train", str(run.folder), [str(file)])
+
+
+@pytest.mark.parametrize("name", ["trials/0000/trial.json", "trials/0000", "trials/0001/trial.json"])
+def test_a_missing_trial_is_named_without_a_manifest(tmp_path, name):
+    run = stored("format-2/mtm", tmp_path)
+    (run.files.path / name).delete()
+    with pytest.raises(InputError, match=f"{name[:11]}/trial.json is missing"):
+        run.best_model()
+
+
+def test_weights_without_a_checksum_are_named_if_their_end_is_zeroed(tmp_path, caplog):
+    run = stored("format-1/mtm", tmp_path)
+    assert run.best_model() and not caplog.text
+    file = run.files.trial(0).path / run.winner().checkpoints[0].file
+    file.write_bytes(file.read_bytes()[:-512] + bytes(512))
+    assert run.best_model() and f"{file} ends in zeros" in caplog.text
+
+
+def test_an_ensemble_without_a_manifest_is_delivered_whole_or_not_at_all(tmp_path):
+    run = local_run(tmp_path, TESTS / "averaged_toy.yaml", [{}, {"train.base_lr": 0.03}])
+    choose_ensemble(run, None)
+    before, run = run.ensemble, as_format_2(run)
+    assert run.ensemble == before and len(run.best_model()) == 2
+    for file in (run.files.ensemble, run.files.ensemble_weights):
+        content = file.read_bytes()
+        file.delete()
+        with pytest.raises(InputError, match=f"{file} is missing"):
+            run.best_model()
+        file.write_bytes(content)
