@@ -23,21 +23,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from raytrain_neuro.data.autocorrelation import LEAST_VARIANCE
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.results.records import TrialRecord
+from raytrain_neuro.tasks.decode.chance import Chance
+from raytrain_neuro.tasks.decode.task import DecodeTask
 from tests import simulated
 from tests.local_run import local_evaluation, local_run, new_run
 
-SMALL = {
-    "data.targets": "label",
-    "model.layers": 0,
-    "model.width": 4,
-    "model.unit_dropout": 0,
-    "model.bin_dropout": 0,
-    "train.base_lr": 0.05,
-    "train.batch_size": 64,
-    "train.max_steps": 30,
-    "train.validate_every_steps": 15,
-    "train.tensorboard": False,
-}
+SPACE = Path(__file__).with_suffix(".yaml")
 FOLDS, SEARCHED, PSEUDO_SESSIONS, FRESH_TRIALS = 3, 4, 499, 4000
 # By name: the labels, how strongly the units follow them, and how they make a recording.
 EFFECTS = {
@@ -55,7 +46,7 @@ def named(sessions: Any) -> dict[str, Any]:
 
 def evaluated(folder: Path, data: dict[str, Any], folds: int | None = None, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The run of one seed, and its evaluation. Nothing is searched, so no first model is trained."""
-    run = new_run(folder, "decode", kind="train", data=data, overrides=SMALL, **options)
+    run = new_run(folder, SPACE, kind="train", data=data, **options)
     child, evaluation = local_evaluation(run, TrialRecord(number=0, params={}), 1, folds, data)
     return child, evaluation.document
 
@@ -80,22 +71,22 @@ def noise(random: np.random.Generator) -> dict[str, Any]:
 
 def fine_tuned_twice(random: np.random.Generator, folder: Path) -> dict:
     """Trained on the recording, fine-tuned on another, and then on the first again under a new name."""
-    session, options = noise(random), {"kind": "train", "overrides": SMALL}
-    first = local_run(folder / "1", "decode", data={"a": session}, **options)
-    second = local_run(folder / "2", "decode", data={"b": noise(random)}, init_from=first.folder, **options)
+    session, options = noise(random), {"kind": "train"}
+    first = local_run(folder / "1", SPACE, data={"a": session}, **options)
+    second = local_run(folder / "2", SPACE, data={"b": noise(random)}, init_from=first.folder, **options)
     return claims(evaluated(folder / "3", {"renamed": session}, init_from=second.folder)[1])
 
 
 def fine_tuned_folds(random: np.random.Generator, folder: Path) -> dict:
     data = {"a": noise(random)}
-    first = local_run(folder / "1", "decode", data=data, kind="train", overrides=SMALL)
+    first = local_run(folder / "1", SPACE, data=data, kind="train")
     return claims(evaluated(folder / "2", data, FOLDS, init_from=first.folder)[1])
 
 
 def searched_folds(random: np.random.Generator, folder: Path) -> dict:
     """Each candidate has a seed of its own, which the folds keep, so that validation can pick out luck."""
-    data, pinned = {"a": noise(random)}, SMALL | {"train.seed": {"low": 0, "high": 10**6, "default": 0}}
-    run = local_run(folder, "decode", [{"train.seed": 10 * n} for n in range(SEARCHED)], data=data, overrides=pinned)
+    data, pinned = {"a": noise(random)}, {"train.seed": {"low": 0, "high": 10**6, "default": 0}}
+    run = local_run(folder, SPACE, [{"train.seed": 10 * n} for n in range(SEARCHED)], data=data, overrides=pinned)
     winner = run.winner().model_copy(update={"params": run.winner().params | {"train.seed": run.winner().params["train.seed"] - 1}})
     return claims(local_evaluation(run, winner, 1, FOLDS, data)[1].document)
 
@@ -161,6 +152,7 @@ def coverage(sessions: int, subjects: int, random: np.random.Generator, folder: 
 
 def once(case: Callable[..., dict], name: str, number: int) -> dict:
     torch.set_num_threads(1)
+    DecodeTask.baselines = lambda _, data: {"chance": Chance(data)}  # No claim rests on the others, which take longer.
     with tempfile.TemporaryDirectory() as folder:
         return case(keyed_generator("calibration", name, number), Path(folder) / "run")
 

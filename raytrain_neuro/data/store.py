@@ -1,6 +1,6 @@
 """Reads rows of prepared sessions with a bounded share of their blocks in memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -93,8 +93,8 @@ class SessionData:
             for name, column in self.session.columns.items()
         }
 
-    def columns(self, split: Split) -> dict[str, np.ndarray]:
-        """Each whole column as a fresh array. A timed one is (bins, ...), with its rows end to end."""
+    def columns(self, split: Split, names: Collection[str] | None = None) -> dict[str, np.ndarray]:
+        """Each whole column, or each named one, as a fresh array. A timed one is (bins, ...), with its rows end to end."""
         views = zip(self.block_paths[split], np.diff(self._starts[split]), strict=True)
         rows = [(self.cache[path], row) for path, count in views for row in range(count)]
         return {
@@ -102,6 +102,7 @@ class SessionData:
                 [view.row(name, column, row, slice(None)) for view, row in rows]
             )
             for name, column in self.session.columns.items()
+            if names is None or name in names
         }
 
     def gather_across(self, split: Split, starts: np.ndarray, bins: int) -> dict[str, np.ndarray]:

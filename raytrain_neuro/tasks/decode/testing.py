@@ -32,7 +32,7 @@ HARRIS = "Harris KD (2020). Nonsense correlations in neuroscience. bioRxiv 2020.
 
 
 def session_result(task: Task, model: Any, data: SessionData, blocks: int) -> SessionResult:
-    targets, rows = targets_of(data.session), list(rows_of(data, "test"))
+    targets, rows = targets_of(data.session), rows_of(data, "test")
     spans = np.array([[row.first_bin, row.first_bin + row.bins] for row in rows])
     names = {name: output_name(name, target) for name, target in targets.items()}
     made = [

@@ -1,6 +1,6 @@
 """A session's targets in the order of time, across its splits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,16 +27,21 @@ class Row:
     truths: dict[str, np.ndarray]
 
 
-def rows_of(data: SessionData, split: Split) -> Iterator[Row]:
+def rows_of(data: SessionData, split: Split) -> list[Row]:
+    if not data.session.rows[split]:
+        return []
     edges, targets = data.row_edges(split), targets_of(data.session)
-    for first, length in zip(edges[:-1].tolist(), np.diff(edges).tolist(), strict=True):
-        stored = data.gather_across(split, np.array([first]), length)
-        bins = int(stored["recorded"].sum()) if "recorded" in stored else length
-        truths = {
-            name: encoded(one, torch.from_numpy(stored[name]).float())[0].numpy() for name, one in targets.items()
-        }
-        truths = {name: np.broadcast_to(one, (length, one.shape[-1]))[:bins] for name, one in truths.items()}
-        yield Row(first, float(stored["start"][0]), bins, truths)
+    stored, lengths, truths = data.columns(split, {"start", "recorded", *targets}), np.diff(edges), {}
+    for name, target in targets.items():
+        values = torch.from_numpy(stored[name]).float()
+        truths[name] = (
+            encoded(target, values).numpy().repeat(lengths, 0) if target.per_trial else encoded(target, values[None])[0].numpy()
+        )
+    bins = np.add.reduceat(stored["recorded"], edges[:-1], dtype=np.int64) if "recorded" in stored else lengths
+    return [
+        Row(first, start, length, {name: one[first : first + length] for name, one in truths.items()})
+        for first, start, length in zip(edges[:-1].tolist(), stored["start"].tolist(), bins.tolist(), strict=True)
+    ]
 
 
 class Sampling:
@@ -70,7 +75,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Timeline:
-    """One target's known samples, sorted by `times`. `splits` index SPLITS, and `bins` are their rows' lengths."""
+    """One target's known samples, sorted by `times`. `splits` index SPLITS, and `bins` are their lengths."""
 
     times: np.ndarray
     values: np.ndarray
@@ -88,15 +93,15 @@ class Timeline:
 
 
 def timelines(data: SessionData, splits: Sequence[Split] = SPLITS) -> dict[str, Timeline]:
-    parts: dict[str, list[Timeline]] = {name: [] for name in targets_of(data.session)}
-    samplings = {name: Sampling(data.session, target) for name, target in targets_of(data.session).items()}
-    for split in splits:
-        for row in rows_of(data, split):
-            for name, sampling in samplings.items():
-                times, values = sampling.take([row], [row.truths[name]])
-                fixed = (np.full(len(times), one) for one in (SPLITS.index(split), row.bins))
-                parts[name].append(Timeline(times, values, *fixed)[np.isfinite(values).any(1)])
-    return {name: Timeline.join(one) for name, one in parts.items()}
+    rows, found = {SPLITS.index(split): own for split in splits if (own := rows_of(data, split))}, {}
+    for name, target in targets_of(data.session).items():
+        sampling, parts = Sampling(data.session, target), []
+        for split, own in rows.items():
+            times, values = sampling.take(own, [row.truths[name] for row in own])
+            bins = np.array([row.bins for row in own]) if sampling.by_trial else np.ones(len(times), np.int64)
+            parts.append(Timeline(times, values, np.full(len(times), split), bins)[np.isfinite(values).any(1)])
+        found[name] = Timeline.join(parts)
+    return found
 
 
 def distances(points: np.ndarray, others: np.ndarray) -> np.ndarray:

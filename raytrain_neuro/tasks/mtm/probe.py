@@ -69,7 +69,7 @@ class _Probe:
     def _rows(self, split: Split) -> list[Row]:
         """An even sample, so that memory doesn't grow with the recording."""
         step = self._data.row_edges(split)[-1] * len(self._data.session.info["unit_ids"]) // SAMPLE_ENTRIES + 1
-        rows = list(rows_of(self._data, split))[::step]
+        rows = rows_of(self._data, split)[::step]
         if self._target.per_trial:
             return [replace(row, bins=self._bins) for row in rows if row.bins >= self._bins]
         return rows
