@@ -44,7 +44,9 @@ def named(sessions: Any) -> dict[str, Any]:
     return {f"day{number}": one for number, one in enumerate(sessions if isinstance(sessions, list) else [sessions])}
 
 
-def evaluated(folder: Path, data: dict[str, Any], folds: int | None = None, **options: Any) -> tuple[Any, dict[str, Any]]:
+def evaluated(
+    folder: Path, data: dict[str, Any], folds: int | None = None, **options: Any
+) -> tuple[Any, dict[str, Any]]:
     """The run of one seed, and its evaluation. Nothing is searched, so no first model is trained."""
     run = new_run(folder, SPACE, kind="train", data=data, **options)
     child, evaluation = local_evaluation(run, TrialRecord(number=0, params={}), 1, folds, data)
@@ -87,7 +89,9 @@ def searched_folds(random: np.random.Generator, folder: Path) -> dict:
     """Each candidate has a seed of its own, which the folds keep, so that validation can pick out luck."""
     data, pinned = {"a": noise(random)}, {"train.seed": {"low": 0, "high": 10**6, "default": 0}}
     run = local_run(folder, SPACE, [{"train.seed": 10 * n} for n in range(SEARCHED)], data=data, overrides=pinned)
-    winner = run.winner().model_copy(update={"params": run.winner().params | {"train.seed": run.winner().params["train.seed"] - 1}})
+    winner = run.winner().model_copy(
+        update={"params": run.winner().params | {"train.seed": run.winner().params["train.seed"] - 1}}
+    )
     return claims(local_evaluation(run, winner, 1, FOLDS, data)[1].document)
 
 
@@ -184,7 +188,11 @@ def main() -> None:
         for name, results in rows("nulls", NULLS):
             claimed += (own := [one["claimed"] for one in results])
             accuracy = [one["accuracy"] for one in results if one["accuracy"] is not None]
-            mean = f", accuracy {np.mean(accuracy):.3f} ± {np.std(accuracy) / len(accuracy) ** 0.5:.3f}" if accuracy else ""
+            mean = (
+                f", accuracy {np.mean(accuracy):.3f} ± {np.std(accuracy) / len(accuracy) ** 0.5:.3f}"
+                if accuracy
+                else ""
+            )
             abstained = np.mean([one["abstained"] for one in results])
             print(f"{name}: {np.mean(own):.1%} claim an effect, {abstained:.1%} can't tell{mean}", flush=True)
         if claimed:
@@ -199,7 +207,10 @@ def main() -> None:
         for name, results in rows("coverage", {name: partial(coverage, *group) for name, group in names.items()}):
             covered += (own := held(results, names[name][0]))
             within = np.mean([(one["within_low"] or 0) <= one["truth"] <= (one["within_high"] or 0) for one in results])
-            print(f"{name}: {np.mean(own):.1%} hold the truth, and {within:.1%} of those for the same sessions", flush=True)
+            print(
+                f"{name}: {np.mean(own):.1%} hold the truth, and {within:.1%} of those for the same sessions",
+                flush=True,
+            )
         if covered:
             print(f"All {len(covered)} intervals: {np.mean(covered):.1%} hold the truth")
 

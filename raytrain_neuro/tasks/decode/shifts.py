@@ -27,9 +27,14 @@ class Shifted:
     key: str
 
 
+def _by_column(placed: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """(shifts, columns) sums of products, for each circular shift of `values` and then of `values` reversed in time."""
+    first, second = fft.rfft(placed, axis=0).conj(), fft.rfft(values, axis=0)
+    return np.concatenate([fft.irfft(first * one, len(values), axis=0) for one in (second, second.conj())])
+
+
 def _summed(placed: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """For each circular shift of (samples, columns) `values`, the sum of their products with `placed`."""
-    return np.asarray(fft.irfft((fft.rfft(placed, axis=0).conj() * fft.rfft(values, axis=0)).sum(1), len(values)))
+    return np.asarray(_by_column(placed, values).sum(1))
 
 
 def shifted(truths: np.ndarray, places: np.ndarray, estimates: np.ndarray) -> Shifted:
@@ -52,11 +57,9 @@ def shifted(truths: np.ndarray, places: np.ndarray, estimates: np.ndarray) -> Sh
 
     # The test split was placed where the target varies, so only a shift that varies there could be the real one.
     entries = _summed(tested, known).clip(1e-9)
-    by_column = fft.irfft(fft.rfft(tested, axis=0).conj() * fft.rfft(values, axis=0), count, axis=0)
-    variances = (
-        _summed(tested, values**2) - np.square(by_column).sum(1) / (entries / max(1, truths.shape[1]))
-    ) / entries
-    usable = (entries >= entries[0] / 2) & (variances > min(LEAST_VARIANCE, variances[0] / 2))
+    means = np.square(_by_column(tested, values)).sum(1) * max(1, truths.shape[1]) / entries
+    variances = (_summed(tested, values**2) - means) / entries
+    usable = (entries >= entries[0] * 0.8) & (variances > min(LEAST_VARIANCE, variances[0] / 2))
     if variances[0] >= LEAST_VARIANCE:
         usable &= variances >= LEAST_VARIANCE
     usable[0] = True

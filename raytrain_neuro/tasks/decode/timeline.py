@@ -35,7 +35,9 @@ def rows_of(data: SessionData, split: Split) -> list[Row]:
     for name, target in targets.items():
         values = torch.from_numpy(stored[name]).float()
         truths[name] = (
-            encoded(target, values).numpy().repeat(lengths, 0) if target.per_trial else encoded(target, values[None])[0].numpy()
+            encoded(target, values).numpy().repeat(lengths, 0)
+            if target.per_trial
+            else encoded(target, values[None])[0].numpy()
         )
     bins = np.add.reduceat(stored["recorded"], edges[:-1], dtype=np.int64) if "recorded" in stored else lengths
     return [
