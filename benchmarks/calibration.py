@@ -2,8 +2,8 @@
 
     python benchmarks/calibration.py [--recordings 200] [--processes 2] [--only nulls power coverage] [--match TEXT]
 
-Each simulated recording goes through a real run folder with the `decode` space's own data settings, a small model and no
-Ray. A claim is a p-value under 0.05, or any interval of a gain over chance that lies above zero.
+Each simulated recording goes through a real run folder with the `decode` space's data settings, a small model and
+no Ray. A claim is a p-value under 0.05, or any interval of a gain over chance that lies above zero.
 """
 
 import argparse
@@ -88,7 +88,7 @@ def fine_tuned_folds(random: np.random.Generator, folder: Path) -> dict:
 def searched_folds(random: np.random.Generator, folder: Path) -> dict:
     """Each candidate has a seed of its own, which the folds keep, so that validation can pick out luck."""
     data, pinned = {"a": noise(random)}, {"train.seed": {"low": 0, "high": 10**6, "default": 0}}
-    run = local_run(folder, SPACE, [{"train.seed": 10 * n} for n in range(SEARCHED)], data=data, overrides=pinned)
+    run = local_run(folder, SPACE, [{"train.seed": 10 * n + 1} for n in range(SEARCHED)], data=data, overrides=pinned)
     winner = run.winner().model_copy(
         update={"params": run.winner().params | {"train.seed": run.winner().params["train.seed"] - 1}}
     )
@@ -105,7 +105,7 @@ NULLS: dict[str, Callable[..., dict]] = {
 
 
 def power(name: str, random: np.random.Generator, folder: Path) -> dict:
-    """The test by hand has the same test data, a linear decoder, and pseudo-sessions from the labels' true generator."""
+    """The test by hand has the same splits, a linear decoder, and pseudo-sessions from the labels' true generator."""
     draw, effect, make = EFFECTS[name]
     labels = draw(random)
     session = make(random, labels, simulated.tuned(labels, effect))

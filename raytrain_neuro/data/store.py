@@ -94,7 +94,7 @@ class SessionData:
         }
 
     def columns(self, split: Split, names: Collection[str] | None = None) -> dict[str, np.ndarray]:
-        """Each whole column, or each named one, as a fresh array. A timed one is (bins, ...), with its rows end to end."""
+        """Each whole column, or those named, as a new array. A timed one is (bins, ...), with its rows end to end."""
         views = zip(self.block_paths[split], np.diff(self._starts[split]), strict=True)
         rows = [(self.cache[path], row) for path, count in views for row in range(count)]
         return {

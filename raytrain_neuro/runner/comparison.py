@@ -121,7 +121,7 @@ class Comparison:
 
     def _result(self, null: Mapping[str, Mapping[str, float]]) -> str:
         if self._flaw:
-            return f"No claim can be made: {self._flaw.rstrip('.')}."
+            return f"No claim can be made: {self._flaw[0].lower()}{self._flaw[1:].rstrip('.')}."
         said = []
         for name, one in null.items():
             if one["p_value"] < LEVEL:

@@ -14,6 +14,7 @@ from raytrain_neuro.results.records import TrialRecord
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.runner import evaluation
 from raytrain_neuro.runner.comparison import Comparison, Results
+from raytrain_neuro.runner.lineage import inherited_leak
 from raytrain_neuro.runner.spec import RunSpec
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.task import Task
@@ -28,7 +29,7 @@ def summarise(
     """`retrained` has the winner, and any runner-up, each with the run of its seeds."""
     winner, seeded = retrained[0]
     folds, each = seeded.record.folds, evaluation.each_fold(RunSpec.of(seeded), seeded.store())
-    flaw = _chosen_on_folds(run, seeded.record.sessions) if folds else None
+    flaw = inherited_leak(run) or (_chosen_on_folds(run, seeded.record.sessions) if folds else None)
     comparison = Comparison(each[0][0], seeded.space.objective, [data for _, data in each], baselines, flaw)
     document: dict[str, Any] = {"trials": [], **({"folds": folds} if folds else {})}
     for trial, child in retrained:

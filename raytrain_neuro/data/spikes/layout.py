@@ -34,6 +34,7 @@ class Layout:
     """`window` is in bins. `trials` is True when every row is a trial, from that trial's start.
 
     `trial_bins` is set where a trial's value is decoded, always from so many of its first bins.
+    `with_context` is set for a decoder of continuous data: the rows, with the held-out ones reaching into their gaps.
     """
 
     rows: Segments
@@ -41,6 +42,7 @@ class Layout:
     trials: bool
     within_trials: bool
     trial_bins: int | None = None
+    with_context: Segments | None = None
 
 
 def lay_out(
@@ -84,7 +86,8 @@ def lay_out(
     rows = _long_enough(rows, shortest, config, kind, notes, other_tables=not own_clocks)
     if by_trial:
         rows = _one_split_a_trial(rows)
-    before, rows = rows.bins.sum(), hold_out(rows, window, by_trial, recording, targets_of, config, notes)
+    usable, before = rows, rows.bins.sum()
+    rows = hold_out(rows, window, by_trial, recording, targets_of, config, notes)
     held = rows.bins[rows.splits != TRAIN]
     smaller_gap = SHORTER if config.gap is None else "A smaller data.gap loses less"
     if targets_of:
@@ -94,10 +97,17 @@ def lay_out(
         (np.sum(held % shortest), held.sum(), f"that are held out go unscored, being {PAST_THE_END}"),
     ):
         _note_loss(lost * config.bin_size, total * config.bin_size, cause, notes)
-    rows = _earliest(rows, shortest, by_trial, config.train_fraction)
-    rows = rows.cut(max(1, ROW_BINS // window) * window, window, config.bin_size)
+
+    def finished(whole: Segments) -> Segments:
+        earliest = _earliest(whole, shortest, by_trial, config.train_fraction)
+        return earliest.cut(max(1, ROW_BINS // window) * window, window, config.bin_size)
+
+    context = (
+        finished(_with_context(rows, usable, window // 2, config.bin_size)) if targets_of and not by_trial else None
+    )
+    rows = finished(rows)
     aligned = by_trial and np.allclose(rows.starts, spans[rows.origins, 0], rtol=0, atol=config.bin_size / 100)
-    return Layout(rows, window, bool(aligned), trials is not None, trial_bins)
+    return Layout(rows, window, bool(aligned), trials is not None, trial_bins, context)
 
 
 def observed_pieces(
@@ -232,6 +242,19 @@ def _one_split_a_trial(rows: Segments) -> Segments:
     by_length = np.argsort(rows.bins, kind="stable")
     owners[rows.origins[by_length]] = rows.splits[by_length]
     return rows[rows.splits == owners[rows.origins]]
+
+
+def _with_context(rows: Segments, usable: Segments, most: int, bin_size: float) -> Segments:
+    """Held-out rows take up to `most` bins of the gap on each side, since `predict` has spikes there too."""
+    (starts, ends), held = rows.spans(bin_size).T, rows.splits != TRAIN
+    lowest, highest = usable.spans(bin_size)[np.searchsorted(usable.starts, starts + bin_size / 2) - 1].T
+    # Two held-out rows share the gap between them.
+    gaps = (starts[1:] - ends[:-1]) / (1 + (held[1:] & held[:-1]))
+    before, after = (
+        held * np.floor(room / bin_size + 1e-3).clip(0, most).astype(np.int64)
+        for room in (np.minimum(starts - lowest, np.r_[np.inf, gaps]), np.minimum(highest - ends, np.r_[gaps, np.inf]))
+    )
+    return replace(rows, starts=starts - before * bin_size, bins=rows.bins + before + after)
 
 
 def _earliest(rows: Segments, shortest: int, by_trial: bool, share: float) -> Segments:

@@ -9,7 +9,7 @@ import pandas as pd
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import choices, trials, unobserved
+from raytrain_neuro.data.spikes import choices, intervals, trials, unobserved
 from raytrain_neuro.data.spikes.conditions import conditions
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.recording import Activity, Recording
@@ -30,8 +30,8 @@ OWN_COLUMNS = ("counts", "start", "true_rates", "recorded")
 def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter, *, masked: bool = False) -> None:
     """Rows have `counts` (bins, units) and `start` (seconds).
 
-    A decoder's rows are padded to whole windows, and `recorded` is False there. Rows that are only to be predicted
-    have whichever of the named columns the file has.
+    A decoder's rows are padded to whole windows, and `recorded` is False there. Its signals are NaN in the bins that
+    are only context. Rows that are only to be predicted have whichever of the named columns the file has.
 
     Args:
         masked: Whether the task heeds `observed` (bins, units). That is written only if a unit has gaps, which are
@@ -43,12 +43,13 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
     else:
         design, carried_timed, carried_fixed = design_session(source, config, scratch=writer.folder, fill=fill), {}, {}
     recording, layout, kept = design.recording, design.layout, design.recording.units.iloc[design.units]
-    rows, bin_size = layout.rows, recording.bin_size
+    rows, bin_size = layout.with_context or layout.rows, recording.bin_size
+    scored = intervals.merge(layout.rows.spans(bin_size))
     writer.window, writer.fingerprint = layout.window, fingerprint(recording, config)
     writer.notes += design.notes
     writer.subject = recording.subject
     if not writer.whole:
-        writer.intervals = rows.split_intervals(bin_size)
+        writer.intervals = layout.rows.split_intervals(bin_size)
     if layout.trial_bins:
         writer.info["trial_bins"] = layout.trial_bins
     writer.info.update(
@@ -67,10 +68,12 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
     def resampled(name: str, resample: Callable[[np.ndarray, float], np.ndarray]) -> Iterator[np.ndarray]:
         missing = 0
         for number, (start, bins) in enumerate(zip(rows.starts, rows.bins, strict=True), 1):
-            row = resample(start + np.arange(bins) * bin_size, bin_size)
-            missing += np.isnan(row).reshape(bins, -1).any(axis=1).sum()
+            row = resample(starts := start + np.arange(bins) * bin_size, bin_size)
+            own = intervals.holds(scored, starts + bin_size / 2)
+            missing += np.isnan(row[own]).any(axis=tuple(range(1, row.ndim))).sum()
+            row[~own] = np.nan
             if number == len(rows) and missing:
-                writer.notes.append(f"{name} is missing in {missing / rows.bins.sum():.1%} of the bins.")
+                writer.notes.append(f"{name} is missing in {missing / layout.rows.bins.sum():.1%} of the bins.")
             yield row.astype(np.float32)
 
     counts, masks = binned(recording.activity), partial(unobserved.masks, recording, design.units, rows)

@@ -40,6 +40,7 @@ def session_result(task: Task, model: Any, data: SessionData, blocks: int) -> Se
     ]
     # A trial stays in one block.
     whole_rows = data.session.info["trials"] or any(target.per_trial for target in targets.values())
+    labelled = np.flatnonzero(np.concatenate([np.isfinite(np.hstack([*row.truths.values()])).any(1) for row in rows]))
     sums, timed = [], {}
     for name, target in targets.items():
         estimates = np.split(np.concatenate([one[name] for one in made]), np.cumsum([row.bins for row in rows[:-1]]))
@@ -49,7 +50,7 @@ def session_result(task: Task, model: Any, data: SessionData, blocks: int) -> Se
         timed[name] = Sampling(data.session, target).take(rows, estimates)
         scored = [[one[:1] for one in side] if target.per_trial else side for side in (estimates, truths)]
         firsts = np.cumsum([0, *map(len, scored[0])])
-        firsts = firsts if whole_rows else np.arange(firsts[-1] + 1)
+        firsts = firsts if whole_rows else np.r_[labelled, firsts[-1]]
         parts = min(blocks, len(firsts) - 1)
         cuts = firsts[np.arange(1, parts) * (len(firsts) - 1) // parts].tolist()
         each = []

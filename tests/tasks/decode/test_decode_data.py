@@ -24,7 +24,10 @@ def bins_of(data, split):
     edges = data.row_edges(split)
     rows = [data.gather_across(split, edges[[row]], length) for row, length in enumerate(np.diff(edges))]
     size = data.session.info["bin_size"]
-    return np.concatenate([round(row["start"][0] / size) + np.flatnonzero(row["recorded"]) for row in rows])
+    scored = [np.isfinite(row["position"][..., 0]) if "position" in row else row["recorded"] for row in rows]
+    return np.concatenate(
+        [round(row["start"][0] / size) + np.flatnonzero(one) for row, one in zip(rows, scored, strict=True)]
+    )
 
 
 @pytest.mark.parametrize(

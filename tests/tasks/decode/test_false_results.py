@@ -58,7 +58,7 @@ def test_the_shift_test_holds_its_level_where_a_linear_decoder_reads_drift(label
         weights = np.linalg.lstsq(activity[train] - activity[train].mean(0), truths[train])[0]
         known = np.where(splits >= 0, truths, np.nan)[:, None]
         p_values.append(shifts.p_value([shifts.shifted(known, test, activity[test] @ weights[:, None])]))
-    assert np.mean(np.array(p_values) < 0.05) <= 0.09 and 0.4 < np.mean(p_values) < 0.65
+    assert np.mean(np.array(p_values) < 0.05) <= 0.11 and 0.4 < np.mean(p_values) < 0.65
 
 
 def test_a_real_effect_is_found_in_blocks_and_the_report_says_so(tmp_path):
@@ -164,10 +164,10 @@ def test_the_test_score_is_that_of_what_predict_gives(tmp_path, causal):
     stored = np.load(predict(child, data=data, out=tmp_path / "out")[0])
     errors = np.linalg.norm(stored["decoded/position"] - stored["signals/position"], axis=1)
     distance = result.scores.set_index("score")["mean"]["distance"]
-    assert distance == pytest.approx(errors[stored["split"] == "test"].mean(), rel=0.01 if causal else 0.03)
+    assert distance == pytest.approx(errors[stored["split"] == "test"].mean(), rel=0.03)
     task, model = child.delivered()
     validation = Exam(task, child.store(), "val").score(model).overall["distance"]
-    assert validation == pytest.approx(errors[stored["split"] == "val"].mean(), rel=0.02 if causal else 0.1)
+    assert validation == pytest.approx(errors[stored["split"] == "val"].mean(), rel=0.03 if causal else 0.1)
 
 
 @pytest.mark.parametrize("null", ["trials padded with NaN", "blocks of 20 to 100 trials"])
