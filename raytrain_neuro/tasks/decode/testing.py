@@ -86,6 +86,11 @@ class _Series:
         truths[places] = _without_length(timeline.values, timeline.bins) if differ else timeline.values
         return cls(timeline, places, truths, correlation_time(truths), differ)
 
+    @property
+    def independent(self) -> float:
+        """How many independent blocks it has."""
+        return len(self.places) / self.time
+
     def places_of(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of these times have a known sample, and those samples' numbers."""
         _, own, given = np.intersect1d(self.timeline.times.round(5), times.round(5), return_indices=True)
@@ -148,7 +153,7 @@ class ShiftTest:
             blocks.append(int(tested / max(1, BLOCK_TIMES * (one.time - 1))))
             if self._padded and target.per_trial and one.lengths_differ:
                 self.left_out[session] = f"its trials differ in length, which can give {name} away"
-            elif (count := len(one.places) / one.time) < FEWEST_BLOCKS:
+            elif (count := one.independent) < FEWEST_BLOCKS:
                 self.left_out[session] = f"it has too few independent blocks of {name} (about {count:.0f})"
             elif min(map(one.gap, each)) < LEAST_GAP:
                 self.left_out[session] = (
@@ -164,7 +169,7 @@ class ShiftTest:
         if not self._series:
             return listed([f"in {session}, {why}" for session, why in self.left_out.items()], 3, "; ")
         for name in self._targets:
-            if (count := sum(len(one[name].places) / one[name].time for one in self._series.values())) < FEWEST_IN_ALL:
+            if (count := sum(one[name].independent for one in self._series.values())) < FEWEST_IN_ALL:
                 return f"there are too few independent blocks of {name} (about {count:.0f}) to tell decoding from drift"
         return None
 
