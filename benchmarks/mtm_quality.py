@@ -2,17 +2,20 @@
 
     python benchmarks/mtm_quality.py DATA OUT [--time-budget 900]
 
-With a finished search in OUT/run, it only scores. Every unit and every region is scored.
+With a finished search in OUT/run, it only scores. Every unit and every region is scored. It prints the tables of
+docs/benchmarks.md. A file's name starts with its animal's, up to an underscore.
 """
 
 import argparse
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+from scipy import stats
 
 import raytrain_neuro
 from raytrain_neuro.tasks.mtm.config import MODES
-from raytrain_neuro.training.exam import Exam
+from raytrain_neuro.training.exam import Exam, Scores
 from raytrain_neuro.training.local import local_store
 
 GLM = "smoothing + GLM"
@@ -25,6 +28,24 @@ def split_trials(data: Path, out: Path) -> None:
         for name, rows in (("study", ~held), ("held", held)):
             (out / name).mkdir(parents=True, exist_ok=True)
             np.savez_compressed(out / name / path.name, **arrays | {"counts": arrays["counts"][rows]})
+
+
+def print_table(scores: dict[str, Scores], score: str) -> None:
+    suffixes = [*(f"_{mode}" for mode in MODES), ""]
+    columns = [score + suffix for suffix in suffixes]
+    rows = {name: [f"{one.overall[column]:.3f}" for column in columns] for name, one in scores.items()}
+    gains = (pd.DataFrame(scores["MtM"].by_session) - pd.DataFrame(scores[GLM].by_session)).T[columns]
+    # An animal's sessions aren't independent, so each animal gives one value.
+    animals = gains.groupby(lambda session: session.split("_")[0]).mean()
+    ends = stats.t.interval(0.95, len(animals) - 1, animals.mean(), animals.sem())
+    rows[f"Gain over the GLM, mean of {len(animals)} animals"] = [f"{gain:.3f}" for gain in animals.mean()]
+    rows["Its 95% t interval"] = [f"{low:.3f} to {high:.3f}" for low, high in zip(*ends, strict=True)]
+    rows[f"Sessions ahead, of {len(gains)}"] = [str(ahead) for ahead in (gains > 0).sum()]
+    if score == "bps":
+        rows["Units left out"] = [f"{scores[GLM].overall[f'silent_units{suffix}']:,}" for suffix in suffixes]
+    print(f"\n| `{score}` | {' | '.join(MODES)} | All modes |\n{'|---' * (len(columns) + 1)}|")
+    for name, cells in rows.items():
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 def main() -> None:
@@ -52,20 +73,9 @@ def main() -> None:
         for name, candidate in (task.baselines(data) | {"MtM": model}).items():
             sums.setdefault(name, {})[data.session.id] = exam.sums(candidate, data.session.id)[0]
     scores = {name: exam.scores_from(by_session) for name, by_session in sums.items()}
-    columns = [*(f"bps_{mode}" for mode in MODES), "bps"]
-    print(f"{'':24}", *columns)
-    for name, score in scores.items():
-        print(f"{name:24}", *(f"{score.overall[column]:.3f}" for column in columns))
-    gains = np.array(
-        [[ours[c] - scores[GLM].by_session[s][c] for c in columns] for s, ours in scores["MtM"].by_session.items()]
-    )
-    draws = gains[np.random.default_rng(0).integers(len(gains), size=(10_000, len(gains)))].mean(1)
-    low, high = np.percentile(draws, [2.5, 97.5], axis=0)
-    print(
-        f"{'paired gain over the GLM':24}",
-        *(f"{g:.3f} ({a:.3f} to {b:.3f})" for g, a, b in zip(gains.mean(0), low, high, strict=True)),
-    )
-    print(f"{'sessions won':24}", *(f"{won}/{len(gains)}" for won in (gains > 0).sum(0)))
+    print(f"{len(run.trials)} trials, and an ensemble of {len(run.ensemble['trials']) if run.ensemble else 'none'}")
+    for score in ("bps", "bps_nlb"):
+        print_table(scores, score)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """What an `mtm` search buys: test bits per spike of the GLM, the defaults, the winner and the ensemble.
 
-    python benchmarks/search_gain.py DATA RUN [--time-budget 600]
+    python benchmarks/search_gain.py DATA [RUN] [--time-budget 600]
 
-With a finished search in RUN, it only scores. Targets: 15% above the GLM, and 10% above the defaults.
+With a finished search in RUN, it only scores. Without RUN, it scores the GLM and the defaults, and starts no Ray.
 """
 
 import argparse
+import tempfile
 from pathlib import Path
 
 import raytrain_neuro
@@ -13,34 +14,44 @@ import raytrain_neuro
 GLM = "smoothing + GLM"
 
 
-def score(folder: Path) -> None:
+def score(data: Path, folder: Path | None, cache: Path) -> None:
     # Not at the top: torch's import would hold up Ray's start, which it overlaps for a user.
     from raytrain_neuro.runner.baselines import baseline_sums
+    from raytrain_neuro.spaces.load import load_space
     from raytrain_neuro.training.exam import Exam
+    from raytrain_neuro.training.local import local_store
     from raytrain_neuro.training.loop import Loop
 
-    run = raytrain_neuro.load_run(folder)
-    store, default = run.store(), run.task(run.files.trial(0).read())
+    if folder:
+        run = raytrain_neuro.load_run(folder)
+        store, default = run.store(), run.task(run.files.trial(0).read())
+        models = {"single": run.best_model(ensemble=False).module, "delivered": run.best_model().module}
+        print(f"{len(run.trials)} trials, and an ensemble of {len(run.ensemble['trials']) if run.ensemble else 'none'}")
+    else:
+        space, models = load_space("mtm"), {}
+        store = local_store(space.task_class, space.config(), [data.absolute()], cache)
+        default = space.task_class(space.config(), store.sessions)
     exam = Exam(default, store, "test")
     glm = exam.scores_from({name: sums.sum(0) for name, sums in baseline_sums(default, store, "test")[GLM].items()})
     # A run keeps only its best trials' weights, and the same seed gives the first one's again.
-    models = {"defaults": Loop(default, store).run().model.eval()}
-    models |= {"single": run.best_model(ensemble=False).module, "delivered": run.best_model().module}
-    scores = {"GLM": glm.overall["bps"]} | {name: exam.score(model).overall["bps"] for name, model in models.items()}
-    print(f"{len(run.trials)} trials, and an ensemble of {len(run.ensemble['trials']) if run.ensemble else 'none'}")
-    for name, bps in scores.items():
-        print(f"{name}: {bps:.4f}, and the delivered model is {(scores['delivered'] - bps) / abs(bps):.1%} above it")
+    models = {"defaults": Loop(default, store).run().model.eval()} | models
+    scores = {"GLM": glm.overall} | {name: exam.score(model).overall for name, model in models.items()}
+    for name, one in scores.items():
+        print(f"{name}: {one['bps']:.4f}, and {one['bps_nlb']:.4f} by Neural Latents' formula")
+    units = sum(len(session.info["regions"]) for session in store.sessions)
+    print(f"{glm.overall['silent_units']} of {units} units are left out of the first in some mode", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("run", type=Path)
+    parser.add_argument("run", type=Path, nargs="?")
     parser.add_argument("--time-budget", type=float, default=600)
     options = parser.parse_args()
-    if not options.run.exists():
+    if options.run and not options.run.exists():
         raytrain_neuro.tune("mtm", data=options.data, out=options.run, time_budget=options.time_budget)
-    score(options.run)
+    with tempfile.TemporaryDirectory() as cache:
+        score(options.data, options.run, Path(cache))
 
 
 if __name__ == "__main__":
