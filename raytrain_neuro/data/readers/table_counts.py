@@ -35,8 +35,8 @@ def bin_length(
     if not math.isclose(factor * step, config.bin_size * ticks, rel_tol=1e-3):
         raise InputError(
             f"has counts in {name}, at times {step / ticks:.4g} s apart, which can't make bins of "
-            f"{config.bin_size:g} s. Set data.bin_size to a multiple of that, or data.time_unit if the times aren't "
-            "seconds. If each row is one spike, rename that column."
+            f"{config.bin_size:g} s. Set data.bin_size to a multiple of that. If the times aren't seconds, set "
+            "data.time_unit. If each row is one spike, rename that column."
         )
     notes.append(f"Its rows are bins of {config.bin_size / factor:g} s, with the counts in {name}.")
     return config.bin_size * ticks / factor
