@@ -17,6 +17,8 @@ from raytrain_neuro.errors import InputError
 
 # The first depends on the units' order. The second doesn't, but then very short trials are often alike.
 TRIAL_HASHES = ("trials", "trials_in_any_unit_order")
+# These only tell that it is the same recording, where trials are too short to hold an anchor.
+UNIT_HASHES = "units_in_any_trial_order"
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,14 @@ def content_of(recording: Recording) -> dict[str, np.ndarray]:
         starts = np.arange(recording.file_trials) * bins * activity.file_bin_size
         places = keyed_generator("units").integers(1 << 64, size=len(recording.units), dtype=np.uint64)
         hashes = np.zeros((len(TRIAL_HASHES), len(starts)), np.uint64)
+        of_units = np.zeros(len(places), np.uint64)
         for trial, counts in enumerate(activity.rows(starts, np.full(len(starts), bins), activity.file_bin_size)):
             each = weights @ counts.astype(np.uint64)
-            hashes[:, trial] = each @ places, each @ (each ^ (each >> np.uint64(29)))
+            mixed = each * (each ^ (each >> np.uint64(29)))
+            hashes[:, trial] = each @ places, mixed.sum()
+            of_units += mixed
         content |= dict(zip(TRIAL_HASHES, hashes, strict=True))
+        content[UNIT_HASHES] = of_units[activity.unit_spikes > anchors.LONG]
         content["trial_seconds"] = np.array(bins * activity.file_bin_size)
     return content
 
@@ -70,9 +76,10 @@ def place(spikes: Spikes, own: Seen, lineage: Lineage) -> Placement:
     size, found = spikes.bin_size, anchors.find(spikes, lineage.sessions)
     kinds = [kind for kind in TRIAL_HASHES[::-1] if kind in own.content]
     by_trial = {one: kind for kind in kinds for one in row_index(lineage.sessions, kind).sharing(own.content[kind])}
+    by_unit = row_index(lineage.sessions, UNIT_HASHES).sharing(own.content[UNIT_HASHES]) if kinds else []
     placed, unplaced = list[Mapping[Split, np.ndarray]](), {}
     for one in lineage.sessions:
-        if not (one in found or one in by_trial or one.may_be(own)):
+        if not (one in found or one in by_trial or one in by_unit or one.may_be(own)):
             continue
         shift, old_size = found.get(one, (None, False))[0], float(one.content.get("bin_size", 0))
         if one.splits is None:

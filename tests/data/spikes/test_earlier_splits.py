@@ -122,9 +122,10 @@ def test_other_data_inherits_nothing(old, new):
     [
         (timed(), trials(slice(None, None, 2), bins=250)),
         (trials(bins=250), trials(slice(None, None, -1), slice(5), 250)),
+        (trials(), trials(slice(None, None, -1), slice(5))),
         (timed(), timed(TIMES - 20 * (TIMES > 70), kept=(TIMES < 50) | (TIMES > 70))),
     ],
-    ids=["trials cut from it", "some units of reordered trials", "its middle taken out"],
+    ids=["trials cut from it", "some units of reordered trials", "the same of short trials", "its middle taken out"],
 )
 def test_the_same_recording_on_a_clock_that_cannot_be_mapped_is_refused(old, new):
     with pytest.raises(InputError, match=r"same recording as session old of the run first.*cut up or reordered"):
