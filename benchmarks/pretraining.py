@@ -54,7 +54,7 @@ def main() -> None:
             loop = local_loop(loaded.task_class, loaded.config(), data, cache).run()
             return loop.task, loop.model
 
-        donors = {
+        starts = {
             "from scratch": None,
             "MtM on the other sessions": pretrained("mtm", others),
             "MtM on this session too": pretrained("mtm", others | study),
@@ -65,14 +65,14 @@ def main() -> None:
         # All of the last fifth, as a training split that is never trained on.
         tested = local_store(task, space.config({"data.val_fraction": 0}), exam, cache)
         for share in options.shares:
-            for arm, donor in donors.items():
-                inherited = (task.inherited_settings(donor[0]) or {}) if donor else {}
+            for arm, earlier in starts.items():
+                inherited = (task.inherited_settings(earlier[0]) or {}) if earlier else {}
                 scores = []
                 for seed in range(options.seeds):
                     config = space.config(inherited | {"data.train_fraction": share, "train.seed": seed})
                     ours, start = task(config, local_store(task, config, study, cache).sessions), None
-                    if donor:
-                        weights = starting_weights(*donor, ours, ours.build_model(), other_task=bool(inherited))
+                    if earlier:
+                        weights = starting_weights(*earlier, ours, ours.build_model(), other_task=bool(inherited))
                         start = partial(start_from_weights, weights)
                     loop = local_loop(task, config, study, cache, start_from=start).run()
                     scores.append(Exam(loop.task, tested, "train").score(loop.model.eval()).overall["d2"])
