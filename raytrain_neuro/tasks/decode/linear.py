@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -42,10 +42,6 @@ class Examples:
     activity: torch.Tensor
     recorded: torch.Tensor
     truths: torch.Tensor
-
-    def shuffled(self) -> "Examples":
-        order = torch.randperm(len(self.truths), generator=torch.Generator().manual_seed(0))
-        return replace(self, truths=self.truths[order])
 
 
 @dataclass(frozen=True)
@@ -230,10 +226,8 @@ def regression(features: torch.Tensor, truths: torch.Tensor, *, classes: bool) -
     return logistic if classes else ridge
 
 
-def fit_linear(problem: Problem, *, shuffled: bool = False) -> Fit:
+def fit_linear(problem: Problem) -> Fit:
     """Each design gets its best penalty. The best designs' estimates are averaged."""
-    if shuffled:
-        problem = replace(problem, train=problem.train.shuffled(), val=problem.val.shuffled())
     train, val, classes = problem.train, problem.val, problem.target.kind == "class"
 
     def linked(values: torch.Tensor) -> torch.Tensor:
@@ -250,12 +244,4 @@ def fit_linear(problem: Problem, *, shuffled: bool = False) -> Fit:
         score, (weights, bias) = climb(scored, PENALTIES)[0]
         return score, lambda activity, recorded: linked(design(activity, recorded) @ weights + bias)
 
-    fit = problem.mean_of_best(map(tuned, _designs(problem)))
-    return (lambda activity, recorded: fit(_rotated(activity), recorded)) if shuffled else fit
-
-
-def _rotated(activity: torch.Tensor) -> torch.Tensor:
-    """Rotates each window's units by an amount of its own, because one shuffle's weights may be right by luck."""
-    units = torch.arange(activity.shape[2])
-    offsets = (activity[:, :1].square().round().long() * (units + 1)).sum(2, keepdim=True) % max(1, len(units) - 1) + 1
-    return activity.gather(2, ((units + offsets) % len(units)).expand_as(activity))
+    return problem.mean_of_best(map(tuned, _designs(problem)))
