@@ -33,7 +33,7 @@ def find_sources(data: Data, config: SnnDataConfig) -> list[Source]:
         return [_from_memory(str(name), given) for name, given in data.items()]
     if not data:
         return [Source("simulated")]
-    files = list(dict.fromkeys(file for path in data for file in _files(path, config)))
+    files = list(dict.fromkeys(file for path in data for file in _files(path)))
     for file in [] if config.skip_bad_files else files:
         if file.suffix.lower() == ".npz":
             with reading(file):
@@ -43,8 +43,8 @@ def find_sources(data: Data, config: SnnDataConfig) -> list[Source]:
     return [Source(SUFFIX.sub("", file.name), (file,)) for file in files]
 
 
-def _files(path: Path, config: SnnDataConfig) -> list[Path]:
-    if files := [file for _, file in search(path, config, 1) if SUFFIX.search(file.name) and not is_litter(file.name)]:
+def _files(path: Path) -> list[Path]:
+    if files := [file for _, file in search(path, 1) if SUFFIX.search(file.name) and not is_litter(file.name)]:
         return files
     raise InputError(f"{path}: has no images. {FORMATS}")
 
