@@ -68,7 +68,7 @@ def session_scores(task, models, data, split):
         )
 
     scores = {name: (likelihood(one), *neighbour_scores(embedding(one), train, held)) for name, one in models.items()}
-    scores["no latent"] = (likelihood(task.baselines(data)["no latent"]), np.nan, np.nan)
+    scores |= {name: (likelihood(one), np.nan, np.nan) for name, one in task.baselines(data).items()}
     components = principal_components(session, task.config.model.latent, train, val)
     scores[f"{task.config.model.latent} principal components"] = (np.nan, *neighbour_scores(components, train, held))
     return scores

@@ -1,4 +1,4 @@
-"""The spiking classifier's accuracy on the test images, beside a linear classifier's.
+"""The spiking classifier's accuracy on the test images, beside the baselines'.
 
 python benchmarks/snn_quality.py RUN              # a finished run's winner
 python benchmarks/snn_quality.py --data PATH      # the space's defaults, trained here without Ray
@@ -39,7 +39,7 @@ def main(cache):
         print(f"{data.session.id}: {images} {split} images, accuracy and its standard error")
         for name, candidate in {"spiking": model, **task.baselines(data)}.items():
             accuracy = exam.score(candidate).overall["accuracy"]
-            print(f"  {name:10}{accuracy:7.1%} +- {math.sqrt(accuracy * (1 - accuracy) / images):.1%}")
+            print(f"  {name:12}{accuracy:7.1%} +- {math.sqrt(accuracy * (1 - accuracy) / images):.1%}")
 
 
 if __name__ == "__main__":

@@ -32,13 +32,13 @@ def compare(task: Task, model: Any, store: Sequence[SessionData], split: Split) 
     }
     entrants["model"] = dict.fromkeys(exam.data, model.eval())
     print(f"Mean correlation on the {split} split")
-    print(f"{'':16}{'all units':>12}" + "".join(f"{session[-12:]:>14}" for session in exam.data))
+    print(f"{'':22}{'all units':>12}" + "".join(f"{session[-12:]:>14}" for session in exam.data))
     means = {}
     for name, models in entrants.items():
         scores = exam.scores_from({session: exam.sums(one, session)[0] for session, one in models.items()})
         means[name] = scores.overall["correlation"]
         each = "".join(f"{one['correlation']:14.3f}" for one in scores.by_session.values())
-        print(f"{name:16}{means[name]:12.3f}{each}")
+        print(f"{name:22}{means[name]:12.3f}{each}")
     margin = means.pop("model") - max(means.values())
     print(f"Margin over the best baseline: {margin:+.3f} (target {TARGET_MARGIN:+.2f})")
     return margin >= TARGET_MARGIN

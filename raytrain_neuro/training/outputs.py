@@ -45,7 +45,14 @@ class OutputLayout:
 
 @dataclass(frozen=True)
 class Methods:
-    """Sentences for a paper's methods, and the works that they cite."""
+    """Sentences for a paper's methods, and the works that they cite.
+
+    Attributes:
+        scores: By a score's name, a sentence that is used only if the run has that score. `{}` stands for its values.
+        baselines: By a baseline's name, a sentence that is used only if it was fitted.
+    """
 
     text: str = ""
     references: Sequence[str] = ()
+    scores: Mapping[str, str] = field(default_factory=dict)
+    baselines: Mapping[str, str] = field(default_factory=dict)

@@ -27,25 +27,16 @@ class BatchNorm(nn.BatchNorm1d):
         return batch_norm(values, mean, variance, self.weight, self.bias, eps=self.eps)
 
 
-class Encoder(nn.Module):
-    """One modality's evidence about the latent: a mean and a precision, each (cells, latent)."""
+class Standardiser(nn.Module):
+    """Centres and scales one modality's visible levels by the training cells."""
 
     centre: torch.Tensor
     spread: torch.Tensor
 
-    def __init__(self, features: int, config: CellsModelConfig, shared: bool) -> None:
+    def __init__(self, features: int) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("spread", torch.ones(features))
-        layers: list[nn.Module] = []
-        # A training batch has one session's cells. Batch norm would take out the differences between sessions, which
-        # would hide them from the discriminator and leave them in the embedding.
-        kind = nn.Identity if not config.batch_norm else nn.LayerNorm if shared else BatchNorm
-        for _ in range(config.layers):
-            norm = kind(config.width)
-            layers += [nn.Linear(features, config.width), nn.LeakyReLU(LEAK), norm, nn.Dropout(config.dropout)]
-            features = config.width
-        self.layers = nn.Sequential(*layers, nn.Linear(features, 2 * config.latent))
 
     def start(self, sums: Sequence[FeatureSums]) -> None:
         cells, levels, squares = (
@@ -56,11 +47,29 @@ class Encoder(nn.Module):
         # Adding the typical variance keeps a rare feature's few counts from being blown up.
         self.spread.copy_(((variance + variance.mean()) / 2).sqrt().clamp_min(1e-6))
 
-    def forward(self, measured: Measured) -> tuple[torch.Tensor, torch.Tensor]:
+    def inputs(self, measured: Measured) -> torch.Tensor:
         # As in dropout, a hidden entry reads as average and the rest are scaled up.
         shown = measured.visible / measured.visible.mean(1, keepdim=True).clamp_min(1e-6)
-        inputs = (measured.visible_levels() - self.centre) / self.spread * shown
-        mean, precision = self.layers(inputs.to(self.centre.dtype)).to(self.centre.dtype).chunk(2, dim=1)
+        return ((measured.visible_levels() - self.centre) / self.spread * shown).to(self.centre.dtype)
+
+
+class Encoder(Standardiser):
+    """One modality's evidence about the latent: a mean and a precision, each (cells, latent)."""
+
+    def __init__(self, features: int, config: CellsModelConfig, shared: bool) -> None:
+        super().__init__(features)
+        layers: list[nn.Module] = []
+        # A training batch has one session's cells. Batch norm would take out the differences between sessions, which
+        # would hide them from the discriminator and leave them in the embedding.
+        kind = nn.Identity if not config.batch_norm else nn.LayerNorm if shared else BatchNorm
+        for _ in range(config.layers):
+            norm = kind(config.width)
+            layers += [nn.Linear(features, config.width), nn.LeakyReLU(LEAK), norm, nn.Dropout(config.dropout)]
+            features = config.width
+        self.layers = nn.Sequential(*layers, nn.Linear(features, 2 * config.latent))
+
+    def forward(self, measured: Measured) -> tuple[torch.Tensor, torch.Tensor]:
+        mean, precision = self.layers(self.inputs(measured)).to(self.centre.dtype).chunk(2, dim=1)
         return mean, softplus(precision).square() + 1e-4
 
 

@@ -18,13 +18,15 @@ from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.figures.outputs import TaskFigure, embedding
 from raytrain_neuro.tasks.cells import exam
-from raytrain_neuro.tasks.cells.baseline import fit_no_latent
+from raytrain_neuro.tasks.cells.baseline import fit_baselines
 from raytrain_neuro.tasks.cells.cells import Cells, measurements, panel_key
 from raytrain_neuro.tasks.cells.config import COUNT_LIKELIHOODS, DENSITIES, ERRORS, CellsConfig
 from raytrain_neuro.tasks.cells.fitted import FittedCells
 from raytrain_neuro.tasks.cells.losses import cell_losses
+from raytrain_neuro.tasks.cells.methods import cells_methods
 from raytrain_neuro.tasks.cells.model import Autoencoder
 from raytrain_neuro.tasks.cells.statistics import FeatureSums, feature_sums
+from raytrain_neuro.training.outputs import Methods
 from raytrain_neuro.training.samples import Samples
 from raytrain_neuro.training.task import Data, Direction, Loss, Metrics, Phase, Task
 
@@ -160,7 +162,7 @@ class CellsTask(Task[CellsConfig]):
         return notes
 
     def baselines(self, data: SessionData) -> dict[str, Any]:
-        return {"no latent": fit_no_latent(data, self.config)}
+        return fit_baselines(data, self.config)
 
     def compiled_methods(self, model: Autoencoder) -> list[tuple[nn.Module, str]]:
         return [(encoder, "forward") for panel in model.panels.values() for encoder in panel.encoders]
@@ -183,6 +185,9 @@ class CellsTask(Task[CellsConfig]):
             return embedding([samples.spread(session=one) for one in [samples.session, *alike][:SESSIONS_SHOWN]])
 
         return {"predictions": TaskFigure("Embedding", "Validation cells, coloured by session and batch.", draw)}
+
+    def methods(self) -> Methods:
+        return cells_methods(self.config, self.sessions)
 
     def fitted(self, model: Autoencoder) -> FittedCells:
         return FittedCells(model, self.config, self.sessions)

@@ -1,50 +1,71 @@
-"""A linear classifier of the pixels, to show what the spiking network adds."""
+"""Classifiers without spikes, to show what the spiking network adds."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
-from torch.nn.functional import cross_entropy
+from torch import nn
+from torch.nn.functional import cross_entropy, linear
 
 from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.tasks.snn.stimulus import shifted
 
 # From the strongest down, since each fit starts from the one before.
-PENALTIES = (1e-1, 1e-2, 3e-3, 1e-3, 1e-4)
+PENALTIES = (1.0, 1e-1, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5)
 ITERATIONS = 60
+# The network without spikes is as wide as the spiking one's default, and may have its training images shifted too.
+WIDTH, EPOCHS, BATCH, PEAK_RATE, SHIFTS = 256, 20, 128, 1e-2, (0, 1, 2)
 MAX_VALUES = 10_000_000
 
 
 @dataclass(frozen=True)
-class LinearClassifier:
-    """Multinomial logistic regression. `weights` is (pixels, classes)."""
+class Classifier:
+    """`network` takes flat, scaled pixels to logits."""
 
-    centre: torch.Tensor
-    weights: torch.Tensor
-    bias: torch.Tensor
+    scale: torch.Tensor
+    network: Callable[[torch.Tensor], torch.Tensor]
 
+    @torch.no_grad()
     def log_probabilities(self, images: torch.Tensor) -> torch.Tensor:
-        pixels = images.flatten(1).to(self.weights)
-        return ((pixels - self.centre) @ self.weights + self.bias).log_softmax(1).to(images.device)
+        return self.network(images.flatten(1).to(self.scale) / self.scale).log_softmax(1).to(images.device)
 
 
-def fit_linear(data: SessionData, classes: int, to_classes: Callable[[np.ndarray], np.ndarray]) -> LinearClassifier:
-    """Fitted to the training images, with the L2 penalty that is most accurate on the validation images."""
+@torch.enable_grad()
+def fit_baselines(
+    data: SessionData, classes: int, to_classes: Callable[[np.ndarray], np.ndarray]
+) -> dict[str, Classifier]:
+    """Each is fitted to the training images, with the setting that is most accurate on the validation images."""
     limit = max(1000, MAX_VALUES // math.prod(data.session.info["shape"]))
     train = data.read("train", limit=limit)
     (images, labels), (held_images, held_labels) = (
-        (torch.from_numpy(rows["image"].astype(np.float32)).flatten(1), torch.from_numpy(to_classes(rows["label"])))
+        (torch.from_numpy(rows["image"].astype(np.float32)), torch.from_numpy(to_classes(rows["label"])))
         for rows in (train, data.read("val", limit=limit) or train)
     )
-    centre, scale = images.mean(0), images.abs().max().clamp_min(1e-30)
-    pixels = (images - centre) / scale
+    scale = images.abs().max().clamp_min(1e-30)
+    shifts = SHIFTS if images.ndim > 2 else SHIFTS[:1]
+    networks = {
+        "linear": _logistic_regressions(images.flatten(1) / scale, labels, classes),
+        "non-spiking": (_perceptron(images / scale, labels, classes, shift) for shift in shifts),
+    }
+
+    def hits(fit: Classifier) -> int:
+        return int((fit.log_probabilities(held_images).argmax(1) == held_labels).sum())
+
+    return {name: max((Classifier(scale, one) for one in fits), key=hits) for name, fits in networks.items()}
+
+
+def _logistic_regressions(
+    pixels: torch.Tensor, labels: torch.Tensor, classes: int
+) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
+    centre = pixels.mean(0)
     weights, bias = torch.zeros(pixels.shape[1], classes), torch.zeros(classes)
-    fits = []
     for penalty in PENALTIES:
-        _minimise(pixels, labels, weights.requires_grad_(), bias.requires_grad_(), penalty)
-        fits.append(LinearClassifier(centre, weights.detach() / scale, bias.detach().clone()))
-    return max(fits, key=lambda fit: int((fit.log_probabilities(held_images).argmax(1) == held_labels).sum()))
+        _minimise(pixels - centre, labels, weights.requires_grad_(), bias.requires_grad_(), penalty)
+        fitted = weights.detach().clone()
+        yield partial(linear, weight=fitted.T, bias=bias.detach() - centre @ fitted)
 
 
 def _minimise(
@@ -59,3 +80,20 @@ def _minimise(
         return value
 
     optimiser.step(loss)
+
+
+def _perceptron(images: torch.Tensor, labels: torch.Tensor, classes: int, shift: int) -> nn.Module:
+    random = np.random.default_rng(0)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        network = nn.Sequential(nn.Linear(images[0].numel(), WIDTH), nn.ReLU(), nn.Linear(WIDTH, classes))
+    batches = [rows for _ in range(EPOCHS) for rows in torch.from_numpy(random.permutation(len(images))).split(BATCH)]
+    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, PEAK_RATE, total_steps=len(batches))
+    for rows in batches:
+        seen = shifted(images[rows], random.random((len(rows), 2)), shift) if shift else images[rows]
+        optimiser.zero_grad()
+        cross_entropy(network(seen.flatten(1)), labels[rows]).backward()
+        optimiser.step()
+        schedule.step()
+    return network

@@ -14,12 +14,14 @@ from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.metrics.sums import Mean
-from raytrain_neuro.tasks.snn.baseline import LinearClassifier, fit_linear
+from raytrain_neuro.tasks.snn.baseline import Classifier, fit_baselines
 from raytrain_neuro.tasks.snn.classifier import SpikingClassifier, count_loss, log_probabilities
 from raytrain_neuro.tasks.snn.config import SnnConfig
 from raytrain_neuro.tasks.snn.data import find_sources, in_class_order, write_session
 from raytrain_neuro.tasks.snn.fitted import FittedSnn, check_shape, keyed_uniform
+from raytrain_neuro.tasks.snn.methods import snn_methods
 from raytrain_neuro.tasks.snn.stimulus import build_stimulus, shifted
+from raytrain_neuro.training.outputs import Methods
 from raytrain_neuro.training.task import Data, Direction, Loss, Metrics, Phase, Task
 
 STARTING_IMAGES = 256
@@ -101,9 +103,9 @@ class SnnTask(Task[SnnConfig]):
     def metrics(self, session: Session) -> Metrics:
         return {"accuracy": Mean(), "nll": Mean()}
 
-    def examine(self, model: SpikingClassifier | LinearClassifier, batch: Batch, metrics: Any) -> None:
+    def examine(self, model: SpikingClassifier | Classifier, batch: Batch, metrics: Any) -> None:
         classes = to_device(self._class_places(batch.texts["label"]), batch.device)
-        if isinstance(model, LinearClassifier):
+        if isinstance(model, Classifier):
             logs = model.log_probabilities(batch["image"])
         else:
             logs = log_probabilities(self._counts(model, batch).double())
@@ -127,7 +129,7 @@ class SnnTask(Task[SnnConfig]):
         return []
 
     def baselines(self, data: SessionData) -> dict[str, Any]:
-        return {"linear": fit_linear(data, len(self.classes), self._class_places)}
+        return fit_baselines(data, len(self.classes), self._class_places)
 
     def _counts(self, model: SpikingClassifier, batch: Batch) -> torch.Tensor:
         check_shape(batch["image"].shape[1:], self.shape, f"Session {batch.session.id}")
@@ -139,6 +141,9 @@ class SnnTask(Task[SnnConfig]):
 
     def compiled_methods(self, model: SpikingClassifier) -> list[tuple[torch.nn.Module, str]]:
         return [(model.network, "forward" if self.config.model.network else "step")]
+
+    def methods(self) -> Methods:
+        return snn_methods(self.config, self.shape, len(self.classes))
 
     def fitted(self, model: SpikingClassifier) -> FittedSnn:
         return FittedSnn(model, self.classes, self.shape)

@@ -6,12 +6,14 @@ from functools import partial
 
 import numpy as np
 import torch
+from scipy.ndimage import gaussian_filter
 from torch.nn import functional
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.metrics.correlation import Correlation
+from raytrain_neuro.tasks.vision.gabor import GaborEnergy
 from raytrain_neuro.tasks.vision.scales import Prediction, Scales
 
 # Multiples of the features' total variance.
@@ -19,6 +21,9 @@ PENALTIES = np.logspace(-4, 3, 15).tolist()
 # A fit's time grows with the cube of the lesser of these two.
 MAX_SAMPLES, MAX_VIDEO_FEATURES = 6000, 2048
 LAGS = 8
+# Rows of the grid, and the blur's standard deviation in cells. Blur is a prior that receptive fields are smooth.
+GABOR_GRIDS, VIDEO_GABOR_GRIDS = ((3, 0.0), (4, 0.6), (7, 0.7), (7, 1.1), (7, 1.7)), ((2, 0.0), (3, 0.6))
+GABOR_FILTERS, VIDEO_GABOR_FILTERS = 32, 16
 # A linear model can predict a negative rate, which has no likelihood.
 LOWEST_SHARE_OF_MEAN = 0.01
 Describe = Callable[[torch.Tensor], torch.Tensor]
@@ -31,11 +36,17 @@ def _pool(maps: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 def _edges(images: torch.Tensor, rows: int) -> torch.Tensor:
-    """The colour, and the brightness contrast in four directions, in each cell of a grid."""
+    """The colour, and the square root of the brightness contrast in four directions, in each cell of a grid."""
     grey = functional.pad(images.mean(1, keepdim=True), (0, 1, 0, 1), mode="replicate")
     here, right, below, across = grey[..., :-1, :-1], grey[..., :-1, 1:], grey[..., 1:, :-1], grey[..., 1:, 1:]
     contrasts = torch.cat([here - right, here - below, here - across, right - below], 1).abs()
-    return torch.cat([_pool(images, rows), _pool(contrasts, rows)], 1)
+    return torch.cat([_pool(images, rows), _pool(contrasts, rows).sqrt()], 1)
+
+
+def _blurred_energy(energy: GaborEnergy, sigma: float, images: torch.Tensor) -> torch.Tensor:
+    maps = energy(images)
+    down, across = (torch.from_numpy(gaussian_filter(np.eye(size, dtype="f"), (sigma, 0))) for size in maps.shape[-2:])
+    return down @ maps @ across.T
 
 
 @dataclass
@@ -131,7 +142,7 @@ def _tuned(data: SessionData, scales: Scales, choices: list[Describe], skip: int
 
 
 def fit_baselines(data: SessionData, skip_frames: int) -> dict[str, MeanResponse]:
-    """The mean response, and if there is validation data to tune them on, ridges on pixels and on edges."""
+    """The mean response, and if there is validation data to tune them on, ridges on three kinds of features."""
     scales = Scales(data.session)
     scales.adopt(data.statistics())
     baselines = {"mean response": MeanResponse(scales)}
@@ -141,7 +152,13 @@ def fit_baselines(data: SessionData, skip_frames: int) -> dict[str, MeanResponse
     if video := data.session.info["video"]:
         rows = min(rows, int((MAX_VIDEO_FEATURES / (LAGS * channels) * rows / columns) ** 0.5))
     choices: dict[str, list[Describe]] = {
-        "ridge on pixels": [partial(_pool, rows=size) for size in (rows, rows // 2, rows // 4)],
-        "ridge on edges": [partial(_edges, rows=size) for size in ((3, 5) if video else (3, 4, 6, 8))],
+        "ridge on pixels": [partial(_pool, rows=size) for size in (rows, rows // 2, rows // 4, rows // 8, rows // 16)],
+        "ridge on edges": [partial(_edges, rows=size) for size in ((3, 5) if video else (2, 3, 4, 6, 8))],
+        "ridge on Gabor energy": [
+            partial(
+                _blurred_energy, GaborEnergy(VIDEO_GABOR_FILTERS if video else GABOR_FILTERS, channels, size), sigma
+            )
+            for size, sigma in (VIDEO_GABOR_GRIDS if video else GABOR_GRIDS)
+        ],
     }
     return baselines | {name: _tuned(data, scales, one, skip_frames * video) for name, one in choices.items()}

@@ -26,9 +26,10 @@ from raytrain_neuro.tasks.vision.checks import check_sessions
 from raytrain_neuro.tasks.vision.config import VisionConfig
 from raytrain_neuro.tasks.vision.fitted import FittedVision
 from raytrain_neuro.tasks.vision.losses import entry_losses
+from raytrain_neuro.tasks.vision.methods import vision_methods
 from raytrain_neuro.tasks.vision.model import VisionModel
 from raytrain_neuro.tasks.vision.scales import Prediction
-from raytrain_neuro.training.outputs import OutputLayout
+from raytrain_neuro.training.outputs import Methods, OutputLayout
 from raytrain_neuro.training.task import Data, Direction, Loss, Metrics, Phase, Task
 
 
@@ -139,6 +140,9 @@ class VisionTask(Task[VisionConfig]):
 
     def output_layout(self, session: Session) -> OutputLayout:
         return replace(super().output_layout(session), warm_up=self.config.data.skip_frames)
+
+    def methods(self) -> Methods:
+        return vision_methods(self.config, self.sessions)
 
     def fitted(self, model: VisionModel) -> FittedVision:
         return FittedVision(self, model)

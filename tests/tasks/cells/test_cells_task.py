@@ -40,12 +40,16 @@ def exam_batch(trained, tmp_path, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("likelihood", ["nb", "zinb", "zin", "ziln", "mse", "rmse"])
-def test_each_likelihood_learns_more_than_a_model_with_no_latent(loop, tmp_path, likelihood):
+def test_each_likelihood_learns_more_than_a_model_with_no_latent(loop, tmp_path, likelihood, monkeypatch):
+    monkeypatch.setattr("raytrain_neuro.tasks.cells.baseline.STEPS", 30)
     trained = loop(with_likelihood(likelihood) | LONGER | {"model.kl_weight": 0.5}).run()
     (data,) = store_of(tmp_path)
-    baseline = Exam(trained.task, [data], "val").score(trained.task.baselines(data)["no latent"]).overall
+    baseline, glm = (
+        Exam(trained.task, [data], "val").score(one).overall for one in trained.task.baselines(data).values()
+    )
     objective = trained.objective
     assert objective.merit(trained.best_row[objective.name]) > objective.merit(baseline[objective.score_name])
+    assert objective.merit(glm[objective.score_name]) > objective.merit(baseline[objective.score_name])
     assert ("val/bps" in trained.best_row) == likelihood.endswith("nb")
     named = [name for name in trained.best_row if "likelihood" in name or "nll" in name]
     assert bool(named) == ("mse" not in likelihood)

@@ -11,6 +11,7 @@ from raytrain_neuro.tasks.snn import baseline
 from raytrain_neuro.tasks.snn.data import simulated_bars
 from raytrain_neuro.tasks.snn.task import SnnTask
 from raytrain_neuro.training import checkpoint
+from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.local import local_loop, local_store
 from raytrain_neuro.training.loop import DivergedError
 
@@ -130,3 +131,13 @@ def test_the_linear_baseline_is_logistic_regression(loop, tmp_path, monkeypatch)
     oracle = LogisticRegression(C=1 / (1e-2 * len(pixels)), tol=1e-8, max_iter=500).fit(pixels, classes)
     ours = built.task.baselines(data)["linear"].log_probabilities(torch.from_numpy(rows["image"])).exp()
     np.testing.assert_allclose(ours, oracle.predict_proba(pixels), atol=5e-3)
+
+
+def test_the_non_spiking_baseline_learns_what_no_linear_one_can(tmp_path):
+    values = np.random.default_rng(0).normal(size=(600, 2))
+    config = load_space(TINY).config()
+    store = local_store(SnnTask, config, {"a": (values, (values.prod(1) > 0).astype(int))}, tmp_path)
+    task, state = SnnTask(config, store.sessions), torch.get_rng_state()
+    fitted = task.baselines(store[0])
+    scores = {name: Exam(task, store, "test").score(one).overall["accuracy"] for name, one in fitted.items()}
+    assert scores["linear"] < 0.75 and scores["non-spiking"] > 0.9 and torch.equal(state, torch.get_rng_state())

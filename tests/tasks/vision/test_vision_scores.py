@@ -94,6 +94,18 @@ def test_baselines_take_the_exam_and_the_ridge_finds_a_linear_unit(tmp_path, arr
     store = make.store(tmp_path, {"a": arrays}, skip_frames=1)
     exam = Exam(task, store, "test")
     found = {name: exam.score(model).overall["correlation"] for name, model in task.baselines(store[0]).items()}
-    assert list(found) == ["mean response", "ridge on pixels", "ridge on edges"]
+    assert list(found) == ["mean response", "ridge on pixels", "ridge on edges", "ridge on Gabor energy"]
     assert found["mean response"] == 0
     assert found["ridge on pixels"] > 0.6
+
+
+def test_the_ridge_on_gabor_energy_finds_a_unit_that_ignores_a_gratings_phase(tmp_path):
+    random = np.random.default_rng(0)
+    angles, phases = random.uniform(0, 2 * np.pi, (2, 300, 1, 1, 1))
+    rows, columns = np.mgrid[:16, :16]
+    images = np.cos(1.4 * (rows * np.sin(angles) + columns * np.cos(angles)) + phases)
+    data = {"a": {"images": images, "responses": np.exp(2 * np.cos(2 * angles[:, 0, 0] - [0.5, 2]))}}
+    task, store = make.loop(tmp_path, data).task, make.store(tmp_path, data)
+    exam = Exam(task, store, "test")
+    found = {name: exam.score(model).overall["correlation"] for name, model in task.baselines(store[0]).items()}
+    assert found["ridge on Gabor energy"] > 0.95 and found["ridge on pixels"] < 0.5

@@ -146,7 +146,8 @@ def test_a_video_model_learns_a_delayed_response(tmp_path):
     assert np.abs(predicted - arrays["responses"])[:, 1:, 1].mean() < 0.3
 
 
-def test_the_default_space_learns_the_complex_cells_that_a_ridge_cannot(tmp_path):
+def test_the_default_space_learns_the_complex_cells_that_a_ridge_cannot(tmp_path, monkeypatch):
+    monkeypatch.setattr("raytrain_neuro.tasks.vision.baselines.GABOR_GRIDS", [(2, 0.0)])  # Unused here, and slow.
     config = load_space("vision", overrides={"train.epochs": 9}).config()
     loop = local_loop(VisionTask, config, [], tmp_path).run()
     store = local_store(VisionTask, config, [], tmp_path)
@@ -173,7 +174,7 @@ def test_a_run_folder_gives_baselines_and_per_unit_scores(tmp_path):
     local_run(tmp_path / "run", Path(__file__).parents[2] / "tiny/vision.yaml", baselines=True)
     run = load_run(tmp_path / "run")
     assert {"train/smoothness", "train/readout_l1", "val/bps", "val/gamma_loss"} <= set(run.history.columns)
-    assert set(run.baselines) == {"mean response", "ridge on pixels", "ridge on edges"}
+    assert set(run.baselines) == {"mean response", "ridge on pixels", "ridge on edges", "ridge on Gabor energy"}
     table = run.best_model().unit_scores(run.store())
     assert table.correlation.mean() == pytest.approx(run.trials.objective[0])
     assert run.best_model().predict(np.zeros((2, 28, 28)), session="simulated-2").shape == (2, 16)
