@@ -5,6 +5,9 @@ import logging
 import re
 from typing import Any
 
+import numpy as np
+
+from raytrain_neuro.data.session import Session
 from raytrain_neuro.results.records import FORMAT_VERSION, RunManifest
 from raytrain_neuro.storage import Storage
 
@@ -45,6 +48,14 @@ def inferred_manifest(folder: Storage) -> RunManifest:
         names += marks
     count = 1 + max(map(int, numbers), default=-1)
     return RunManifest(unfinished=set(range(count)), checksums=dict.fromkeys(names, ""))
+
+
+def may_be_split_alike(old: Session, new: Session) -> bool:
+    """For a session that was stored without its intervals. The same numbers of rows don't show the same splits."""
+    if "recorded" in old.columns:  # A decoder's, whose rows are now assigned in another way.
+        return False
+    means = [one.info.get("mean_counts", []) for one in (old, new)]
+    return not all(means) or (len(means[0]) == len(means[1]) and np.allclose(*means, rtol=1e-4))
 
 
 def warn_if_zeroed(file: Storage, content: bytes) -> None:

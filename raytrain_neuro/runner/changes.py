@@ -7,6 +7,7 @@ from typing import Any
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import InputError
+from raytrain_neuro.results.migration import may_be_split_alike
 from raytrain_neuro.results.run import Run
 from raytrain_neuro.results.source_copy import own_files, relocated
 from raytrain_neuro.runner.request import Data, data_flags
@@ -30,7 +31,8 @@ FREE_TO_CHANGE = (
     "train.tensorboard",
     "train.log_every_steps",
 )
-UNIT_KEYS = ("unit_ids",)
+# Of a session's `info`, these say what the model's inputs and outputs stand for.
+UNIT_KEYS = ("unit_ids", "modalities", "batches", "classes")
 
 
 def _settings(space: Space, like: Space) -> dict[str, Any]:
@@ -100,11 +102,12 @@ def _digest(session: Session) -> str:
 
 def _differences(old: Session, new: Session) -> list[str]:
     """What an earlier release didn't store isn't compared."""
+    placed_alike = old.intervals == new.intervals or (not old.intervals and may_be_split_alike(old, new))
     same = {
         "units": all(new.info.get(key) == old.info[key] for key in UNIT_KEYS if key in old.info),
         "windows": new.window == old.window and old.windows in ({}, new.windows),
         "columns": all(new.columns.get(name) == one for name, one in old.columns.items()),
-        "splits": new.rows == old.rows and old.intervals in ({}, new.intervals),
+        "splits": new.rows == old.rows and placed_alike,
     }
     return [name for name, agrees in same.items() if not agrees]
 

@@ -80,6 +80,17 @@ def test_the_prepared_data_is_used_where_todays_reading_gives_other_data(tmp_pat
     assert (options.command, options.from_run, options.data) == ("train", str(run.folder), [str(file)])
 
 
+def test_other_splits_of_the_same_sizes_are_refused(tmp_path):
+    data = {"a": {"counts": np.random.default_rng(0).poisson(1, (40, 10, 4)), "bin_size": 0.02}}
+    run = new_run(tmp_path / "run", tiny("mtm"), data=data)
+    other = new_run(tmp_path / "other", tiny("mtm"), data=data, overrides={"data.split_seed": 1})
+    run.record.sessions[0].intervals = {}
+    run.files.cache.delete()
+    assert other.record.sessions[0].rows == run.record.sessions[0].rows
+    with pytest.raises(InputError, match="has other splits"):
+        in_run_order(run, other.cache_entries())
+
+
 @pytest.mark.parametrize("name", ["trials/0000/trial.json", "trials/0000", "trials/0001/trial.json"])
 def test_a_missing_trial_is_named_without_a_manifest(tmp_path, name):
     run = stored("format-2/mtm", tmp_path)

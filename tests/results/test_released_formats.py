@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from raytrain_neuro import load_run, predict, report
+from raytrain_neuro import InputError, load_run, predict, report
 from raytrain_neuro.runner.changes import in_run_order
 from raytrain_neuro.runner.creation import resumed_spec, write_run
 from raytrain_neuro.runner.request import Request
@@ -32,7 +32,12 @@ def test_it_opens_reports_and_predicts(run):
 
 def test_its_weights_still_get_their_score_and_its_checkpoint_resumes(run, cache):
     resolved = resolve(Request(kind="tune"), run)
-    entries = in_run_order(run, prepare_entries(resolved, Storage.of(cache)))
+    entries = prepare_entries(resolved, Storage.of(cache))
+    if run.record.migrated_from and run.stored_space.task == "decode":  # Its splits can't be made again.
+        with pytest.raises(InputError, match=r"other.* splits.*prepared data is gone.*train --from-run"):
+            in_run_order(run, entries)
+        return
+    entries = in_run_order(run, entries)
     run = write_run(run.files, resumed_spec(run, resolved, entries))
     store = run.store()
     whole, interrupted = run.files.trial_records()
