@@ -63,7 +63,7 @@ def fit_kalman(problem: Problem) -> Fit:
     centre = truths.nanmean((0, 1))
     scale = (truths - centre).square().nanmean((0, 1)).sqrt().clamp_min(1e-9)
     orders = [(truths - centre) / scale]
-    for _ in range(min(2, truths.shape[1] - 2)):
+    while len(orders) < 3 and truths.diff(len(orders) + 1, dim=1).isfinite().all(2).any():
         orders.append(orders[-1].diff(dim=1, prepend=truths[:, :1] * torch.nan))
 
     def observed(lag: int, sigma: float, activity: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
@@ -75,7 +75,10 @@ def fit_kalman(problem: Problem) -> Fit:
         states = torch.cat(orders[:order], dim=2)
         pairs = torch.cat([states[:, :-1], states[:, 1:]], dim=2)
         before, after = complete_rows(pairs, pairs, 10 * MOST_ROWS)[0].chunk(2, dim=1)
-        dynamics = (*_regress(before, after), before.T @ before / len(before) + 1e-6 * torch.eye(order * columns))
+        eye = torch.eye(order * columns).double()
+        dynamics = (0 * eye, eye, eye)  # If no two bins in a row have a value, each stands alone.
+        if len(before):
+            dynamics = (*_regress(before, after), before.T @ before / len(before) + 1e-6 * eye)
         rows = complete_rows(observed(lag, sigma, train.activity, train.recorded), states, 10 * MOST_ROWS)
         tuning, noise = _regress(*rows[::-1])
         return torch.linalg.solve(noise + 1e-3 * torch.eye(len(noise)), tuning), tuning, dynamics

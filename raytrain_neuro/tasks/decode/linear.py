@@ -181,7 +181,7 @@ def _components(centred: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (centred.T @ axes / (variances * len(centred)).sqrt() if wide else axes), variances
 
 
-def _logistic(inputs: np.ndarray, truths: np.ndarray, variances: np.ndarray, penalty: float) -> np.ndarray:
+def _logistic(penalty: float, inputs: np.ndarray, truths: np.ndarray, variances: np.ndarray) -> np.ndarray:
     """The weights and, in the last row, the bias. `inputs` are principal components, and every class counts the same.
 
     scikit-learn gives the same, but on small data its checks take several times as long as this does.
@@ -219,7 +219,7 @@ def regression(features: torch.Tensor, truths: torch.Tensor, *, classes: bool) -
     def logistic(penalty: float) -> Weights:
         arrays = (one.double().numpy() for one in (inputs, truths[:, present], variances))
         found = torch.zeros(len(variances) + 1, len(present))
-        found[:, present] = torch.from_numpy(_logistic(*arrays, penalty=LOGISTIC_CURVATURE * penalty * unit)).float()
+        found[:, present] = torch.from_numpy(_logistic(LOGISTIC_CURVATURE * penalty * unit, *arrays)).float()
         weights = axes @ found[:-1]
         return weights, found[-1].where(present, -20) - centre @ weights
 

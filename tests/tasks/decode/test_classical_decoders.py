@@ -96,3 +96,24 @@ def test_continuity_gives_the_exact_posterior_of_a_markov_chain(causal):
             exact[bin_, path[bin_]] += chance
     found = classical._with_continuity(*map(torch.from_numpy, (likelihoods[None], prior, moves)), causal=causal)
     np.testing.assert_allclose(found[0], exact / exact.sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("oddity", ["no spikes", "one value", "no validation labels", "every third label", "3 bins"])
+@pytest.mark.parametrize("kind", ["ridge", "Kalman", "Bayesian", "class of a bin", "class of a trial"])
+def test_odd_data_gives_finite_estimates(kind, oddity):
+    counts, signal = (torch.tensor(one[:12, : 3 if oddity == "3 bins" else 12]).float() for one in tuned_units(2))
+    counts, signal = counts * (oddity != "no spikes"), signal * (oddity != "one value")
+    if oddity == "no validation labels":
+        signal[9:] = torch.nan
+    if oddity == "every third label":
+        signal[:, 1::3] = signal[:, 2::3] = torch.nan
+    target, truths = SIGNAL, signal
+    if kind.startswith("class"):
+        target = Target(kind="class", per_trial=kind.endswith("trial"), classes=[0, 1])
+        truths = torch.cat([signal > 0, signal <= 0], 2) + 0 * signal
+        truths = truths[:, 0] if target.per_trial else truths
+    recorded = torch.ones(counts.shape[:2])
+    train, val = (Examples(counts[rows].sqrt(), recorded[rows], truths[rows]) for rows in (slice(9), slice(9, None)))
+    fit = {"Kalman": classical.fit_kalman, "Bayesian": classical.fit_bayesian}.get(kind, linear.fit_linear)
+    estimates = fit(Problem(target, train, val, 0.05))(val.activity, val.recorded)
+    assert estimates.shape == val.truths.shape and estimates.isfinite().all()
