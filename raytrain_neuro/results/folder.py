@@ -10,7 +10,7 @@ from typing import Any
 
 from raytrain_neuro.errors import DamagedRunError, InputError
 from raytrain_neuro.results.manifest import ManifestFile, checksum, verified
-from raytrain_neuro.results.migration import inferred_manifest, migrated
+from raytrain_neuro.results.migration import earlier_manifest, inferred_manifest, migrated
 from raytrain_neuro.results.records import FORMAT_VERSION, RunRecord, TrialRecord
 from raytrain_neuro.storage import Storage
 
@@ -146,7 +146,7 @@ class RunFolder:
         listed = started and self.manifest.file.exists()
         manifest = self.manifest.read() if listed else inferred_manifest(self.path)
         if not listed:
-            if started:
+            if started and not earlier_manifest(self.path):
                 warn(f"{self.manifest.file} is made from the files that are there now.")
             files = [name for name in manifest.checksums if (self.path / name).exists()]
             manifest.checksums |= {name: checksum((self.path / name).read_bytes()) for name in files}

@@ -40,7 +40,7 @@ def inferred_manifest(folder: Storage) -> RunManifest:
     numbers = re.findall(r"^(\d+)/(?:trial\.json|weights-)", trials, re.MULTILINE)
     if "trials.csv" in present:
         numbers += re.findall(r'^(\d+),"[a-z]+",', (folder / "trials.csv").read_bytes().decode(errors="ignore"), re.M)
-    names = [name for name in ("baselines.json", "start.safetensors") if name in present]
+    names: list[str] = [name for name in ("baselines.json", "start.safetensors") if name in present]
     names += [f"source/{name}" for name in (folder / "source").files() if name.endswith(".py")]
     # Either file shows that there is an ensemble, unless it is a user's own.
     marks = {"ensemble.json": b'{\n "trials": [', "ensemble.safetensors": b'"structure":"[{\\"dict'}
@@ -55,7 +55,7 @@ def may_be_split_alike(old: Session, new: Session) -> bool:
     if "recorded" in old.columns:  # A decoder's, whose rows are now assigned in another way.
         return False
     means = [one.info.get("mean_counts", []) for one in (old, new)]
-    return not all(means) or (len(means[0]) == len(means[1]) and np.allclose(*means, rtol=1e-4))
+    return not all(means) or (len(means[0]) == len(means[1]) and np.allclose(means[0], means[1], rtol=1e-4))
 
 
 def warn_if_zeroed(file: Storage, content: bytes) -> None:

@@ -96,7 +96,7 @@ def choose_ensemble(run: Run, deadline: float | None) -> str:
     size = max(size for size in merits if merits[size] >= best - TOLERANCE * abs(best))
     records = [record for record, _, _ in leaders[:size]]
     members = [{"params": record.params, "weights": weights} for record, _, weights in leaders[:size]]
-    about = {"trials": [record.number for record in records], "seconds": sum(record.seconds for record in records)}
+    about: dict[str, Any] = {"trials": [one.number for one in records], "seconds": sum(one.seconds for one in records)}
     about |= {"scores": found[size].overall, "by_session": found[size].by_session}
     files.manifest.store({files.ensemble_weights: checkpoint.dumps(members), files.ensemble: json_bytes(about)})
     return f"The ensemble of the best {size} trials scores {run.objective.name} {found[size].overall[name]:.4f}."

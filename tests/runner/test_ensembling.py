@@ -13,7 +13,7 @@ SEEDS = [{"train.seed": seed} for seed in range(4)]
 
 
 def test_an_ensemble_is_chosen_on_validation_and_delivered_beside_the_single_model(tmp_path):
-    data, settings = {"a": running()}, LEARNING | {"data.targets": "position", "train.epochs": 20}
+    data, settings = {"a": running()}, LEARNING | {"data.targets": "position", "train.epochs": 40}
     run = local_run(tmp_path / "run", tiny("decode"), SEEDS, data=data, overrides=settings)
     assert "The ensemble of the best" in choose_ensemble(run, None)
     members = [run.trained(one) for one in run.ranking()[: len(run.ensemble["trials"])]]
