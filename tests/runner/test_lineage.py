@@ -235,7 +235,7 @@ ROWS = {
 @pytest.mark.parametrize("kind", ROWS)
 def test_other_tasks_keep_their_held_out_rows_too(tmp_path, kind):
     task, column, old, new = ROWS[kind]
-    settings = {"data.skip_frames": 2} if task == "vision" else {}
+    settings = {"data.skip_frames": 2} if kind == "videos" else {}
     first = local_run(tmp_path / "first", tiny(task), data={"a": old}, overrides=settings)
     second = fine_tune(tmp_path / "second", first, {"b": new}, {"data.split_seed": 1}, local_run)
     for split, used in (("val", ["train"]), ("test", ["train", "val"])):

@@ -12,6 +12,7 @@ from raytrain_neuro.data.cells.config import CellDataConfig
 from raytrain_neuro.data.cells.simulation import simulate
 from raytrain_neuro.data.cells.spooled import row_slabs
 from raytrain_neuro.data.cells.table import ONE_BATCH, CellTable, Outline, are_counts, modality_name, reading, tabulate
+from raytrain_neuro.data.idle_settings import CheckedSource, idle_keys, idle_split_keys
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spans import spans
@@ -32,7 +33,8 @@ def find_sources(data: Sequence[Path] | Mapping[str, Any], config: CellDataConfi
     if isinstance(data, Mapping):
         return [_from_memory(str(name), value, config) for name, value in data.items()]
     if not data:
-        return [Source("simulated", options={"simulated": True})]
+        idle = _idle(config, layers=False, own_batches=True) | {"matrix_rows", "keep_duplicates"}
+        return [CheckedSource("simulated", options={"simulated": True}, config=config, idle=idle)]
     outlines, unreadable = {}, []
     paths, repeats = files.find_files(data, config)
     for path in paths:
@@ -55,12 +57,23 @@ def find_sources(data: Sequence[Path] | Mapping[str, Any], config: CellDataConfi
     return [_from_files(group, outlines, config) for group in pairing.group_files(outlines)] + unreadable
 
 
+def _idle(config: CellDataConfig, *, layers: bool, own_batches: bool = False) -> frozenset[str]:
+    """X names any format's only matrix, which is how one that doesn't hold counts is asked for."""
+    return idle_split_keys(config) | idle_keys(
+        layer=not layers and config.layer != "X", batch_key=own_batches and config.batch_key != "batch"
+    )
+
+
 def _from_memory(name: str, data: Any, config: CellDataConfig) -> Source:
     with reading(f"session {name}"):
         table = memory.as_table(data, config)
         if config.batch_key and "batch" not in table.annotations:
             raise InputError(f"has no column {config.batch_key!r} in obs (data.batch_key).")
-    return Source(name, arrays=memory.to_arrays(table))
+    parts = data if isinstance(data, Mapping) else {name: data}
+    layers = any(hasattr(part, "obs") for part in parts.values())
+    idle = _idle(config, layers=layers, own_batches=parts is data and "batch" in parts)
+    idle |= {"matrix_rows", "keep_duplicates"}
+    return CheckedSource(name, arrays=memory.to_arrays(table), config=config, idle=idle)
 
 
 def _from_files(group: list[Path], outlines: Mapping[Path, Outline], config: CellDataConfig) -> Source:
@@ -71,7 +84,10 @@ def _from_files(group: list[Path], outlines: Mapping[Path, Outline], config: Cel
     stems = [files.sample_name(path) for path in group]
     parts = [part for path in group for part in files.all_parts(path)]
     name = pairing.split_names(stems)[0] or "+".join(stems)
-    return Source(name, tuple(parts), {"matrices": [parts.index(path) for path in group]})
+    idle = _idle(config, layers=any(outlines[path].origin for path in group))
+    idle |= idle_keys(matrix_rows=not any(outlines[path].ambiguous for path in group))
+    options = {"matrices": [parts.index(path) for path in group]}
+    return CheckedSource(name, tuple(parts), options, config=config, idle=idle)
 
 
 def read_table(source: Source, config: CellDataConfig, notes: list[str], folder: Path) -> CellTable:

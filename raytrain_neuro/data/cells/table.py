@@ -45,6 +45,7 @@ class Outline:
         columns: The names of all its cell annotations.
         feature_ids: (features,) other names, such as Ensembl's, or none.
         transposed: Whether a MatrixMarket file has a row a cell.
+        ambiguous: Whether only data.matrix_rows could tell that.
         notes: What was assumed, for the user.
     """
 
@@ -56,6 +57,7 @@ class Outline:
     columns: tuple[str, ...] = ()
     feature_ids: np.ndarray = field(default_factory=lambda: np.array([], str))
     transposed: bool = False
+    ambiguous: bool = False
     notes: list[str] = field(default_factory=list)
 
     def check_shape(self, shape: tuple[int, int]) -> None:

@@ -23,6 +23,14 @@ class ImageDataConfig(DataConfig):
         ),
     )
 
+    idle_causes: ClassVar[dict[str, str]] = DataConfig.idle_causes | {
+        "behaviour": "no session has behaviour",
+        "eye_position": "no session has an array eye_position, or Sensorium's pupil_center",
+        "stimuli": "no session is in the experanto format, where there are kinds to choose from",
+        **dict.fromkeys(("window_frames", "skip_frames"), "no session is read as video"),
+        **dict.fromkeys(("response_start", "response_end"), "no session is read as experanto's still images"),
+    }
+
     image_height: int | None = Field(default=None, ge=4)
     behaviour: bool = True
     eye_position: bool = False

@@ -1,6 +1,7 @@
 """Finds the image sessions in what the user pointed at."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -21,16 +22,20 @@ from raytrain_neuro.errors import InputError
 FORMATS = "an .npz file, a Sensorium or experanto folder or zip, or a folder with images/ and responses/"
 MAX_DEPTH = 3
 # A place that should hold sessions, and the function that checks it and lists them.
-Candidate = tuple[Path, Callable[[], list[Source]]]
+Candidate = tuple[Path, Callable[[], list[ImageSource]]]
 
 
 def find_sources(data: Sequence[Path] | Mapping[str, Any], config: ImageDataConfig) -> list[Source]:
     """The sessions in files, folders and patterns, or in arrays by session id. With no paths, the simulated ones."""
+    return [replace(source, config=config) for source in _sources(data, config)]
+
+
+def _sources(data: Sequence[Path] | Mapping[str, Any], config: ImageDataConfig) -> list[ImageSource]:
     if isinstance(data, Mapping):
         return [_in_memory(str(name), arrays) for name, arrays in data.items()]
     if not data:
         return [ImageSource(name, options={"format": "simulated"}) for name in simulation.SESSIONS]
-    found: dict[Path, list[Source]] = {}
+    found: dict[Path, list[ImageSource]] = {}
     for given in data:
         with reading(given):
             paths = search(given, MAX_DEPTH, lambda folder: any(_candidates(folder, config)))
@@ -49,7 +54,7 @@ def find_sources(data: Sequence[Path] | Mapping[str, Any], config: ImageDataConf
     ]
 
 
-def _look(place: Path, look: Callable[[], list[Source]], config: ImageDataConfig) -> list[Source]:
+def _look(place: Path, look: Callable[[], list[ImageSource]], config: ImageDataConfig) -> list[ImageSource]:
     try:
         with reading(place):
             return look()
@@ -73,7 +78,7 @@ def _candidates(path: Path, config: ImageDataConfig) -> Iterator[Candidate]:
             yield pictures or responses, partial(_pictures, name, pictures, responses)
 
 
-def _in_memory(name: str, given: Any) -> Source:
+def _in_memory(name: str, given: Any) -> ImageSource:
     with reading(f"session {name}"):
         if not isinstance(given, Mapping):
             raise InputError("give a dict of arrays, with `images` (or `videos`) and `responses`.")
@@ -83,21 +88,21 @@ def _in_memory(name: str, given: Any) -> Source:
     return ImageSource(name, options={"format": "arrays"}, arrays=used)
 
 
-def _npz(path: Path) -> list[Source]:
+def _npz(path: Path) -> list[ImageSource]:
     image_arrays.check(npz_arrays(path))
     return [ImageSource(path.stem, (path,), {"format": "npz"}, root=path)]
 
 
-def _folder(path: Path, kind: str, config: ImageDataConfig) -> list[Source]:
+def _folder(path: Path, kind: str, config: ImageDataConfig) -> list[ImageSource]:
     reader, tree = FOLDER_FORMATS[kind], FileTree(path)
     reader.read(tree, config)
     return [ImageSource(path.name, tuple(path / name for name in reader.used_files(tree)), {"format": kind}, root=path)]
 
 
-def _zipped(path: Path, config: ImageDataConfig) -> list[Source]:
+def _zipped(path: Path, config: ImageDataConfig) -> list[ImageSource]:
     with FileTree(path) as tree:
         names = tree.names()
-    sources: list[Source] = []
+    sources: list[ImageSource] = []
     for kind, reader in FOLDER_FORMATS.items():
         marker = f"/{reader.MARKER}"
         for prefix in sorted({name[: f"/{name}".index(marker)] for name in names if marker in f"/{name}"}):
@@ -108,7 +113,7 @@ def _zipped(path: Path, config: ImageDataConfig) -> list[Source]:
     return sources
 
 
-def _pictures(name: str, pictures: Path | None, responses: Path) -> list[Source]:
+def _pictures(name: str, pictures: Path | None, responses: Path) -> list[ImageSource]:
     if pictures is None:
         raise InputError(f"has no pictures. Put them in images/{name}.zip, or in a folder images/{name}.")
     with FileTree(pictures) as tree:

@@ -28,8 +28,8 @@ def split_of(tier: str) -> Split | None:
     return TIERS.get(tier.strip().lower())
 
 
-def trial_splits(recording: Recording, session: str, config: ImageDataConfig, notes: list[str]) -> list[Split | None]:
-    """Each trial's split, or None to leave it out. A held-out split that the files lack is taken from training."""
+def own_splits(recording: Recording, notes: list[str]) -> list[Split | None]:
+    """Each trial's split as the files have it, or None to leave it out."""
     splits: list[Split | None] = ["train"] * recording.trials
     if recording.tiers is not None:
         splits = [split_of(tier) for tier in recording.tiers]
@@ -41,6 +41,12 @@ def trial_splits(recording: Recording, session: str, config: ImageDataConfig, no
         if tests and not any(np.nan_to_num(recording.responses(trial)).any() for trial in tests):
             notes.append(f"Left out the test tier ({len(tests)} trials), whose responses are withheld: all are zero.")
             splits = [None if split == "test" else split for split in splits]
+    return splits
+
+
+def trial_splits(recording: Recording, session: str, config: ImageDataConfig, notes: list[str]) -> list[Split | None]:
+    """The files' own splits. A held-out split that they lack is taken from training."""
+    splits = own_splits(recording, notes)
     wanted: dict[Split, float] = {"val": config.val_fraction, "test": config.test_fraction}
     if shares := {name: share for name, share in wanted.items() if share and name not in splits}:
         if recording.tiers is not None:

@@ -66,7 +66,7 @@ def outline(path: Path, config: CellDataConfig) -> Outline:
             f"{len(all_features)}. Check that {paths[0].name} and {paths[1].name} are this matrix's own, and remove "
             "any title or header lines from them."
         )
-    if shape[0] == shape[1] and b"%metadata_json" not in start:
+    if ambiguous := shape[0] == shape[1] and b"%metadata_json" not in start:
         if not config.matrix_rows:
             raise InputError(
                 "is square, so its rows could be the features, as Cell Ranger writes them, or the cells. "
@@ -77,7 +77,15 @@ def outline(path: Path, config: CellDataConfig) -> Outline:
     cells = _without_row_numbers(cells)
     header = all_features[-len(features) - 1] if len(features) < len(all_features) else []
     ids, names, types = _features(features, header, paths[1], notes)
-    return Outline(texts(row[0] for row in cells), names, types, feature_ids=ids, transposed=transposed, notes=notes)
+    return Outline(
+        texts(row[0] for row in cells),
+        names,
+        types,
+        feature_ids=ids,
+        transposed=transposed,
+        ambiguous=ambiguous,
+        notes=notes,
+    )
 
 
 def values(path: Path, outline: Outline, folder: Path) -> Matrix:

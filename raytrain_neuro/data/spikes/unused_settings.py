@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
+from raytrain_neuro.data.config import DataConfig
+from raytrain_neuro.data.idle_settings import CheckedSource
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import choices, selection, subjects, trials
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
@@ -19,7 +22,7 @@ from raytrain_neuro.data.spikes.times import ticks_a_second
 from raytrain_neuro.errors import InputError
 
 # A space sets these for whatever data it may get, so they are checked only where a command gives them.
-GENERAL_KEYS = ("bin_size", "val_fraction", "test_fraction", "split_seed", "gap")
+GENERAL_KEYS = ("bin_size", "val_fraction", "test_fraction", "split_seed", "gap", "eye_position")
 
 
 def _agree(first: float | None, second: float | None) -> bool:
@@ -32,6 +35,11 @@ class _Session:
 
     source: SpikeSource
     config: SpikeDataConfig
+
+    @classmethod
+    def of(cls, source: SpikeSource) -> "_Session":
+        assert source.config
+        return cls(source, source.config)
 
     def __post_init__(self) -> None:
         self.contents = contents = contents_of(self.source, self.config)
@@ -82,7 +90,8 @@ class _Session:
         return design.layout.rows.split_intervals(design.recording.bin_size)
 
 
-Rule = tuple[Callable[[_Session], bool], str]
+Rule = tuple[Callable[[Any], bool], str]
+NO_EFFECT = "data.{} would have no effect: {}. Leave it out."
 OWN_SPLITS = "the files' own splits, or else data.folds, decide that. data.use_file_splits=false splits the files anew"
 RULES: dict[str, Rule] = {
     "sample_rate": (_Session.sample_rate, "no file has times in samples at a rate that it doesn't state itself"),
@@ -117,11 +126,20 @@ RULES: dict[str, Rule] = {
 }
 
 
-def _checks(config: SpikeDataConfig, keys: Collection[str]) -> Iterator[Rule]:
+def _is_used(key: str, idle: Collection[str]) -> bool:
+    return key not in idle
+
+
+def _checks(config: DataConfig, keys: Collection[str]) -> Iterator[Rule]:
     """Each has the message for when no session passes it."""
+    if not isinstance(config, SpikeDataConfig):
+        for key, cause in config.idle_causes.items():
+            if key in keys and getattr(config, key) is not None:
+                yield partial(_is_used, key), NO_EFFECT.format(key, cause)
+        return
     for key, (rule, cause) in RULES.items():
         if key in keys and getattr(config, key) is not None and getattr(config, key) is not False:
-            yield rule, f"data.{key} would have no effect: {cause}. Leave it out."
+            yield rule, NO_EFFECT.format(key, cause)
     for condition in (config.trial_filter or ()) if "trial_filter" in keys else ():
         for value in trials.named_values(condition):
             problem = f"data.trial_filter: no trial of any session has the value {value!r} that {condition!r} names."
@@ -135,23 +153,23 @@ def refuse_unused(sources: Sequence[Source], given: Collection[str], *, inherite
         given: The dotted keys that the command itself set.
         inherited: Whether the other settings are an earlier run's. Those were chosen for other data, and may be idle.
     """
-    spikes = [(one, one.config) for one in sources if isinstance(one, SpikeSource) and one.config]
-    if not spikes:
+    checked = [one for one in sources if isinstance(one, SpikeSource | CheckedSource) and one.config]
+    if not checked or not (config := checked[0].config):
         return
     keys = {key.removeprefix("data.") for key in given}
-    keys |= set() if inherited else set(SpikeDataConfig.model_fields) - set(GENERAL_KEYS)
+    keys |= set() if inherited else set(config.model_dump(exclude_defaults=True)) - set(GENERAL_KEYS)
     keys -= {"bin_size"} if "keep_wider_bins" in {key.removeprefix("data.") for key in given} else set()
-    pending, opened = list(_checks(spikes[0][1], keys)), False
-    for source, config in spikes:
+    pending, opened = list(_checks(config, keys)), False
+    for source in checked:
         if not pending:
             return
         try:
             with reading(source):
-                session = _Session(source, config)
+                session = source.idle_settings() if isinstance(source, CheckedSource) else _Session.of(source)
                 pending, opened = [(rule, message) for rule, message in pending if not rule(session)], True
         except InputError:
             if not config.skip_bad_files:  # Preparing it will give the error, which says more.
                 return
     if pending and opened:
-        others = f" and {len(spikes) - 1} more" if len(spikes) > 1 else ""
-        raise InputError(f"{spikes[0][0]}{others}: {pending[0][1]}")
+        others = f" and {len(checked) - 1} more" if len(checked) > 1 else ""
+        raise InputError(f"{checked[0]}{others}: {pending[0][1]}")

@@ -1,6 +1,6 @@
 """The settings of the snn task. docs/snn.md explains each."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -12,6 +12,8 @@ from raytrain_neuro.training.plugins import NamedPlugin
 
 class SnnDataConfig(DataConfig):
     """`label_column` is "first", "last" or a name in a CSV file's header. By default it is worked out."""
+
+    idle_causes: ClassVar[dict[str, str]] = DataConfig.idle_causes | {"label_column": "no file is a CSV or TSV table"}
 
     label_column: str | None = None
 

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from raytrain_neuro.data.folders import is_litter
+from raytrain_neuro.data.idle_settings import CheckedSource, idle_keys, idle_split_keys
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.readers import labelled_arrays, labelled_table
 from raytrain_neuro.data.readers.archive import npz_arrays
@@ -28,11 +29,23 @@ SUFFIX = re.compile(r"\.(npz|[ct]sv(\.gz)?)$", re.IGNORECASE)
 FORMATS = "Give an .npz file with images and labels, or a CSV file with a row an image."
 
 
+class LabelledSource(CheckedSource):
+    def idle_settings(self) -> Collection[str]:
+        assert self.config
+        names = self.arrays or (npz_arrays(self.files[0]) if self.files and not _is_table(self) else ["images"])
+        own = [SPLITS[split] for split in labelled_arrays.array_names(names) if split is not None]
+        return idle_split_keys(self.config, own) | idle_keys(keep_duplicates=True, label_column=not _is_table(self))
+
+
+def _is_table(source: Source) -> bool:
+    return bool(source.files) and source.files[0].suffix.lower() != ".npz"
+
+
 def find_sources(data: Data, config: SnnDataConfig) -> list[Source]:
     if isinstance(data, Mapping):
-        return [_from_memory(str(name), given) for name, given in data.items()]
+        return [_from_memory(str(name), given, config) for name, given in data.items()]
     if not data:
-        return [Source("simulated")]
+        return [LabelledSource("simulated", config=config)]
     files = list(dict.fromkeys(file for path in data for file in _files(path)))
     for file in [] if config.skip_bad_files else files:
         if file.suffix.lower() == ".npz":
@@ -40,7 +53,7 @@ def find_sources(data: Data, config: SnnDataConfig) -> list[Source]:
                 labelled_arrays.array_names(npz_arrays(file))
         else:
             labelled_table.find_table(file)
-    return [Source(SUFFIX.sub("", file.name), (file,)) for file in files]
+    return [LabelledSource(SUFFIX.sub("", file.name), (file,), config=config) for file in files]
 
 
 def _files(path: Path) -> list[Path]:
@@ -49,11 +62,11 @@ def _files(path: Path) -> list[Path]:
     raise InputError(f"{path}: has no images. {FORMATS}")
 
 
-def _from_memory(name: str, given: Any) -> Source:
+def _from_memory(name: str, given: Any, config: SnnDataConfig) -> Source:
     if isinstance(given, tuple) and len(given) == 2:
         given = {"images": given[0], "labels": given[1]}
     arrays = given if isinstance(given, Mapping) else {"images": given}
-    source = Source(name, arrays={str(key): np.asarray(array) for key, array in arrays.items()})
+    source = LabelledSource(name, arrays={str(key): np.asarray(one) for key, one in arrays.items()}, config=config)
     with reading(source):
         labelled_arrays.array_names(source.arrays)
     return source
@@ -74,7 +87,7 @@ def simulated_bars(samples: int = 1200, size: int = 12, orientations: int = 10) 
 def _load(source: Source, config: SnnDataConfig, writer: SessionWriter) -> LabelledImages:
     if not source.arrays and not source.files:
         return simulated_bars()
-    if source.files and source.files[0].suffix.lower() != ".npz":
+    if _is_table(source):
         return labelled_table.read_table(
             source.files[0], config.label_column, writer.folder, labels_optional=writer.whole
         )

@@ -15,7 +15,9 @@ def check_sessions(sessions: Sequence[Session], config: ModelConfig) -> None:
         pair = f"Sessions {first.id} and {session.id}"
         channels, height, width = session.info["image_shape"]
         if session.info["video"] != first.info["video"]:
-            raise InputError(f"{pair} mix still images with video. Train them apart, or set data.stimuli.")
+            raise InputError(
+                f"{pair} mix still images with video. Train them apart, or for experanto set data.stimuli."
+            )
         if channels not in (1, first.info["image_shape"][0]):
             raise InputError(
                 f"{pair} have images of {first.info['image_shape'][0]} and {channels} channels. Save them alike."
