@@ -175,7 +175,7 @@ def test_new_cells_need_only_the_same_features(tmp_path):
 def test_vision_agrees_with_best_model(tmp_path, frames):
     random, kind = np.random.default_rng(0), "videos" if frames else "images"
     data = {kind: random.random((20, *frames, 8, 8)), "responses": random.poisson(2, (20, *frames, 8))}
-    overrides = {"data.window_frames": 9, "data.skip_frames": 2}
+    overrides = {"data.window_frames": 9, "data.skip_frames": 2} if frames else {}
     run = local_run(tmp_path / "run", TINY / "vision.yaml", data={"v": data}, overrides=overrides)
     stored = arrays(predict(run, data={"v": data}))
     window, first = ((slice(None), slice(9)), (slice(None), slice(5))) if frames else (..., ...)
