@@ -177,3 +177,9 @@ def test_a_seed_is_refused_where_nothing_is_held_out():
     settings = {"val_fraction": 0, "test_fraction": 0, "split_seed": 1}
     for task in TASKS:
         assert "data.split_seed would have no effect" in str(outcome(task, [], settings, settings))
+
+
+def test_nested_overrides_count_as_given(data):
+    overrides = {"data": {"test_fraction": 0.4}}
+    with pytest.raises(InputError, match=r"data\.test_fraction would have no effect"):
+        refuse_unused(SnnTask.sources(data["snn", "splits.npz"], SnnConfig(**overrides)), overrides)

@@ -1,7 +1,7 @@
 """Refuses a setting that has nothing to act on. In a folder of several formats, one session that it fits is enough."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -150,12 +150,13 @@ def refuse_unused(sources: Sequence[Source], given: Collection[str], *, inherite
     """Sessions are opened until every setting has found a use, which is mostly in the first.
 
     Args:
-        given: The dotted keys that the command itself set.
+        given: The dotted keys that the command itself set, or its overrides, which may be nested.
         inherited: Whether the other settings are an earlier run's. Those were chosen for other data, and may be idle.
     """
     checked = [one for one in sources if isinstance(one, SpikeSource | CheckedSource) and one.config]
     if not checked or not (config := checked[0].config):
         return
+    given = [*given, *given.get("data", ())] if isinstance(given, Mapping) else given
     keys = {key.removeprefix("data.") for key in given}
     keys |= set() if inherited else set(config.model_dump(exclude_defaults=True)) - set(GENERAL_KEYS)
     keys -= {"bin_size"} if "keep_wider_bins" in {key.removeprefix("data.") for key in given} else set()
