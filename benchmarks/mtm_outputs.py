@@ -32,9 +32,12 @@ def main() -> None:
         store = local_store(space.task_class, space.config(), [options.data.absolute()], Path(cache))
         loop = Loop(space.task_class(space.config(), store.sessions), store).run()
         task, model = loop.task, loop.model.eval()
+        probed = task.probe(model, store)
+        print(probed["decoding_result"])
         for data in store:
             print(data.session.id)
-            for source, scores in task.probe(model, data).items():
+            for source, found in probed.get("decoding", {}).items():
+                scores = found["by_session"].get(data.session.id, {})
                 print(f"  from {source}:", ", ".join(f"{name} {value:.3f}" for name, value in scores.items()))
             edges, window = data.row_edges("train"), data.session.window
             longest = np.diff(edges).argmax()

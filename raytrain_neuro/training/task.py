@@ -172,7 +172,7 @@ class Task(ABC, Generic[ConfigT]):
         return []
 
     @classmethod
-    def inherited_settings(cls, donor: "Task") -> dict[str, Any] | None:
+    def inherited_settings(cls, pretrained: "Task") -> dict[str, Any] | None:
         """The settings that let a run of another task give its weights to this one, or None if none can."""
         return None
 

@@ -93,7 +93,7 @@ def hold_out(
     if TRAIN not in split.splits:
         raise InputError("has nothing left to train on, once its splits are kept apart. Lower data.gap or data.window.")
     if earlier:
-        notes.append("An earlier run used this recording, so only time that was held out then is held out now.")
+        notes.append("An earlier run used this recording, so its test split has none of the time that run learnt from.")
     for name in wanted:
         if SPLITS.index(name) not in split.splits:
             cause = "The earlier run left it no time" if earlier else "It is too short"

@@ -205,13 +205,13 @@ class DecodeTask(SpikeTask[DecodeConfig]):
         return [model.parts(session.index), *([model.encoder.network.parts(session.index)] if model.encoder else [])]
 
     @classmethod
-    def inherited_settings(cls, donor: Task) -> dict[str, Any] | None:
-        if not isinstance(donor, MtmTask) or donor.config.model.network:
+    def inherited_settings(cls, pretrained: Task) -> dict[str, Any] | None:
+        if not isinstance(pretrained, MtmTask) or pretrained.config.model.network:
             return None
-        size = max(session.info["bin_size"] for session in donor.sessions)
-        window = max(session.window or 1 for session in donor.sessions)
+        size = max(session.info["bin_size"] for session in pretrained.sessions)
+        window = max(session.window or 1 for session in pretrained.sessions)
         return {
-            "encoder.model": donor.config.model.model_dump(mode="json"),
+            "encoder.model": pretrained.config.model.model_dump(mode="json"),
             "encoder.window": window,
             "data.bin_size": size,
         }
