@@ -154,11 +154,19 @@ def coverage(sessions: int, subjects: int, random: np.random.Generator, folder: 
     return {"truth": float(np.mean(truths)), **document["trials"][0]["other_gains"]["balanced_accuracy"]["chance"]}
 
 
-def once(case: Callable[..., dict], name: str, number: int) -> dict:
+GROUP_NAMES = {f"{n} sessions" + (f" of {m} subjects" if m else ""): (n, m) for n, m in GROUPS}
+CASES: dict[str, dict[str, Callable[..., dict]]] = {
+    "nulls": NULLS,
+    "power": {name: partial(power, name) for name in EFFECTS},
+    "coverage": {name: partial(coverage, *group) for name, group in GROUP_NAMES.items()},
+}
+
+
+def once(part: str, name: str, number: int) -> dict:
     torch.set_num_threads(1)
     DecodeTask.baselines = lambda _, data: {"chance": Chance(data)}  # No claim rests on the others, which take longer.
     with tempfile.TemporaryDirectory() as folder:
-        return case(keyed_generator("calibration", name, number), Path(folder) / "run")
+        return CASES[part][name](keyed_generator("calibration", name, number), Path(folder) / "run")
 
 
 def held(results: Sequence[dict], sessions: int) -> list[bool]:
@@ -179,13 +187,13 @@ def main() -> None:
     options = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
 
-        def rows(part: str, cases: dict[str, Callable[..., dict]]) -> Any:
-            for name, case in cases.items() if part in options.only else ():
+        def rows(part: str) -> Any:
+            for name in CASES[part] if part in options.only else ():
                 if options.match in name:
-                    yield name, pool.map(partial(once, case, name), range(options.recordings), chunksize=5)
+                    yield name, pool.map(partial(once, part, name), range(options.recordings), chunksize=5)
 
         claimed = []
-        for name, results in rows("nulls", NULLS):
+        for name, results in rows("nulls"):
             claimed += (own := [one["claimed"] for one in results])
             accuracy = [one["accuracy"] for one in results if one["accuracy"] is not None]
             mean = (
@@ -198,14 +206,13 @@ def main() -> None:
         if claimed:
             print(f"All {len(claimed)} nulls: {np.mean(claimed):.1%} claim an effect\n")
 
-        for name, results in rows("power", {name: partial(power, name) for name in EFFECTS}):
+        for name, results in rows("power"):
             ours, by_hand = (np.mean([one[key] for one in results]) for key in ("found", "by hand"))
             print(f"{name}: power {ours:.1%}, by hand {by_hand:.1%}, ratio {ours / by_hand:.2f}", flush=True)
 
-        names = {f"{n} sessions" + (f" of {m} subjects" if m else ""): (n, m) for n, m in GROUPS}
         covered = []
-        for name, results in rows("coverage", {name: partial(coverage, *group) for name, group in names.items()}):
-            covered += (own := held(results, names[name][0]))
+        for name, results in rows("coverage"):
+            covered += (own := held(results, GROUP_NAMES[name][0]))
             within = np.mean([(one["within_low"] or 0) <= one["truth"] <= (one["within_high"] or 0) for one in results])
             print(
                 f"{name}: {np.mean(own):.1%} hold the truth, and {within:.1%} of those for the same sessions",
