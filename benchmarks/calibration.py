@@ -29,6 +29,7 @@ from tests import simulated
 from tests.local_run import local_evaluation, local_run, new_run
 
 SPACE = Path(__file__).with_suffix(".yaml")
+LSTM = {"model.layers": 1, "model.width": 8, "train.max_steps": 40, "train.validate_every_steps": 20}
 FOLDS, SEARCHED, PSEUDO_SESSIONS, FRESH_TRIALS = 3, 4, 499, 4000
 # By name: the labels, how strongly the units follow them, and how they make a recording.
 EFFECTS = {
@@ -62,8 +63,8 @@ def claims(document: dict[str, Any]) -> dict[str, Any]:
     return {"claimed": claimed, "abstained": not document["valid"], "accuracy": accuracy}
 
 
-def plain_null(make: Callable[..., Any], random: np.random.Generator, folder: Path, folds: int | None = None) -> dict:
-    return claims(evaluated(folder, named(make(random)), folds)[1])
+def plain_null(make: Callable[..., Any], random: np.random.Generator, folder: Path, **options: Any) -> dict:
+    return claims(evaluated(folder, named(make(random)), **options)[1])
 
 
 def noise(random: np.random.Generator) -> dict[str, Any]:
@@ -97,6 +98,7 @@ def searched_folds(random: np.random.Generator, folder: Path) -> dict:
 
 NULLS: dict[str, Callable[..., dict]] = {
     **{name: partial(plain_null, make) for name, make in simulated.NULLS.items()},
+    **{name: partial(plain_null, make, overrides=LSTM) for name, make in simulated.NULLS_FOR_AN_LSTM.items()},
     "blocks, in folds": partial(plain_null, simulated.NULLS["blocks of 20 to 100 trials"], folds=FOLDS),
     "folds after a search": searched_folds,
     "folds after --init-from": fine_tuned_folds,

@@ -83,8 +83,10 @@ def padded_with_nan(random):
 
 
 def units_missing_by_label(random):
+    """Every trial has the same evoked response, which a filled gap lacks."""
     session = trials(random, labels := coins(random))
-    lost = (labels[:, None] == 1) & (random.random((len(labels), UNITS)) < 0.3)
+    session["counts"][:, 0] = random.poisson(0.3, (len(labels), UNITS))
+    lost = (labels[:, None] == 1) & (random.random((len(labels), UNITS)) < 0.3 * (np.arange(UNITS) < 6))
     return session | {"counts": np.where(lost[:, None], np.nan, session["counts"])}
 
 
@@ -94,6 +96,14 @@ def share_of_the_trial(random):
     rates = np.exp(drift(random, 120)[:, None] + np.exp(-bins / 2)[:, None])
     signal = bins / lengths[:, None] + 0.1 * random.normal(size=(120, 12))
     return padded({"counts": random.poisson(rates), "bin_size": BIN_SIZE, "label": signal}, lengths)
+
+
+def bump_in_each_trial(random, *, continuous=False):
+    """A signal with the same course after each trial's start, and spikes that are flat."""
+    lengths, bins = random.integers(8, 17, 80), np.arange(20)
+    signal = np.exp(-((bins - 3) ** 2) / 2) + 0.1 * random.normal(size=(80, 20))
+    session = padded({"counts": random.poisson(1, (80, 20, UNITS)), "bin_size": BIN_SIZE, "label": signal}, lengths)
+    return session | {"counts": np.vstack(session["counts"]), "label": signal.ravel()} if continuous else session
 
 
 def one_schedule(random):
@@ -113,10 +123,18 @@ NULLS = {
     "a slowly tiring animal": lambda random: trials(random, coins(random, 300, np.linspace(0.7, 0.3, 300))),
     "a rare class": lambda random: trials(random, coins(random, 300, 0.1)),
     "trials sorted by class": lambda random: trials(random, np.arange(200) // 50),
+    "60 classes, 3 trials each": lambda random: trials(random, np.repeat(random.permutation(60).astype(str), 3)),
+    "alternating blocks of 20": lambda random: trials(random, blocks(random, 400, 20, 20)),
+    "a fixed cycle of 4": lambda random: trials(random, np.arange(200) % 4),
     "a slow signal": lambda random: continuous(random, slow(random)),
     "a random walk": lambda random: continuous(random, random.normal(size=2000).cumsum()),
     "a fast signal with a slow part": lambda random: continuous(
         random, wandering(random, 2000, 2) + 0.5 * wandering(random, 2000, 300)
     ),
     "a signal that follows the trial's time": share_of_the_trial,
+}
+# These fool only a network that can count the bins from a window's edge.
+NULLS_FOR_AN_LSTM = {
+    "a bump in trials of any length": bump_in_each_trial,
+    "a bump after each pause": lambda random: bump_in_each_trial(random, continuous=True),
 }

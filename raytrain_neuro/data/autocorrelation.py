@@ -30,10 +30,15 @@ def correlation_time(values: np.ndarray) -> float:
     >>> round(correlation_time(np.repeat([0.0, 1.0] * 50, 20)[:, None]))
     10
     """
+    correlations = autocorrelation(values)
+    return float(2 * correlations[: np.argmax(np.r_[correlations, 0] <= 0)].sum() - 1)
+
+
+def autocorrelation(values: np.ndarray) -> np.ndarray:
+    """At each lag from 0, as the mean over the columns that vary."""
     values = np.nan_to_num(standardised(values))
     if not values.size:
-        return 1.0
+        return np.ones(1)
     size = fft.next_fast_len(2 * len(values))
     covariances = fft.irfft(np.square(np.abs(fft.rfft(values, size, axis=0))).sum(1), size)[: len(values)]
-    positive = np.argmax(np.r_[covariances, 0] <= 0)
-    return float(2 * covariances[:positive].sum() / covariances[0] - 1)
+    return np.asarray(covariances / covariances[0])

@@ -15,18 +15,19 @@ ResultT = TypeVar("ResultT")
 
 
 def each_baseline(task: Task, exam: Exam, result: Callable[[Any, str], ResultT]) -> dict[str, dict[str, ResultT]]:
-    """By baseline and session, `result(model, session)`. A baseline that some session lacks is left out."""
+    """By baseline and session, `result(model, session)`."""
     found: dict[str, dict[str, ResultT]] = {}
     for session, data in exam.data.items():
         if data.session.rows["train"]:
             for name, model in task.baselines(data).items():
                 found.setdefault(name, {})[session] = result(model, session)
-    return {name: by_session for name, by_session in found.items() if len(by_session) == len(exam.data)}
+    return found
 
 
 def baseline_sums(task: Task, store: Sequence[SessionData], split: Split) -> dict[str, dict[str, torch.Tensor]]:
+    """A baseline that some session lacks is left out."""
     exam = Exam(task, store, split)
-    return each_baseline(task, exam, exam.sums)
+    return {name: sums for name, sums in each_baseline(task, exam, exam.sums).items() if len(sums) == len(exam.data)}
 
 
 def validation_baselines(spec: RunSpec, store: Store) -> dict[str, Any]:

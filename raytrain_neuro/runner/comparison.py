@@ -68,11 +68,12 @@ class Comparison:
         self._left_out = self._null.left_out if self._null and not self._flaw else {}
         tested = {data.session.id: data.session for fold in folds for data in fold if data.session.sample_count("test")}
         self._subjects = {name: session.subject for name, session in tested.items() if name not in self._left_out}
-        self._baselines = {name: self._scored(results) for name, results in baselines.items()}
+        self._given, self._baselines = baselines, dict[str, _Scored]()
 
     def entry(self, models: Sequence[Results]) -> dict[str, Any]:
         """For one model's seeds. The gains and the test against chance are of their mean."""
         scored = [self._scored(one) for one in models]
+        self._baselines = self._baselines or self._score_baselines(models[0])
         null = self._null.results(self._mean_estimates(models)) if self._null and not self._flaw else {}
         names = [one.score_name for one in self._scores]
         gains = {
@@ -136,6 +137,22 @@ class Comparison:
         if self._left_out:
             said.append(f"Left out: {listed([f'{name}, as {why}' for name, why in self._left_out.items()], 3, '; ')}.")
         return " ".join(said)
+
+    def _score_baselines(self, model: Results) -> dict[str, _Scored]:
+        """Those that were scored on all that the model was. Chance is at least what it gets from shifted spikes."""
+        blocks = {session: len(one.sums) for session, one in model.items() if session not in self._left_out}
+        found = {
+            name: results
+            for name, results in self._given.items()
+            if all(session in results and len(results[session].sums) == size for session, size in blocks.items())
+        }
+        shifted = {s: SessionResult(one.shifted_sums) for s, one in model.items() if one.shifted_sums is not None}
+        if shifted and CHANCE in found:
+            name, signed = self._scores[0].score_name, self._scores[0].merit
+            guess, other = (self._scored(one).by_session for one in (found[CHANCE], shifted))
+            better = [s for s in other if signed(other[s].get(name, 0)) > signed(guess[s].get(name, 0))]
+            found[CHANCE] = found[CHANCE] | {session: shifted[session] for session in better}
+        return {name: self._scored(results) for name, results in found.items()}
 
     def _scored(self, results: Results) -> _Scored:
         """Neighbouring blocks are joined until they are independent."""

@@ -76,7 +76,7 @@ def baseline_results(folds: Sequence[tuple[Task, Store]]) -> dict[str, Results]:
     for task, data in folds:
         if (exam := Exam(task, data, "test")).data:
             found.append(each_baseline(task, exam, partial(_result, task, exam, len(folds))))
-    return {name: over_folds([one[name] for one in found]) for name in found[0] if all(name in one for one in found)}
+    return {name: over_folds([one.get(name, {}) for one in found]) for name in found[0]}
 
 
 def score_on_test(spec: RunSpec, store: Store, members: Sequence[Member], device: torch.device) -> Results:
@@ -114,5 +114,7 @@ def over_folds(folds: Sequence[Results]) -> Results:
             name: tuple(map(np.concatenate, zip(*(one.estimates[name] for one in each), strict=True)))
             for name in each[0].estimates
         }
-        joined[session] = SessionResult(torch.cat([one.sums for one in each]), estimates)  # type: ignore[arg-type]
+        shifted = [one.shifted_sums for one in each if one.shifted_sums is not None]
+        sums = torch.cat([one.sums for one in each])
+        joined[session] = SessionResult(sums, estimates, torch.cat(shifted) if shifted else None)  # type: ignore[arg-type]
     return joined

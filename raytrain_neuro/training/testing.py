@@ -20,10 +20,14 @@ TimedEstimates = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
 @dataclass(frozen=True)
 class SessionResult:
-    """One model on one session. `sums` has the metrics' packed states for each block of consecutive samples."""
+    """One model on one session. `sums` has the metrics' packed states for each block of consecutive samples.
+
+    `shifted_sums` are the same for the model's outputs with the spikes shifted in time, where those count as chance.
+    """
 
     sums: torch.Tensor
     estimates: TimedEstimates = field(default_factory=dict)
+    shifted_sums: torch.Tensor | None = None
 
 
 class NullTest(Protocol):

@@ -5,7 +5,9 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from scipy import fft
 
+from raytrain_neuro.data.autocorrelation import standardised
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.layout import NOTABLE_LOSS, Layout, lay_out
@@ -19,6 +21,9 @@ from raytrain_neuro.errors import InputError
 KEPT_GAP_SECONDS = 5.0
 # So many of a wide target's columns tell how slowly it changes.
 TIMED_COLUMNS = 32
+# The units' gaps follow a target if they correlate this well, or this many deviations better than their circular shifts.
+PLAIN_CORRELATION, PLAIN_DEVIATIONS = 0.7, 5
+MOST_PIECES = 4000
 
 
 def _known(values: np.ndarray) -> np.ndarray:
@@ -71,6 +76,30 @@ def labelled_time(
     if not len(kept):
         raise InputError(f"has no {names} while its spikes were recorded. Check that both are on one clock.")
     return kept
+
+
+def gaps_follow_targets(
+    recording: Recording, units: np.ndarray, rows: Segments, targets: Mapping[str, TargetValues]
+) -> bool:
+    """Whether a target can be told from which units were observed. No filling of the gaps would hide that."""
+    size, step = recording.bin_size, -(-int(rows.bins.sum()) // MOST_PIECES)
+    own = [recording.unit_observed[unit] for unit in units.tolist() if unit in recording.unit_observed]
+    for name, one in targets.items():
+        pieces = rows if one.target.per_trial else rows.cut(step, 1, size)
+        seen = np.column_stack([intervals.covers(spans, pieces.starts, pieces.bins * size) for spans in own])
+        masks, values = (
+            np.nan_to_num(standardised(columns))
+            for columns in (np.column_stack([seen, seen.mean(1)]), _targets_of(pieces, recording, {name: one})[0][0])
+        )
+        spectra, strength = fft.rfft(masks, axis=0), np.zeros(len(pieces))
+        for column in fft.rfft(values, axis=0).conj().T:
+            squares = np.square(fft.irfft(spectra * column[:, None], len(pieces), axis=0) / len(pieces))
+            strength += squares.sum(1)
+            if squares[0].max(initial=0) > PLAIN_CORRELATION**2:
+                return True
+        if len(pieces) > 1 and strength[0] > strength[1:].mean() + PLAIN_DEVIATIONS * strength[1:].std():
+            return True
+    return False
 
 
 def _targets_of(

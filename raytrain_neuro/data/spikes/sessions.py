@@ -72,6 +72,7 @@ def design_recording(
     notes, table = recording.notes, recording.units
     if not table.spikes.any():
         raise InputError("has no spikes. Leave it out of --data.")
+    as_read = replace(recording, notes=list(notes))
     units, observed = unobserved.choose(recording, np.flatnonzero(table.kept), notes, fill=fill)
     for name in config.signals or []:
         signal(recording, name)
@@ -80,6 +81,9 @@ def design_recording(
     targets = read_targets(recording, config, notes)
     layout = labelled.labelled_layout(recording, observed, targets, config)
     gaps, fill_means = fill and unobserved.has_gaps(recording, units, layout.rows), None
+    if gaps and config.supervised and labelled.gaps_follow_targets(recording, units, layout.rows, targets):
+        as_read.notes.append("Which units were observed gives a target away, so only wholly observed data is used.")
+        return design_recording(as_read, config, scratch, fill=False)
     if config.min_rate or gaps:
         means = unobserved.mean_counts(recording, layout.rows[layout.rows.splits == TRAIN], scratch)
         units = unobserved.fillable(units, means, notes)

@@ -103,9 +103,11 @@ class Stretches:
             free = np.flatnonzero(~self._near(val, GAPS[0][1]) & self._samples.allowed.get("test", True))
             splits[np.array_split(free, folds)[number]] = TEST
             splits[self._near(splits == TEST, test_gap) & (splits == TRAIN)] = GAP
-            if self._can_train(splits):
+            if _enough_training(splits):
                 break
-        return splits
+        # A class that lies wholly in this fold can't be learnt, so it says nothing of the model.
+        classes = self._samples.classes
+        return np.where((splits == TEST) & ~np.isin(classes, classes[splits == TRAIN]), GAP, splits)
 
     def _near(self, held: np.ndarray, gap: float) -> np.ndarray:
         """The samples within `gap` correlation times of held-out ones, and the rest of any block that those are in."""
@@ -117,7 +119,7 @@ class Stretches:
         classes, train = self._samples.classes, splits == TRAIN
         # A class of one or two samples may be lost to any split.
         common = np.flatnonzero(np.bincount(classes) > max(2, self._count // 100))
-        return bool(train.sum() >= LEAST_TRAINING * np.sum(splits <= TRAIN) and np.isin(common, classes[train]).all())
+        return _enough_training(splits) and bool(np.isin(common, classes[train]).all())
 
     def _rank(self, splits: np.ndarray) -> int:
         """Best if the targets vary in the test split and in the validation split, and then if each has every class."""
@@ -125,6 +127,10 @@ class Stretches:
         varied = [not one.any() or all(_variance(t[one]) >= LEAST_VARIANCE for t in self._targets) for one in held]
         complete = [not one.any() or len(np.unique(classes[one])) > classes.max() for one in held]
         return sum(int(met) << place for place, met in enumerate(reversed(list(itertools.chain(varied, complete)))))
+
+
+def _enough_training(splits: np.ndarray) -> bool:
+    return bool(np.sum(splits == TRAIN) >= LEAST_TRAINING * np.sum(splits <= TRAIN))
 
 
 def one_hot(classes: np.ndarray) -> np.ndarray:

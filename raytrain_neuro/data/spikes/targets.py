@@ -2,6 +2,7 @@
 
 import math
 import re
+import zlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -62,6 +63,12 @@ class TargetValues:
 
     target: Target
     values: Signal | np.ndarray
+
+    def digest(self) -> int:
+        """The same for sessions that have the same values in the same order."""
+        return zlib.crc32(
+            np.ascontiguousarray(self.values.values if isinstance(self.values, Signal) else self.values).data
+        )
 
     def of_bins(self, starts: np.ndarray, bin_size: float) -> np.ndarray:
         assert isinstance(self.values, Signal)

@@ -141,7 +141,7 @@ def fillable(units: np.ndarray, means: np.ndarray, notes: list[str]) -> np.ndarr
 def filled(
     counts: Iterable[np.ndarray], observed: Iterable[np.ndarray], means: np.ndarray, random: np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """A constant would show where the gaps are, and they may follow a label. Poisson draws don't."""
+    """A constant would stand out from real counts far more than Poisson draws do."""
     for row, mask in zip(counts, observed, strict=True):
         whole = row.astype(np.int64)
         whole[~mask] = random.poisson(np.broadcast_to(means, mask.shape)[~mask])

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.keys import keyed_generator, keyed_seed
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import choices, intervals, trials, unobserved
@@ -105,6 +105,7 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
             else:
                 timed[name] = resampled(name, one.of_bins)
         if design.targets:
+            writer.info["targets_digest"] = keyed_seed(*(one.digest() for one in design.targets.values()))
             writer.info["targets"] = {name: one.target.model_dump(mode="json") for name, one in design.targets.items()}
         if not (writer.whole or config.supervised):
             writer.info["conditions"] = conditions(recording, layout, config)

@@ -26,7 +26,7 @@ def session_baselines(data: SessionData, *, causal: bool) -> dict[str, Callable[
     """Each is one that suits every target. Without validation data, the settings are chosen on the training data."""
     targets, train = targets_of(data.session), sample_of(data)
     if any(train[name].isfinite().all(-1).sum() < FEWEST_EXAMPLES for name in targets):
-        return {}
+        return {CHANCE: Chance(data)}
     splits = [(one["counts"].sqrt(), one) for one in (train, sample_of(data, "val") or train)]
     problems = {}
     for name, target in targets.items():

@@ -26,6 +26,7 @@ from raytrain_neuro.tasks.decode.config import DecodeConfig
 from raytrain_neuro.tasks.decode.encoder import encoder_sessions
 from raytrain_neuro.tasks.decode.figures import decoding_figures
 from raytrain_neuro.tasks.decode.fitted import FittedDecoder
+from raytrain_neuro.tasks.decode.held_out import session_result
 from raytrain_neuro.tasks.decode.methods import decoding_methods
 from raytrain_neuro.tasks.decode.model import Decoder, DecoderEnsemble
 from raytrain_neuro.tasks.decode.statistics import session_statistics
@@ -38,7 +39,7 @@ from raytrain_neuro.tasks.decode.targets import (
     output_name,
     targets_of,
 )
-from raytrain_neuro.tasks.decode.testing import ShiftTest, session_result
+from raytrain_neuro.tasks.decode.testing import ShiftTest
 from raytrain_neuro.tasks.decode.timeline import timelines
 from raytrain_neuro.tasks.mtm import statistics as mtm_statistics
 from raytrain_neuro.tasks.mtm.config import MtmConfig

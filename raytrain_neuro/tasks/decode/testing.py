@@ -1,64 +1,31 @@
-"""Scores a decoder's test split as `predict` decodes it, and tests the result against circular shifts."""
+"""Says which sessions' splits can support a claim, and tests a decoder on those against circular shifts."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch
 
-from raytrain_neuro.data.autocorrelation import correlation_time, standardised
+from raytrain_neuro.data.autocorrelation import autocorrelation, correlation_time, standardised
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.spikes.splits import TEST, TRAIN
-from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.metrics.sums import pack
 from raytrain_neuro.tasks.decode import shifts
-from raytrain_neuro.tasks.decode.scores import KINDS, new_metric
-from raytrain_neuro.tasks.decode.targets import output_name, targets_of
-from raytrain_neuro.tasks.decode.timeline import Sampling, Timeline, distances, rows_of
-from raytrain_neuro.training.blending import predict_spans
+from raytrain_neuro.tasks.decode.scores import KINDS
+from raytrain_neuro.tasks.decode.targets import targets_of
+from raytrain_neuro.tasks.decode.timeline import Sampling, Timeline, distances
 from raytrain_neuro.training.outputs import Methods
-from raytrain_neuro.training.task import Task
-from raytrain_neuro.training.testing import SessionResult, TimedEstimates
+from raytrain_neuro.training.testing import TimedEstimates
 from raytrain_neuro.wording import listed
 
 # The fewest correlation times that a session must last, and that all sessions must last together.
 FEWEST_BLOCKS, FEWEST_IN_ALL = 4, 8
 # Training data must be at least this many correlation times from the test data. New splits are a whole one apart.
 LEAST_GAP = 1 / 3
+# Nor may the target be more correlated than this with itself at that distance.
+MOST_CORRELATION = 0.35
 # An interval's blocks last so many correlation times.
 BLOCK_TIMES = 2
 HARRIS = "Harris KD (2020). Nonsense correlations in neuroscience. bioRxiv 2020.11.29.402719."
-
-
-def session_result(task: Task, model: Any, data: SessionData, blocks: int) -> SessionResult:
-    targets, rows = targets_of(data.session), rows_of(data, "test")
-    spans = np.array([[row.first_bin, row.first_bin + row.bins] for row in rows])
-    names = {name: output_name(name, target) for name, target in targets.items()}
-    made = [
-        {name: one[key] for name, key in names.items()} for _, one in predict_spans(task, model, data, "test", spans)
-    ]
-    # A trial stays in one block.
-    whole_rows = data.session.info["trials"] or any(target.per_trial for target in targets.values())
-    labelled = np.flatnonzero(np.concatenate([np.isfinite(np.hstack([*row.truths.values()])).any(1) for row in rows]))
-    sums, timed = [], {}
-    for name, target in targets.items():
-        estimates = np.split(np.concatenate([one[name] for one in made]), np.cumsum([row.bins for row in rows[:-1]]))
-        truths = [row.truths[name] for row in rows]
-        if target.per_trial:
-            estimates = [np.broadcast_to(one.mean(0), one.shape) for one in estimates]
-        timed[name] = Sampling(data.session, target).take(rows, estimates)
-        scored = [[one[:1] for one in side] if target.per_trial else side for side in (estimates, truths)]
-        firsts = np.cumsum([0, *map(len, scored[0])])
-        firsts = firsts if whole_rows else np.r_[labelled, firsts[-1]]
-        parts = min(blocks, len(firsts) - 1)
-        cuts = firsts[np.arange(1, parts) * (len(firsts) - 1) // parts].tolist()
-        each = []
-        for block in zip(*(torch.from_numpy(np.concatenate(side)).tensor_split(cuts) for side in scored), strict=True):
-            (metric := new_metric(target)).update(*block)
-            each.append(pack([metric]))
-        sums.append(torch.stack(each))
-    return SessionResult(torch.cat(sums, dim=1), timed)
 
 
 @dataclass(frozen=True)
@@ -96,10 +63,13 @@ class _Series:
         _, own, given = np.intersect1d(self.timeline.times.round(5), times.round(5), return_indices=True)
         return given, own
 
-    def gap(self, fold: Timeline) -> float:
-        """The least distance from a fold's test data to its training data, in correlation times."""
+    def leaks(self, fold: Timeline) -> bool:
+        """Whether a fold's training data is so near to its test data that it tells of the target there."""
         train, test = (self.places[self.places_of(fold.times[fold.splits == one])[1]] for one in (TRAIN, TEST))
-        return float(distances(test, train).min(initial=np.inf) / self.time)
+        gap, correlations = distances(test, train).min(initial=np.inf), autocorrelation(self.truths)
+        # Past the first lag that isn't positive, a correlation comes from a cycle or from luck.
+        lasting = np.minimum.accumulate(np.r_[correlations, 0])[int(min(gap, len(correlations)))]
+        return bool(gap < LEAST_GAP * self.time or lasting > MOST_CORRELATION)
 
     def shifted(self, times: np.ndarray, estimates: np.ndarray) -> shifts.Shifted:
         given, own = self.places_of(times)
@@ -129,11 +99,14 @@ class ShiftTest:
         self._folds, self._padded = len(sessions[0][1]) > 1, padded
         self._targets = targets_of(sessions[0][0])
         self._series: dict[str, dict[str, _Series]] = {}
+        self._groups = {session.id: session.info.get("targets_digest", session.id) for session, _ in sessions}
         self.left_out: dict[str, str] = {}
         self.blocks: dict[str, int] = {}
         for session, folds in sessions:
             self._add(session, folds)
         self.cannot_tell = self._cannot_tell()
+        if self.cannot_tell and len(self._targets) > 1:
+            self.cannot_tell += ". The scores mix all the targets, so decode the others in a run of their own"
         self.methods = Methods(
             "We tested the decoded values against circular shifts of the true ones over each whole session, which keep "
             "their autocorrelation (Harris 2020). The statistic was their correlation on the test data, after taking "
@@ -155,7 +128,7 @@ class ShiftTest:
                 self.left_out[session] = f"its trials differ in length, which can give {name} away"
             elif (count := one.independent) < FEWEST_BLOCKS:
                 self.left_out[session] = f"it has too few independent blocks of {name} (about {count:.0f})"
-            elif min(map(one.gap, each)) < LEAST_GAP:
+            elif any(map(one.leaks, each)):
                 self.left_out[session] = (
                     f"{name} changes so slowly that its training and test data aren't independent: "
                     "it has too few independent blocks, or its splits interleave"
@@ -176,15 +149,17 @@ class ShiftTest:
     def results(self, estimates: Mapping[str, TimedEstimates]) -> dict[str, dict[str, float]]:
         found = {}
         for name in self._targets:
-            sessions = [session for session in self._series if name in estimates.get(session, ())]
-            each = [self._series[session][name] for session in sessions]
-            ours = [one.shifted(*estimates[session][name]) for session, one in zip(sessions, each, strict=True)]
-            tested = [one.timeline[one.timeline.splits == TEST] for one in each]
-            perfect = [one.shifted(own.times, np.nan_to_num(own.values)) for one, own in zip(each, tested, strict=True)]
+            ours, perfect = defaultdict(list), defaultdict(list)
+            for session, series in self._series.items():
+                if name in estimates.get(session, ()):
+                    tested = (one := series[name]).timeline[one.timeline.splits == TEST]
+                    ours[self._groups[session]].append(one.shifted(*estimates[session][name]))
+                    perfect[self._groups[session]].append(one.shifted(tested.times, np.nan_to_num(tested.values)))
             p_value, least = (
-                min(1, len(self._targets) * shifts.p_value(one, folds=self._folds)) for one in (ours, perfect)
+                min(1, len(self._targets) * shifts.p_value(list(one.values()), folds=self._folds))
+                for one in (ours, perfect)
             )
-            correlation = float(np.mean([one.correlations[0] for one in ours]))
+            correlation = float(np.mean([one.correlations[0] for group in ours.values() for one in group]))
             found[name] = {"correlation": correlation, "p_value": p_value, "least_p_value": least}
         return found
 

@@ -15,6 +15,7 @@ from raytrain_neuro.data.spikes.layout import shortest_trial
 from raytrain_neuro.data.spikes.splits import TEST, TRAIN
 from raytrain_neuro.data.spikes.stretches import LEAST_TRAINING
 from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.tasks.decode.held_out import shifted_spikes
 from raytrain_neuro.tasks.decode.linear import Examples, Problem, fit_linear
 from raytrain_neuro.tasks.decode.scores import over_targets, scores_of
 from raytrain_neuro.tasks.decode.statistics import SAMPLE_ENTRIES
@@ -55,12 +56,16 @@ class _Probe:
         if not all(rows):
             return {}
         splits, found = list(map(self._examples, SPLITS, rows)), {}
+        # As for a decoder, a signal's usual course can be read from a window's edges alone.
+        shifts = [] if self._target.per_trial else shifted_spikes(self._data, rows[TEST])
+        shifted = [self._examples("test", rows[TEST], matched=one) for one in shifts]
         for source in splits[0]:
             train, val, test = (one[source] for one in splits)
             if all(one.truths.isfinite().all(-1).sum() > 1 for one in (train, val, test)):
                 fit = fit_linear(Problem(self._target, train, val, self._sampling.bin_size))
                 estimates = fit(test.activity, test.recorded)
-                by_bin = estimates[:, None].expand(-1, self._bins, -1) if self._target.per_trial else estimates
+                own = estimates - sum(fit(one[source].activity, test.recorded) / len(shifted) for one in shifted)
+                by_bin = own[:, None].expand(-1, self._bins, -1) if self._target.per_trial else own
                 by_row = by_bin[test.recorded > 0].split([row.bins for row in rows[TEST]])
                 timed = self._sampling.take(rows[TEST], [one.numpy() for one in by_row])
                 found[source] = scores_of(self._target, estimates, test.truths), timed
@@ -82,14 +87,14 @@ class _Probe:
         kept = distances(times, self._timeline.times[self._timeline.splits == TRAIN]) < self._sampling.seconds
         return np.where(kept[:, None], truths, np.nan)
 
-    def _examples(self, split: Split, rows: Sequence[Row]) -> dict[str, Examples]:
+    def _examples(self, split: Split, rows: Sequence[Row], **options: Any) -> dict[str, Examples]:
         def cut(values: np.ndarray, filler: float = 0) -> torch.Tensor:
             by_row = torch.from_numpy(values.astype(np.float32)).split([row.bins for row in rows])
             pieces = [piece for row in by_row for piece in row.split(self._bins)]
             return pad_sequence([*pieces, torch.zeros(self._bins, *values.shape[1:])], True, filler)[:-1]
 
         spans = np.array([[row.first_bin, row.first_bin + row.bins] for row in rows])
-        made = joined(predict_spans(self._task, self._model, self._data, split, spans))
+        made = joined(predict_spans(self._task, self._model, self._data, split, spans, **options))
         truths = cut(np.concatenate([self._truths(row, split) for row in rows]), np.nan)
         recorded = cut(np.ones(sum(row.bins for row in rows)))
         return {

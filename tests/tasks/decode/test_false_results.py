@@ -57,7 +57,7 @@ def test_the_shift_test_holds_its_level_where_a_linear_decoder_reads_drift(label
         activity, train, test = simulated.drift(random, len(truths)), splits == 0, np.flatnonzero(splits == 2)
         weights = np.linalg.lstsq(activity[train] - activity[train].mean(0), truths[train])[0]
         known = np.where(splits >= 0, truths, np.nan)[:, None]
-        p_values.append(shifts.p_value([shifts.shifted(known, test, activity[test] @ weights[:, None])]))
+        p_values.append(shifts.p_value([[shifts.shifted(known, test, activity[test] @ weights[:, None])]]))
     assert np.mean(np.array(p_values) < 0.05) <= 0.11 and 0.4 < np.mean(p_values) < 0.65
 
 
@@ -118,10 +118,49 @@ def test_chance_knows_a_signals_course_through_a_trial(tmp_path):
     assert result.document["baselines"]["chance"]["scores"]["r2"] > 0.75
 
 
-def test_labels_that_alternate_cannot_be_told_from_a_rhythm(tmp_path):
-    _, result = evaluated(tmp_path, tuned(0, np.arange(200) % 2))
-    assert "repeats too regularly" in result.result
-    assert not (result.gains.query("baseline == 'chance'").low > 0).any()
+@pytest.mark.parametrize("labels", [np.arange(300) % 2, np.arange(400) // 10 % 2])
+def test_an_effect_is_found_in_a_fixed_cycle(tmp_path, labels):
+    assert evaluated(tmp_path, tuned(0, labels))[1].null.p_value.item() < 0.01
+
+
+@pytest.mark.parametrize("null", simulated.NULLS_FOR_AN_LSTM.values())
+def test_what_a_network_gets_from_a_windows_edges_counts_as_chance(tmp_path, null):
+    _, result = evaluated(tmp_path, null(np.random.default_rng(0)), **calibration.LSTM)
+    score = result.scores.set_index("score")["mean"]["r2"]
+    assert score > 0.5 and result.document["baselines"]["chance"]["scores"]["r2"] > score - 0.02
+    assert result.null.p_value.item() > 0.05
+
+
+def test_gaps_are_not_filled_where_they_follow_the_label(cache):
+    session = simulated.units_missing_by_label(random := np.random.default_rng(0))
+    assert len(prepared(cache, session, targets="label").session.info["unit_ids"]) < simulated.UNITS
+    session["trials/label"] = random.permutation(session["trials/label"])
+    assert len(prepared(cache, session, targets="label").session.info["unit_ids"]) == simulated.UNITS
+
+
+def test_copies_of_one_session_are_no_more_evidence_than_one(tmp_path):
+    session = tuned(3, simulated.coins(np.random.default_rng(0), 120), 0.1)
+    probes = [session | {"counts": np.roll(session["counts"], n, 2)} for n in range(4)]
+    one, four = (
+        evaluated(tmp_path / str(n), *probes[:n], folds=2, **{"data.keep_duplicates": True, "data.val_fraction": 0})[1]
+        for n in (1, 4)
+    )
+    assert four.null.p_value.item() > one.null.p_value.item() / 5
+
+
+def test_a_class_that_lies_in_one_fold_is_not_scored_there(tmp_path):
+    labels = np.r_[np.full(60, 2), simulated.blocks(np.random.default_rng(0), 600, 10, 40)]
+    _, result = evaluated(tmp_path, tuned(0, labels, 1), folds=3)
+    assert result.null.p_value.item() < 0.01 and result.scores.set_index("score")["mean"]["balanced_accuracy"] > 0.9
+
+
+def test_a_tiny_session_takes_no_baseline_from_the_others(tmp_path):
+    sessions = tuned(0, simulated.coins(np.random.default_rng(0))), tuned(1, np.array([0, 1, 1, 0]))
+    data, overrides = calibration.named(list(sessions)), {"data.target_kinds": "class"}
+    assert set(calibration.evaluated(tmp_path, data, overrides=overrides)[1]["baselines"]) == {
+        "logistic regression",
+        "chance",
+    }
 
 
 def test_a_session_that_cannot_tell_is_left_out_of_the_others_scores(tmp_path):
