@@ -3,12 +3,17 @@
 import json
 import logging
 import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from raytrain_neuro.data.folders import expand
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.results.records import FORMAT_VERSION, RunManifest
+from raytrain_neuro.errors import InputError
+from raytrain_neuro.results.records import FORMAT_VERSION, RunManifest, RunRecord
 from raytrain_neuro.storage import Storage
 
 # Trained weights hardly ever end in so many zero bytes.
@@ -23,6 +28,33 @@ def migrated(document: dict[str, Any]) -> dict[str, Any]:
     if document["space"]["values"].pop("data.read_as_format_1", False):
         version = 1
     return document | {"format_version": FORMAT_VERSION, "migrated_from": version}
+
+
+def settings_to_predict(record: RunRecord, paths: Iterable[Path]) -> dict[str, Any]:
+    """Today's settings for what the readers of format 1 did unasked, so that its models get their units again."""
+    values = record.space["values"]
+    if record.migrated_from != 1 or "data.skip_bad_files" not in values:
+        return {}
+    settings: dict[str, Any] = {"data.keep_duplicates": True}
+    if record.space["task"] == "cells":
+        settings["data.matrix_rows"] = "features"
+    if "data.bin_size" in values:
+        settings["data.one_clock"] = True
+        if len(firsts := _first_of_several_tables(paths)) == 1:
+            settings["data.spikes"] = firsts.pop()
+    return settings
+
+
+def _first_of_several_tables(paths: Iterable[Path]) -> set[str]:
+    from raytrain_neuro.data.readers import hdf5, nwb
+
+    firsts = set()
+    for match in (match for path in paths for match in expand(path)):
+        for path in match.rglob("*.nwb") if match.is_dir() else [match] * (match.suffix == ".nwb"):
+            with suppress(OSError, InputError), hdf5.open_file(path) as file:
+                if len(names := list(nwb.units_tables(file))) > 1 and names[0] != "units":
+                    firsts.add(names[0])
+    return firsts
 
 
 def earlier_manifest(folder: Storage) -> RunManifest | None:

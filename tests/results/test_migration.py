@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from raytrain_neuro import InputError, load_run
+from raytrain_neuro import InputError, load_run, predict
 from raytrain_neuro.cli.arguments import build_parser
 from raytrain_neuro.results.records import FORMAT_VERSION
 from raytrain_neuro.runner.changes import in_run_order, keeps_prepared_data
@@ -15,8 +15,10 @@ from raytrain_neuro.runner.ensembling import choose_ensemble
 from raytrain_neuro.runner.request import Request
 from raytrain_neuro.runner.resolution import resolve
 from raytrain_neuro.storage import Storage
+from tests.data.readers.test_misread_files import with_units_tables
 from tests.local_run import local_run, new_run, prepare_entries
 from tests.loops import TESTS, tiny
+from tests.tasks.decode.behaviour import running
 
 
 def stored(name, tmp_path):
@@ -118,3 +120,21 @@ def test_an_ensemble_without_a_manifest_is_delivered_whole_or_not_at_all(tmp_pat
         with pytest.raises(InputError, match=f"{file} is missing"):
             run.best_model()
         file.write_bytes(content)
+
+
+def test_a_format_1_run_predicts_from_the_one_units_table_that_it_read(tmp_path):
+    file = with_units_tables(tmp_path / "s.nwb", units_probe0=range(3), units_probe1=range(3, 6))
+    run = local_run(tmp_path / "run", tiny("mtm"), data=file, overrides={"data.spikes": "units_probe0"})
+    before = dict(np.load(predict(run, out=tmp_path / "before")[0]))
+    run = as_format_2(run, **{"data.read_as_format_1": True, "data.spikes": None})
+    np.testing.assert_array_equal(np.load(predict(run)[0])["rates"], before["rates"])
+
+
+def test_an_old_decoders_predictions_are_labelled_with_its_own_splits(tmp_path):
+    data = {"a": running()}
+    run = local_run(tmp_path / "run", tiny("decode"), data=data, overrides={"data.targets": "position"})
+    before = np.load(predict(run, data=data, out=tmp_path / "before")[0])["split"]
+    run.record.sessions[0].intervals = {}
+    run.files.write(run.record)
+    after = np.load(predict(as_format_2(run), data=data)[0])["split"]
+    assert {"train", "val", "test"} <= set(before) and (after == before).all()

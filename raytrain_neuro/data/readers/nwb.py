@@ -81,14 +81,19 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
     return contents
 
 
-def _units_tables(file: Any, config: SpikeDataConfig, notes: list[str]) -> list[str]:
-    """The main one, or else one for each probe. Any others may be other sortings of the same neurons."""
+def units_tables(file: Any) -> dict[str, str]:
+    """Their places in the file, by the names that `data.spikes` takes."""
     places = [("units", file.get("units") or {}), *hdf5.groups(file.get("processing", {}), 2, (), "processing/")]
     found = [name for name, group in places if "spike_times" in list(group)]
-    if not found:
+    unique = len({Path(name).name for name in found}) == len(found)
+    return {Path(name).name if unique else name: name for name in found}
+
+
+def _units_tables(file: Any, config: SpikeDataConfig, notes: list[str]) -> list[str]:
+    """The main one, or else one for each probe. Any others may be other sortings of the same neurons."""
+    if not (found := list((names := units_tables(file)).values())):
         raise InputError("has no units table with spike_times. Give a spike-sorted NWB 2 file, or leave it out.")
     unique = len({Path(name).name for name in found}) == len(found)
-    names = {Path(name).name if unique else name: name for name in found}
     if not config.spikes and found[0] == "units":
         if len(found) > 1:
             notes.append(f"Its first units table is read. data.spikes can pick: {', '.join(list(names)[1:])}.")

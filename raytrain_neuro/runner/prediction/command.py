@@ -13,11 +13,14 @@ import torch
 from torch import nn
 
 from raytrain_neuro.data.config import SKIP_KEY
+from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source, check_unique_ids
 from raytrain_neuro.data.spikes.unused_settings import refuse_unused
 from raytrain_neuro.data.store import SessionData, Store
 from raytrain_neuro.errors import InputError
+from raytrain_neuro.results.migration import settings_to_predict
 from raytrain_neuro.results.run import Run
+from raytrain_neuro.runner.own_splits import has_spikes, own_splits
 from raytrain_neuro.runner.prediction.destination import check_free, file_stems, mark_of
 from raytrain_neuro.runner.prediction.files import write_arrays, write_table
 from raytrain_neuro.runner.prediction.matching import Match, unknown_session
@@ -30,7 +33,7 @@ from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.storage import PathLike, Storage
 from raytrain_neuro.training.preparation import prepare
 from raytrain_neuro.training.task import Task
-from raytrain_neuro.wording import printable
+from raytrain_neuro.wording import listed, printable
 
 CACHE_BYTES = 64 << 20
 
@@ -65,6 +68,15 @@ def _only_open_remedies(space: Space) -> Iterator[None]:
         ) from error
 
 
+def _with_intervals(run: Run) -> list[Session]:
+    """The run's sessions. The prepared data tells the splits of those that were stored without them."""
+    sessions = run.record.sessions
+    if not any(has_spikes(one) and not one.intervals for one in sessions) or not run.prepared():
+        return sessions
+    found = [{split: part.tolist() for split, part in (seen.splits or {}).items()} for seen in own_splits(run)]
+    return [one.model_copy(update={"intervals": splits}) for one, splits in zip(sessions, found, strict=True)]
+
+
 def predict(
     run: Run, data: Any, out: PathLike | None, overrides: Mapping[str, Any], file_format: str, *, ensemble: bool
 ) -> list[Path | str]:
@@ -96,12 +108,20 @@ def _predict(
     folder = run.files.path / "predictions" if out is None else Storage.of(out)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out: {folder} is a file. Give a folder.")
-    sources = space.task_class.sources(local_data(given), space.config())
+    local = local_data(given)
+    earlier = settings_to_predict(run.record, local if isinstance(local, list) else [])
+    space = space.pinned({key: value for key, value in earlier.items() if key not in overrides})
+    sources = space.task_class.sources(local, space.config())
     check_unique_ids(sources)
     refuse_unused(sources, overrides, inherited=True)
-    known = {session.id: session for session in run.record.sessions}
+    known = {session.id: session for session in _with_intervals(run)}
     if data is None:  # The run may have skipped some files, and its folders may have gained others.
         sources = [source for source in sources if source.id in known]
+        if lacking := sorted(known.keys() - {source.id for source in sources}):
+            problem = f"The data of {run.folder} no longer gives {listed(lacking, 3)}. Give the files with --data."
+            if not sources:
+                raise InputError(problem)
+            logging.getLogger("raytrain_neuro").warning(printable(problem))
     with torch.random.fork_rng(devices=[]):
         task, model = run.delivered(ensemble=ensemble)
     if all("unit_ids" in session.info and task.session_modules(model, session) for session in known.values()):
