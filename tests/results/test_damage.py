@@ -82,7 +82,8 @@ def test_each_command_names_a_file_that_it_needs(run, name, tmp_path):
 
 def test_a_report_names_damaged_weights(run, caplog):
     DAMAGE["zeroed"](run.files.ensemble_weights, run.files.ensemble_weights.read_bytes())
-    assert report(run).exists() and f"{run.files.ensemble_weights} is damaged" in caplog.text
+    for text in (report(run).read_text(encoding="utf-8"), caplog.text):
+        assert f"{run.files.ensemble_weights} is damaged" in text
 
 
 def test_a_record_that_was_copied_while_its_trial_ran_is_named(run):

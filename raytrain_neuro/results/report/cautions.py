@@ -29,7 +29,7 @@ def edge(dimension: Dimension, value: Any) -> str | None:
 
 def cautions(run: Snapshot) -> list[str]:
     records, ranking = run.files.trial_records(), run.ranking()
-    found = []
+    found = run.damage()
     if running := sum(record.status == "running" for record in records):
         found.append(f"This run isn't finished ({count(running, 'trial')} running).")
     elif stopped := sum(record.status == "interrupted" for record in records):
