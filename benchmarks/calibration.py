@@ -29,7 +29,7 @@ from tests import simulated
 from tests.local_run import local_evaluation, local_run, new_run
 
 SPACE = Path(__file__).with_suffix(".yaml")
-LSTM = {"model.layers": 1, "model.width": 8, "train.max_steps": 40, "train.validate_every_steps": 20}
+LSTM = {"model.layers": 1, "model.width": 8, "train.max_steps": 40, "train.input_l2": 0}
 FOLDS, SEARCHED, PSEUDO_SESSIONS, FRESH_TRIALS = 3, 4, 499, 4000
 # By name: the labels, how strongly the units follow them, and how they make a recording.
 EFFECTS = {

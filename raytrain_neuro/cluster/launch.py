@@ -11,6 +11,7 @@ from functools import cache, partial
 from raytrain_neuro.cluster.connection import Connection, connected
 from raytrain_neuro.cluster.private_ray import PrivateRay
 from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.spikes.unused_settings import refuse_unused
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.errors import InterruptedRun, RunError
 from raytrain_neuro.results.claim import Claim, claimed
@@ -67,6 +68,8 @@ def launch(request: Request, progress: Progress, private: PrivateRay | None = No
             if as_prepared := resumed and keeps_prepared_data(resumed, resolved.data):
                 progress.notice("An earlier release started this run. It goes on with the data that was prepared then.")
             found = sources() if sources and not as_prepared else None
+            if found and not resumed:
+                refuse_unused(found, request.settings(), inherited=bool(resolved.earlier or resolved.pretrained_run))
             with (
                 uploaded_afterwards(folder.logs, stop),
                 connected(log, request.compute, stop, progress, private) as connection,

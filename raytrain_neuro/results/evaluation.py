@@ -1,8 +1,8 @@
 """Reads the test scores that `evaluate` stored."""
 
-import json
 from typing import TYPE_CHECKING, Any
 
+from raytrain_neuro.results.migration import read_evaluation
 from raytrain_neuro.storage import PathLike, Storage
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ class Evaluation:
     def __init__(self, path: PathLike | Storage) -> None:
         file = Storage.of(path)
         self.path = file.public
-        self.document: dict[str, Any] = json.loads(file.read_bytes())
+        self.document = read_evaluation(file)
 
     @property
     def result(self) -> str:

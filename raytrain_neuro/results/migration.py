@@ -30,6 +30,29 @@ def migrated(document: dict[str, Any]) -> dict[str, Any]:
     return document | {"format_version": FORMAT_VERSION, "migrated_from": version}
 
 
+def read_evaluation(file: Storage) -> dict[str, Any]:
+    """A summary.json or folds.json of any released format, in the newest."""
+    document: dict[str, Any] = json.loads(file.read_bytes())
+    if "valid" in document:
+        return document
+    run_file = file.parent.parent / "run.json"
+    run = json.loads(run_file.read_bytes()) if run_file.exists() else None
+    # These could leak, and only evaluating again can tell whether they did.
+    valid = bool(run and run["space"]["task"] != "decode" and not run.get("init_from") and not document.get("folds"))
+    for entry in [*document["trials"], *([document["ensemble"]] if "ensemble" in document else [])]:
+        entry |= {"null": {}, "other_gains": entry.get("other_gains", {})}
+        for gains in (entry["gains"], *entry["other_gains"].values()):
+            for gain in gains.values():
+                gain |= dict.fromkeys(("low", "high", "within_low", "within_high"))
+    lacking = "its intervals were too narrow and are left out" if valid else "no claim can be made from them"
+    return {key: value for key, value in document.items() if key != "decoding"} | {
+        "valid": valid,
+        "result": f"An earlier release made these scores, and {lacking}. Run evaluate again.",
+        "shown_with": [],
+        "intervals_for": None,
+    }
+
+
 def settings_to_predict(record: RunRecord, paths: Iterable[Path]) -> dict[str, Any]:
     """Today's settings for what the readers of format 1 did unasked, so that its models get their units again."""
     values = record.space["values"]

@@ -48,6 +48,8 @@ def everything(folder):
         ("report azure://run", "azure://"),
         ("tune --space mtm --trails 3", "--trails"),
         ("tune", "--space"),
+        ("tune --space mtm --set data.quality=good", "data.quality would have no effect"),
+        ("train --space decode --set data.sample_rate=30000", "data.sample_rate would have no effect"),
         ("train --space mtm --set train.freeze_shared=true", "--init-from"),
         ("tune --space mtm --set model.network={choices:[a.py:A,b.py:B]}", "own code"),
         ("train --from-run nowhere", "nowhere"),

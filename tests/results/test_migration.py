@@ -7,8 +7,10 @@ import shutil
 import numpy as np
 import pytest
 
-from raytrain_neuro import InputError, load_run, predict
+from raytrain_neuro import InputError, load_run, predict, report
 from raytrain_neuro.cli.arguments import build_parser
+from raytrain_neuro.results.evaluation import Evaluation
+from raytrain_neuro.results.folder import write_json
 from raytrain_neuro.results.records import FORMAT_VERSION
 from raytrain_neuro.runner.changes import in_run_order, keeps_prepared_data
 from raytrain_neuro.runner.ensembling import choose_ensemble
@@ -138,3 +140,20 @@ def test_an_old_decoders_predictions_are_labelled_with_its_own_splits(tmp_path):
     run.files.write(run.record)
     after = np.load(predict(as_format_2(run), data=data)[0])["split"]
     assert {"train", "val", "test"} <= set(before) and (after == before).all()
+
+
+@pytest.mark.parametrize(("task", "shown"), [("mtm", True), ("decode", False)])
+def test_old_test_scores_are_shown_without_intervals_unless_they_could_have_leaked(tmp_path, task, shown):
+    run = stored(f"format-2/{task}", tmp_path)
+    name = run.objective.score_name
+    scores = {name: {"mean": 0.4321, "sd": None, "values": [0.4321]}}
+    gains = {"other": {"gain": 0.1, "low": 0.0987, "high": 0.2, "by_session": {"a": 0.1}}}
+    seeds = [{"seed": 1, "status": "completed", "cause": None}]
+    trial = {"trial": 0, "seeds": seeds, "scores": scores, "by_session": {"a": scores}, "gains": gains}
+    baselines = {"other": {"scores": {name: 0.3}, "by_session": {"a": {name: 0.3}}}}
+    document = {"score": name, "direction": "max", "resampled": "rows", "trials": [trial], "baselines": baselines}
+    write_json(run.files.test_scores, document)
+
+    evaluation, page = Evaluation(run.files.test_scores), report(run).read_text(encoding="utf-8")
+    assert evaluation.scores["mean"].tolist() == [0.4321] * shown and evaluation.gains.low.isna().all()
+    assert ("0.4321" in page) == shown and "0.0987" not in page and evaluation.result in page

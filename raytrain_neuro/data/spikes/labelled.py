@@ -21,7 +21,7 @@ from raytrain_neuro.errors import InputError
 KEPT_GAP_SECONDS = 5.0
 # So many of a wide target's columns tell how slowly it changes.
 TIMED_COLUMNS = 32
-# The units' gaps follow a target if they correlate this well, or this many deviations better than their circular shifts.
+# The units' gaps follow a target if they correlate this well, or this many deviations better than their shifts.
 PLAIN_CORRELATION, PLAIN_DEVIATIONS = 0.7, 5
 MOST_PIECES = 4000
 

@@ -1,9 +1,9 @@
 """What `evaluate` stored, as tables and sentences for the report and the terminal."""
 
-import json
 from typing import Any
 
 from raytrain_neuro.errors import describe
+from raytrain_neuro.results.migration import read_evaluation
 from raytrain_neuro.results.records import CEILING
 from raytrain_neuro.results.report.tables import Table, score, shown_scores
 from raytrain_neuro.results.snapshot import Snapshot
@@ -19,9 +19,7 @@ def current(run: Snapshot, file: Storage) -> tuple[Document | None, list[str]]:
     if not file.exists():
         return None, []
     try:
-        document = json.loads(file.read_bytes())
-        if "valid" not in document:
-            return None, [f"The results in {file} weren't checked for leaks, so they are left out. Run evaluate again."]
+        document = read_evaluation(file)
         tables(document)
         first = document["trials"][0]
     except (ValueError, LookupError, TypeError) as error:
@@ -33,7 +31,9 @@ def current(run: Snapshot, file: Storage) -> tuple[Document | None, list[str]]:
     ]
     if run.ranking() and first["trial"] != run.winner().number:
         found.append(f"The test results are of trial {first['trial']}, which no longer leads. Run evaluate again.")
-    if not document.get("folds") and document.get("checksum") != (run.ensemble or {}).get("checksum"):
+    scored = {"trials": document.get("ensemble", {}).get("trials")}
+    scored |= {"checksum": document["checksum"]} if "checksum" in document else {}
+    if not document.get("folds") and any((run.ensemble or {}).get(key) != value for key, value in scored.items()):
         found.append("The ensemble has changed since the test split was scored. Run evaluate again.")
         document = {key: value for key, value in document.items() if not key.startswith(("ensemble", "decoding"))}
     if not document["valid"] or any(one["p_value"] >= LEVEL for one in first["null"].values()):
@@ -111,8 +111,8 @@ def tables(document: Document) -> dict[str, Table]:
         for model, one in models.items()
         for target, result in one["null"].items()
     ]
-    about = {"": document["intervals_for"]}
-    about |= {} if document["resampled"] == "blocks" else {"within_": "more data from these sessions"}
+    about = {"": document["intervals_for"]} if document["intervals_for"] else {}
+    about |= {"within_": "more data from these sessions"} if about and document["resampled"] != "blocks" else {}
     gains = [
         [f"{model} over {other}", measure, score(gain["gain"]), *(_ends(gain, prefix) for prefix in about)]
         for model, one in models.items()

@@ -25,6 +25,7 @@ LEAST_GAP = 1 / 3
 MOST_CORRELATION = 0.35
 # An interval's blocks last so many correlation times.
 BLOCK_TIMES = 2
+SHIFTED_SPIKES = "From a signal's decoded values we first subtracted the network's output for time-shifted spikes. "
 HARRIS = "Harris KD (2020). Nonsense correlations in neuroscience. bioRxiv 2020.11.29.402719."
 
 
@@ -110,7 +111,9 @@ class ShiftTest:
         self.methods = Methods(
             "We tested the decoded values against circular shifts of the true ones over each whole session, which keep "
             "their autocorrelation (Harris 2020). The statistic was their correlation on the test data, after taking "
-            "slow trends out of the true values, summed over sessions as z-scores. The test was one-sided"
+            "slow trends out of the true values, summed over sessions as z-scores. "
+            + (SHIFTED_SPIKES if any(not target.per_trial for target in self._targets.values()) else "")
+            + "The test was one-sided"
             + (", with Bonferroni's correction for the targets" if len(self._targets) > 1 else "")
             + (", and the null's spread was widened by √2 because folds share data." if self._folds else "."),
             [HARRIS],

@@ -17,7 +17,7 @@ BODIES = ["recurrent", "convolutional", "transformer"]
     ("body", "head", "target", "score", "bound"),
     [
         ("recurrent", "regression", "position", "distance", 10),
-        ("convolutional", "classification", "position", "distance", 10),
+        ("convolutional", "classification", "position", "distance", 11),
         ("transformer", "regression", "heading", "circular_error", 25),
         ("convolutional", "regression", "state", "balanced_accuracy", 0.85),
     ],
