@@ -98,7 +98,8 @@ class Comparison:
             + ("from the same subject" if any(self._subjects.values()) else "each taken for another subject's"),
             "blocks": "more data from this session",
         }[over]
-        how = "a jackknife over blocks of consecutive test data" if over == "blocks" else f"Student's t over {over}"
+        jackknife = "a jackknife over blocks of consecutive test data, with Johnson's correction for skew"
+        how = jackknife if over == "blocks" else f"Student's t over {over}"
         intervals = f"Gains over the baselines are paired. Their 95% intervals are for {about}, by {how}."
         null = self._null.methods if self._null else None
         methods = [intervals, *([null.text] if null else [])] if not self._flaw else []

@@ -36,10 +36,12 @@ def pseudo_values(whole: float, without_each: Sequence[float]) -> np.ndarray:
 
 def interval(values: Sequence[float] | np.ndarray) -> Interval | None:
     """Student's, for the mean of independent values."""
-    return _welch([np.asarray(values)], np.ones(1))
+    return _welch([np.asarray(values)], np.ones(1), skewed=False)
 
 
-def _welch(groups: Sequence[np.ndarray], weights: np.ndarray, spread: float = 1.0) -> Interval | None:
+def _welch(
+    groups: Sequence[np.ndarray], weights: np.ndarray, spread: float = 1.0, *, skewed: bool = True
+) -> Interval | None:
     """For a weighted sum of the groups' means. Values that are all the same say nothing of the error."""
     sizes = np.array([len(one) for one in groups])
     if sizes.min() < 2:
@@ -48,11 +50,13 @@ def _welch(groups: Sequence[np.ndarray], weights: np.ndarray, spread: float = 1.
     if not variances.sum() > 1e-24:
         return None
     freedom = variances.sum() ** 2 / np.sum(variances**2 / (sizes - 1))
-    mean, reach = (
-        weights @ [one.mean() for one in groups],
-        spread * stats.t.ppf(0.975, freedom) * variances.sum() ** 0.5,
-    )
-    return float(mean - reach), float(mean + reach)
+    mean, error = weights @ [one.mean() for one in groups], variances.sum() ** 0.5
+    quantile = stats.t.ppf(0.975, freedom)
+    # Near a ceiling, a lucky score also looks precise. The skewed side gets Johnson's (1978) correction.
+    skew = weights**3 @ ([stats.moment(one, 3) for one in groups] / sizes**2) / error**3
+    more = skewed * skew * (2 * stats.norm.ppf(0.975) ** 2 + 1) / 6
+    low, high = mean + spread * error * np.array([min(more, 0) - quantile, max(more, 0) + quantile])
+    return float(low), float(high)
 
 
 def independent_groups(subjects: Mapping[str, str]) -> tuple[Over, list[list[str]]]:

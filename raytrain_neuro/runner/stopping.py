@@ -86,7 +86,8 @@ class Stop:
         outermost = self.deadline is not None and not self._timer
         try:
             if outermost:
-                seconds = (self.deadline or 0) - time.monotonic()
+                # A deadline that has passed must interrupt the block, and not this entry to it.
+                seconds = max(0.2, (self.deadline or 0) - time.monotonic())
                 self._timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), EXPIRY))
                 self._timer.start()
             yield

@@ -353,4 +353,5 @@ def test_a_search_outlasts_its_cache_and_ctrl_c_while_its_ensemble_is_chosen(clu
     monkeypatch.setenv(SIGNAL_VARIABLE, str(int(signal.SIGINT)))
     with pytest.raises(InterruptedRun):
         raytrain_neuro.tune(**options)
+    monkeypatch.delenv(SIGNAL_VARIABLE)
     assert run.ensemble == before and len(run.best_model()) == 3

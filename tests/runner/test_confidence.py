@@ -53,3 +53,9 @@ def test_pseudo_values_of_a_mean_are_the_values_and_equal_values_have_no_interva
     values = np.array([1.0, 4.0, 10.0])
     np.testing.assert_allclose(confidence.pseudo_values(5.0, (values.sum() - values) / 2), values)
     assert confidence.interval([1.0]) is None and confidence.interval([0.5] * 9) is None
+
+
+def test_a_score_near_its_ceiling_is_not_taken_for_a_precise_one():
+    random = np.random.default_rng(0)
+    found = [confidence.estimate({"a": random.binomial(2, 0.88, 20) / 2}, {"a": ""}).interval for _ in range(600)]
+    assert np.mean([low <= 0.88 <= high for low, high in filter(None, found)]) > 0.94

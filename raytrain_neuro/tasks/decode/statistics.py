@@ -34,7 +34,12 @@ def _relevance(roots: torch.Tensor, truths: torch.Tensor) -> torch.Tensor:
     fitted = truths @ (torch.linalg.pinv(truths, rtol=1e-4) @ parts)
     noise = (parts - fitted).square().sum(0)
     ratios = (fitted.square().sum(0) / (noise + 0.1 * noise.mean())).view(-1, roots.shape[2]).mean(0)
-    return (ratios / ratios.mean()).nan_to_num(1, 1)
+    # Only the share of the units' differences that sampling doesn't explain is believed.
+    rank = torch.linalg.matrix_rank(truths, rtol=1e-4).clamp_min(1)
+    f_ratios = 1.1 * ratios * (len(truths) - rank) / rank
+    sampling = (4 * f_ratios.mean().clamp_min(1) - 2) / (rank * parts.shape[1] / roots.shape[2])
+    believed = (1 - sampling / f_ratios.var(correction=0)).clamp_min(0)
+    return (1 + believed * (ratios / ratios.mean() - 1)).nan_to_num(1, 1)
 
 
 def session_statistics(data: SessionData) -> dict[str, np.ndarray]:
