@@ -9,7 +9,7 @@ font_cache.keep_out_of_home()
 
 # Loaded on first use, so that importing the package costs neither torch nor Ray.
 _PUBLIC = {
-    "api": ("tune", "train", "evaluate", "predict", "report", "read"),
+    "api": ("tune", "train", "evaluate", "predict", "report", "read", "inspect"),
     "data.spikes.recording": ("Recording",),
     "training.spike_task": ("SpikeTask", "SpikeTaskConfig"),
     "results.run": ("load_run",),

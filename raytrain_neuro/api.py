@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from raytrain_neuro.results.evaluation import Evaluation
     from raytrain_neuro.results.run import Run
 
+PLOT_SUFFIXES, PLOTTED_SESSIONS = (".png", ".pdf", ".svg"), 8
+
 
 def tune(
     space: PathLike | None = None,
@@ -181,12 +183,24 @@ def read(data: Any, **settings: Any) -> list["Recording"]:
         return read_recordings(local_data(normalised_data(data)), config)
 
 
-def inspect(data: Any, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Describe spike recordings as `inspect --json` does. Only the `data.` keys of `overrides` matter."""
+def inspect(data: Any, *, overrides: Mapping[str, Any] | None = None, plot: str | Path | None = None) -> dict[str, Any]:
+    """Describe spike recordings as `inspect --json` does. Only the `data.` keys of `overrides` matter.
+
+    `plot` is a .png, .pdf or .svg file that gets their spikes, trials and signals on one time axis.
+    """
     from raytrain_neuro.data.spikes.config import SpikeDataConfig
     from raytrain_neuro.data.spikes.summary import inspect_sessions
     from raytrain_neuro.spaces.assignments import section_from
 
     config = section_from(SpikeDataConfig, "data", overrides or {})
+    if plot is not None and (Path(plot).suffix.lower() not in PLOT_SUFFIXES or not Path(plot).parent.is_dir()):
+        raise InputError(f"{plot}: the plot must be a .png, .pdf or .svg file in a folder that exists.")
     with naming_urls():
-        return inspect_sessions(local_data(normalised_data(data)), config)
+        summary, recordings = inspect_sessions(local_data(normalised_data(data)), config, PLOTTED_SESSIONS * bool(plot))
+    if plot:
+        from raytrain_neuro.figures.recording import save_recordings
+
+        save_recordings(recordings, Path(plot))
+        if len(summary["sessions"]) > PLOTTED_SESSIONS:
+            summary["warnings"].append(f"{plot} has the first {PLOTTED_SESSIONS} sessions. data.sessions picks others.")
+    return summary

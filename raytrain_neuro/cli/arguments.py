@@ -40,6 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
     inspect = command("inspect", "show what would be trained on, without training")
     inspect.add_argument("data", metavar="PATH", nargs="+", help="spike files, folders or globs")
     inspect.add_argument("--json", action="store_true", help="print JSON")
+    inspect.add_argument("--plot", metavar="FILE", help="draw the spikes, trials and signals on one time axis")
     _set(inspect)
 
     evaluate = command("evaluate", "retrain the winner on fresh seeds and score the test split", on_run=True)

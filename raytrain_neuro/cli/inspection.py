@@ -1,8 +1,11 @@
 """Prints what `inspect` found."""
 
+import math
+import shlex
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import yaml
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -34,6 +37,8 @@ def show_inspection(summary: dict[str, Any], console: Console) -> None:
         ("Regions", "", _regions(sessions)),
         ("Signals", "", _shared(sessions, _signals)),
         ("Trial columns", "", _shared(sessions, lambda session: [", ".join(session["trial_columns"])])),
+        ("Unused", "", _shared(sessions, _unused)),
+        ("Read as if you had given", "", _declaration(summary["variables"])),
         ("Warnings", "yellow", [*summary["warnings"], *_shared(sessions, lambda session: session["warnings"])]),
     ):
         for number, line in enumerate(lines):
@@ -97,6 +102,20 @@ def _signals(session: dict[str, Any]) -> list[str]:
         facts = [" x ".join(map(str, signal["shape"][1:])) + " columns" if signal["shape"][1:] else "", signal["unit"]]
         names.append(f"{name} ({', '.join(filter(None, facts))})" if any(facts) else name)
     return [", ".join(names)]
+
+
+def _unused(session: dict[str, Any]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for name, why in session["unused"].items():
+        names.setdefault(why, []).append(name)
+    return [f"{_some(each)} ({why})" for why, each in names.items()]
+
+
+def _declaration(variables: dict[str, Any]) -> list[str]:
+    """An argument that can be pasted into a shell, with a line for each variable."""
+    options: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "width": math.inf}
+    entries = [yaml.safe_dump({name: entry}, **options).strip()[1:-1] for name, entry in variables.items()]
+    return ("--set " + shlex.quote("data.variables={\n  " + ",\n  ".join(entries) + "}")).split("\n")
 
 
 def _shared(sessions: list[dict[str, Any]], lines: Callable[[dict[str, Any]], list[str]]) -> Iterator[str]:

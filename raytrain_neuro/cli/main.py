@@ -77,7 +77,7 @@ def _run(command: str, options: dict[str, Any]) -> None:
         from raytrain_neuro.cli.inspection import show_inspection
 
         logging.basicConfig(format="%(message)s")
-        summary = api.inspect(options["data"], overrides=options["overrides"])
+        summary = api.inspect(options["data"], overrides=options["overrides"], plot=options["plot"])
         print(json.dumps(summary, indent=1)) if options["json"] else show_inspection(summary, console)
     elif command == "check":
         from raytrain_neuro.cli.checking import run_check

@@ -77,7 +77,12 @@ def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
     contents.subject = found[1] if (found := SESSION_PATH.search(folder.as_posix())) else ""
     if any(any(alf_folder.sortings(place)) for place in alf_folder.probes(folder).values()):
         contents.used.add("spikes")
-    contents.signals = partial(alf_behaviour.signals, alf_folder.behaviour_folders(folder))
+    contents.series = partial(alf_behaviour.series, alf_folder.behaviour_folders(folder), contents.unused)
+    for files in probes.values():
+        for name, path in files.items():
+            if name.startswith(("spikes.", "clusters.", "channels.")) and path not in source.files:
+                contents.unused[name] = "isn't spike times, clusters, or their regions or quality"
+
     if tasks := _trial_folders(folder):
         contents.tables["trials"] = partial(alf_behaviour.trials, tasks)
     if len(probes) > 1:
@@ -94,7 +99,8 @@ def _probes(folder: Path, config: SpikeDataConfig, notes: list[str]) -> dict[str
     found = {}
     for probe, place in alf_folder.probes(folder).items():
         sortings = alf_folder.sortings(place)
-        files = sortings[sorter := choices.one_of(sortings, config.spikes or next(iter(sortings)), "sortings")]
+        usual = next((name for name in sortings if name in alf_folder.SORTERS), None)
+        files = sortings[sorter := choices.one_of(sortings, config.spikes_name or usual, "sortings")]
         if len(sortings) > 1:
             notes.append(
                 f"{place.name} is read from {sorter}. data.spikes can pick {' or '.join(map(repr, sortings))}."

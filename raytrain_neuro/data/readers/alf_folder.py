@@ -6,23 +6,40 @@ from pathlib import Path
 PROBE = re.compile(r"(probe|imec)[_-]?(\d+[a-z]?|[a-z])", re.IGNORECASE)
 SORTERS = ("iblsorter", "pykilosort", ".", "ks2", "kilosort")
 # An optional namespace, the object, the attribute, an optional dataset id, and the extension.
-FILE_NAME = re.compile(r"(?:_[a-z]+_)?([a-zA-Z]+\.\w+)(?:\.[0-9a-f-]{36})?\.(?:npy|pqt|csv|tsv)")
+FILE_NAME = re.compile(r"(?:_([a-zA-Z0-9]+)_)?([a-zA-Z]+\.\w+)(?:\.[0-9a-f-]{36})?\.(?:npy|pqt|csv|tsv)")
+# A namespace on these marks a curator's version of the sorting. On any other object, it says who defined that.
+SORTED = ("spikes.", "clusters.", "templates.")
 Files = dict[str, Path]
 
 
-def datasets(folder: Path) -> Files:
-    """A folder's files by "object.attribute", each from its latest revision."""
-    if not folder.is_dir():
-        return {}
-    places = [folder, *sorted(path for path in folder.glob("#*#") if path.is_dir())]
+def _named(folder: Path) -> list[tuple[str, str, Path]]:
+    """Each file's namespace and "object.attribute", with later revisions last."""
+    places = [folder, *sorted(path for path in folder.glob("#*#") if path.is_dir())] if folder.is_dir() else []
     files = [file for place in places for file in sorted(place.iterdir())]
-    return {match[1]: file for file in files if (match := FILE_NAME.fullmatch(file.name))}
+    return [(match[1] or "", match[2], file) for file in files if (match := FILE_NAME.fullmatch(file.name))]
+
+
+def datasets(folder: Path, curator: str = "") -> Files:
+    """A folder's files by "object.attribute", each from its latest revision. `_ibl_` outranks other namespaces.
+
+    A curator's clusters are numbered afresh, so the sorter's other files about clusters don't go with them.
+    """
+    named = sorted(_named(folder), key=lambda one: one[0] in ("", "ibl"))
+    found = {name: file for space, name, file in named if space in ("", "ibl") or not name.startswith(SORTED)}
+    own = {name: file for space, name, file in named if curator and space == curator}
+    renumbered = "spikes.clusters" in own
+    return {name: file for name, file in found.items() if not (renumbered and name.startswith("clusters."))} | own
 
 
 def sortings(probe: Path) -> dict[str, Files]:
-    """A probe's datasets by sorter, the preferred one first. Each is offered those of the probe's own folder."""
+    """A probe's datasets by sorter, the preferred one first, and then by curator. Each is offered the probe's own."""
     found = {sorter: files for sorter in SORTERS if "spikes.times" in (files := datasets(probe / sorter))}
-    return {sorter: datasets(probe) | files for sorter, files in found.items()}
+    found = {sorter: datasets(probe) | files for sorter, files in found.items()}
+    for place in (probe / sorter for sorter in SORTERS):
+        for space in {space for space, name, _ in _named(place) if name.startswith(SORTED)} - {"", "ibl"}:
+            if "spikes.times" in (files := datasets(place, space)):
+                found.setdefault(space, files)
+    return found
 
 
 def probes(folder: Path) -> dict[str, Path]:

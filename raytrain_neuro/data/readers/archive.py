@@ -5,8 +5,9 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
@@ -77,6 +78,30 @@ class StoredArray:
             raise InputError(f"{self}: has {size / 1e9:,.2f} GB, and the limit is {limit / 1e9:g} GB. Split it up.")
         with self._open() as file:
             return np.lib.format.read_array(file, allow_pickle=False)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        """Only a Fortran-ordered matrix is loaded whole."""
+        if self.fortran and self.size != max(self.shape, default=1):
+            return self._whole[rows]
+        first, last, _ = rows.indices(self.shape[0])
+        width = math.prod(self.shape[1:]) * self.dtype.itemsize
+        if (last - first) * width > MAX_LOADED_BYTES:
+            raise InputError(f"{self}: is over the limit of {MAX_LOADED_BYTES / 1e9:g} GB. Split it up.")
+        with _intact(self), nullcontext(self._member) if self.member else self._open() as file:
+            file.seek(self.offset + first * width)
+            values = np.frombuffer(bytearray(file.read((last - first) * width)), self.dtype)
+        return values.reshape(last - first, *self.shape[1:])
+
+    @cached_property
+    def _whole(self) -> np.ndarray:
+        return self.load()
+
+    @cached_property
+    def _member(self) -> IO[bytes]:
+        """It stays open, since a new one would unpack all that comes before the rows again."""
+        self.refuse_objects()
+        with open_zip(self.path) as archive:
+            return archive.open(self.member or "")
 
     def pieces(self, size: int) -> Iterator[np.ndarray]:
         """The flattened array in C order, `size` values at a time. Only a Fortran-ordered one is loaded whole."""

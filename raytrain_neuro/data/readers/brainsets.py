@@ -13,8 +13,7 @@ from raytrain_neuro.data.readers import hdf5
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import choices, intervals, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Contents
-from raytrain_neuro.data.spikes.signals import MAX_VALUES, Signal
+from raytrain_neuro.data.spikes.contents import Contents, Series, Times
 from raytrain_neuro.data.spikes.spelling import labels
 from raytrain_neuro.errors import InputError
 
@@ -51,7 +50,8 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
             hdf5.table(file["units"], len(file["units/id"])).set_index("id"),
             tables={name: partial(_intervals, path, name) for name in tables},
             subject="".join(labels(subject)),
-            signals=partial(_signals, path),
+            series=partial(_series, path, unused := {}),
+            unused=unused,
             observed=_spans(file["spikes/domain"]) if "spikes/domain" in tables else None,
             within=_spans(file["domain"]) if "domain" in tables else None,
             splits=next((sets[one] for one in (*SPLIT_PREFIXES, *sorted(sets)) if "train" in sets.get(one, ())), {}),
@@ -73,21 +73,25 @@ def _intervals(path: Path, name: str) -> pd.DataFrame:
     return table[["start", "end", *table.columns.drop(["start", "end"])]]
 
 
-def _signals(path: Path) -> Iterator[Signal]:
-    def load(group: str, name: str) -> tuple[np.ndarray, np.ndarray]:
-        with hdf5.open_file(path) as file:
-            series, values = file[group], hdf5.load(file[group], name, rows=MAX_VALUES)
-            if "timestamps" in series:
-                return hdf5.load(series, "timestamps", rows=MAX_VALUES), values
-            return series["domain/start"][0] + np.arange(len(values)) / series.attrs["sampling_rate"], values
-
+def _series(path: Path, unused: dict[str, str]) -> Iterator[Series]:
     with hdf5.open_file(path) as file:
         for name, group in hdf5.groups(file, MAX_DEPTH, ["spikes"]):
             if "start" in group or not ("timestamps" in group or "sampling_rate" in group.attrs):
+                if "start" not in group and name != "units" and hdf5.columns(group):
+                    unused[name] = "has no timestamps, sampling rate or intervals"
                 continue
             measured = intervals.merge(_spans(group["domain"]) if "domain" in group else np.array([[-1e300, 1e300]]))
+            if "timestamps" in group:
+                times = Times(hdf5.lazy(path, f"{name}/timestamps", group["timestamps"]), "s")
+            else:
+                times = Times(rate=group.attrs["sampling_rate"], start=measured[0, 0] if "domain" in group else 0)
             if f"{name}_outlier_segments" in file:
                 measured = intervals.subtract(measured, _spans(file[f"{name}_outlier_segments"]))
             for key, data in group.items():
-                if getattr(data, "shape", None) and data.dtype.kind in "biuf" and not BOOKKEEPING.fullmatch(key):
-                    yield Signal(f"{name}/{key}", data.shape, partial(load, name, key), measured=measured)
+                if getattr(data, "shape", None) and not BOOKKEEPING.fullmatch(key):
+                    if data.dtype.kind in "biuf":
+                        yield Series(
+                            place := f"{name}/{key}", hdf5.lazy(path, place, data), {"": times}, measured=measured
+                        )
+                    else:
+                        unused[f"{name}/{key}"] = "is text, and a signal is numbers"

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import pandas as pd
 from raytrain_neuro.data.readers.archive import MAX_RATIO, SUSPECT_BYTES
 from raytrain_neuro.data.readers.zarr_folder import ZarrGroup
 from raytrain_neuro.data.spikes import limits
-from raytrain_neuro.data.spikes.contents import frame
+from raytrain_neuro.data.spikes.contents import Lazy, frame
 from raytrain_neuro.data.spikes.sources import SpikeSource, reading
 from raytrain_neuro.data.spikes.spelling import labels
 from raytrain_neuro.errors import InputError
@@ -66,6 +67,22 @@ def load(group: Any, name: str, *, rows: int = limits.MAX_INTERVALS) -> np.ndarr
         places = [group.file[link].attrs.get("location", "") if link else "" for link in values.reshape(-1)]
         return np.array(["".join(labels(place)) for place in places], object)
     return values
+
+
+def lazy(path: Path, place: str, found: Any) -> Lazy:
+    """The dataset `found`, which is at `place` in the file, for after that is closed."""
+
+    @cache
+    def check() -> None:
+        with open_file(path) as file:
+            dataset(file, place)
+
+    def read(rows: slice) -> np.ndarray:
+        check()
+        with open_file(path) as file:
+            return np.asarray(file[place][rows])
+
+    return Lazy(tuple(found.shape), found.dtype, read)
 
 
 def pieces(found: Any, size: int = PIECE) -> Iterator[np.ndarray]:

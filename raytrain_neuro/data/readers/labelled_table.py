@@ -10,8 +10,9 @@ import numpy as np
 
 from raytrain_neuro.data.readers.labelled_arrays import LabelledImages
 from raytrain_neuro.data.readers.spooled_images import SpooledImages
-from raytrain_neuro.data.readers.tables import Table, open_tables, plain_name
+from raytrain_neuro.data.readers.tables import Table, open_tables
 from raytrain_neuro.data.readers.text_numbers import MISSING
+from raytrain_neuro.data.spikes.names import plain_name
 from raytrain_neuro.errors import InputError, suggest
 
 LABEL_NAMES = ("label", "labels", "class", "target", "digit", "category", "y")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import h5py
@@ -12,8 +13,7 @@ from raytrain_neuro.data.readers import hdf5
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import counts
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Contents, spans
-from raytrain_neuro.data.spikes.signals import on_bins
+from raytrain_neuro.data.spikes.contents import Contents, Lazy, on_bins, spans
 from raytrain_neuro.data.spikes.slabs import SLAB_COUNTS
 from raytrain_neuro.data.spikes.sources import SpikeSource
 from raytrain_neuro.errors import InputError
@@ -47,12 +47,13 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
                         slab = np.concatenate([slab, np.full((*slab.shape[:2], missing), np.nan)], axis=-1)
                     yield slab.reshape(-1, shape[2])
 
+    @cache
     def behaviour() -> np.ndarray:
         """NaN for the trials whose behaviour the benchmark keeps back."""
         with hdf5.open_file(source.files[0]) as file:
             group, tail = file[source.options["group"]], (shape[1], *columns[0])
             each = [group.get(f"{part}_behavior", np.full((size, *tail), np.nan))[()] for part, size in sizes.items()]
-        return np.concatenate(each, dtype=np.float64)
+        return np.concatenate(each, dtype=np.float64).reshape(-1, *columns[0])
 
     with hdf5.open_file(source.files[0]) as file:
         parts = _tensors(group := file[source.options["group"]])
@@ -60,10 +61,13 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
         complete = len({len(tensors) for tensors in parts.values()}) == 1
         given = {part: getattr(group.get(f"{part}_behavior"), "shape", ()) for part in parts}
         columns = [found[2:] for part, found in given.items() if found[:2] == (sizes[part], shape[1])]
+        taken = ("_spikes_heldin", "_spikes_heldout", *["_behavior"] * bool(columns))
+        unused = {name: "isn't spikes or behaviour in the trials' bins" for name in group if not name.endswith(taken)}
     spikes = counts.Counts(slabs, shape, counts.fitted_bin_size(None, config))
-    contents = Contents(spikes, pd.DataFrame(index=range(shape[2])), tables={"trials": spikes.trials})
+    contents = Contents(spikes, pd.DataFrame(index=range(shape[2])), trials=spikes.trials(), unused=unused)
     if columns:
-        contents.signals = lambda: [on_bins("behavior", (shape[0] * shape[1], *columns[0]), behaviour, spikes.bin_size)]
+        values = Lazy((shape[0] * shape[1], *columns[0]), np.dtype(np.float64), lambda rows: behaviour()[rows])
+        contents.series = lambda: [on_bins("behavior", values, spikes.bin_size)]
     if len(sizes) == 2:
         train, held = np.split(spans(spikes.trials()), [sizes["train"]])
         if complete:

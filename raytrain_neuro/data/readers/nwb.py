@@ -65,7 +65,9 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
         contents.used.add("spikes")
         if getattr(file.get(SUBJECT), "size", 0) == 1:
             contents.subject = labels(hdf5.load(file, SUBJECT))[0]
-        contents.signals = partial(nwb_series.signals, path)
+        contents.series = partial(nwb_series.series, path, contents.unused)
+        others = {name for name, place in units_tables(file).items() if place not in tables}
+        contents.unused |= dict.fromkeys(others, "is another units table, which data.spikes can pick")
         contents.regions = [region for units in frames for region in _regions(units, electrodes, config.region_column)]
         if len(tables) > 1:
             contents.units.index = [f"{Path(t).name}/{u}" for t, f in zip(tables, frames, strict=True) for u in f.index]
@@ -94,13 +96,13 @@ def _units_tables(file: Any, config: SpikeDataConfig, notes: list[str]) -> list[
     if not (found := list((names := units_tables(file)).values())):
         raise InputError("has no units table with spike_times. Give a spike-sorted NWB 2 file, or leave it out.")
     unique = len({Path(name).name for name in found}) == len(found)
-    if not config.spikes and found[0] == "units":
+    if not config.spikes_name and found[0] == "units":
         if len(found) > 1:
             notes.append(f"Its first units table is read. data.spikes can pick: {', '.join(list(names)[1:])}.")
         return found[:1]
-    if not config.spikes and unique and len({PROBE.sub("", name) for name in found}) == 1:
+    if not config.spikes_name and unique and len({PROBE.sub("", name) for name in found}) == 1:
         return found
-    return [names[choices.one_of(names, config.spikes, "units tables")]]
+    return [names[choices.one_of(names, config.spikes_name, "units tables")]]
 
 
 def _table(group: Any) -> pd.DataFrame:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from raytrain_neuro.data.spikes.names import edge, is_clock, time_unit
 from raytrain_neuro.errors import InputError
 
 
@@ -58,13 +59,25 @@ def _arrays(key: str, value: Any) -> dict[str, Any]:
         properties = {f"units/{name}": value.get_property(name) for name in value.get_property_keys()}
         return from_trains(trains, value.unit_ids) | {name: one for name, one in properties.items() if one.ndim <= 2}
     if kind.startswith("Tsd"):
-        return {key: np.asarray(value.values), f"{key}_timestamps": value.t}
-    if kind == "IntervalSet" or (key == "trials" and isinstance(value, pd.DataFrame)):
-        table = value.as_dataframe() if kind else value.rename(columns={"start_time": "start", "stop_time": "end"})
-        edges: Any = table[["start", "end"]].to_numpy() if {"start", "end"} <= set(table) else None
-        if key == "trials":
-            return {"trials": edges} | _columns("trials", table.drop(columns=["start", "end"], errors="ignore"))
+        return {key: np.asarray(value.values), f"{key}_timestamps_s": value.t} | _column_names(key, value)
+    if key == "trials" and (kind == "IntervalSet" or isinstance(value, pd.DataFrame)):
+        return _columns(key, value.as_dataframe() if kind else value)
+    if kind == "IntervalSet":
+        edges = (table := value.as_dataframe())[["start", "end"]].to_numpy()
         tags = table["tags"].map(lambda cell: str(np.ravel(cell)[0])) if "tags" in table else pd.Series(dtype=str)
         by_tag = {f"intervals/{tag}": edges[tags == tag] for tag in tags.unique()} if key == "epochs" else {}
         return {f"intervals/{key}": edges} | by_tag
-    return {} if kind == "Ts" else {key: value}
+    if isinstance(value, pd.DataFrame) and any(
+        edge(str(name)) or one.kind == "O" for name, one in value.dtypes.items()
+    ):
+        return _columns(key, value)
+    timed = isinstance(value, pd.DataFrame | pd.Series) and (
+        value.index.dtype.kind == "m" or is_clock(str(value.index.name))
+    )
+    times = {f"{key}_timestamps_{time_unit(str(value.index.name)) or ''}".rstrip("_"): value.index} if timed else {}
+    return {key: value.t if kind == "Ts" else value} | times | _column_names(key, value)
+
+
+def _column_names(key: str, value: Any) -> dict[str, Any]:
+    names = list(getattr(value, "columns", ()))
+    return {f"{key}_columns": names} if key != "counts" and any(isinstance(name, str) for name in names) else {}

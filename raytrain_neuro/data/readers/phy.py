@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 
 from raytrain_neuro.data.readers.archive import StoredArray, npy_array
-from raytrain_neuro.data.readers.tables import open_tables, plain_name
+from raytrain_neuro.data.readers.tables import open_tables
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import choices
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Contents
+from raytrain_neuro.data.spikes.names import plain_name
 from raytrain_neuro.data.spikes.sources import SpikeSource, folder_id
 from raytrain_neuro.data.spikes.spelling import cell_label, folded, labels
 from raytrain_neuro.data.spikes.times import CHUNK_SPIKES, UnitNumbers
@@ -61,7 +62,13 @@ def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
     units = reduce(pd.DataFrame.combine_first, [table.reindex(ids) for table in tables], pd.DataFrame(index=ids))
     if "-1" in ids:  # Some sorters put there the spikes that fit no cluster.
         units["group"] = units.reindex(columns=["group"])["group"].astype(object).fillna({"-1": "noise"})
-    return Contents(chunks, units, _ticks(times, files.get("params.py"), config, notes), notes=notes)
+    ticks, used = (
+        _ticks(times, files.get("params.py"), config, notes),
+        {*files.values(), *source.extra_files, *source.tables},
+    )
+    others = sorted(set(source.files[0].parent.glob("*.npy")) - used)
+    unused = {path.name: "isn't spike times, clusters or their labels" for path in others}
+    return Contents(chunks, units, ticks, ticks if ticks != 1 else None, unused=unused, notes=notes)
 
 
 def spike_pair(times_path: Path, clusters_path: Path) -> tuple[StoredArray, StoredArray]:

@@ -8,55 +8,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from raytrain_neuro.data.readers.tables import Table, open_tables, plain_name, relabelled
+from raytrain_neuro.data.readers.tables import Table, open_tables, relabelled
 from raytrain_neuro.data.spikes import choices
-from raytrain_neuro.data.spikes.config import SpikeDataConfig, TimeUnit
+from raytrain_neuro.data.spikes.config import SpikeDataConfig
+from raytrain_neuro.data.spikes.declaration import TimeUnit
+from raytrain_neuro.data.spikes.names import ROLES, matches, plain_name, spike_time_unit
 from raytrain_neuro.data.spikes.sources import NotSpikesError
 from raytrain_neuro.data.spikes.spelling import cell_label
 from raytrain_neuro.errors import InputError, suggest
 
-TIME_UNITS: dict[TimeUnit, str] = {
-    "s": "s|secs?|seconds?",
-    "ms": "ms|msecs?|milliseconds?",
-    "us": "[u\u03bc]s|[u\u03bc]secs?|microseconds?",
-    "samples": "samples?(_index|_number)?|frames?",
-}
-TIME = r"(spikes?_?)?(times?|time_?stamps?|ts?)"
-NUMBERED = r"s?(_?(ids?|index|idx|number|num|no|name))?"
-# For each role, patterns from the most to the least telling.
-ROLES = {
-    "time": [
-        rf"{TIME}(_?(in_)?({'|'.join(TIME_UNITS.values())}))?",
-        rf"(spikes?_)?({TIME_UNITS['samples']}|seconds|ms)",
-        r"bin_(start|cent(er|re)|time)(_s)?",
-        rf"{TIME}_(min|minutes|h|hours|ns)",
-    ],
-    "unit": [rf"(spikes?_)?{name}{NUMBERED}" for name in ("unit", "cluster", "neuron", "cell")]
-    + ["senders?|node_ids?"],
-    "session": [f"session{NUMBERED}", f"recording{NUMBERED}|eid"],
-    "subject": [f"(subject|animal|mouse|rat|monkey){NUMBERED}"],
-    "trial": [f"trial{NUMBERED}"],
-    "site": [f"{name}{NUMBERED}" for name in ("probe", "tetrode", "shank", "electrode", "(channel|chan|ch)")],
-    "quality": ["quality|unit_quality|ks_?label"],
-    "sort": ["sort(ed)?(_?(code|id|class|number))?|unit_?code|classification|class"],
-    "count": [r"(spikes?_?)?counts?|(n|num|no|number)_?(of_)?spikes|spikes|n"],
-}
 LABELS = ("subject", "session", "trial", "unit", "site", "region", "quality")
 UNIT_NAME = re.compile(r"(unit|neuron|cell|cluster|n|u|c|t|tt|spk|sig|ch|chan|channel|elec|nr)_?(id_?)?\d+\w*")
-
-
-def matches(names: Sequence[str], role: str) -> list[int]:
-    plain = [plain_name(name) for name in names]
-    for pattern in ROLES[role]:
-        if found := [number for number, name in enumerate(plain) if re.fullmatch(pattern, name)]:
-            return found
-    return []
-
-
-def time_unit(name: str) -> TimeUnit | None:
-    """The unit that a column's name ends in, as "time_ms" does."""
-    ending = re.sub(r"^.*_(?!index$|number$)|^time(?=ms$)", "", plain_name(name))
-    return next((unit for unit, pattern in TIME_UNITS.items() if re.fullmatch(pattern, ending)), None)
 
 
 def _has_a_unit_column(cells: Sequence[str]) -> bool:
@@ -87,7 +49,7 @@ class SpikeColumns:
 
     @property
     def time_unit(self) -> TimeUnit | None:
-        return time_unit(self.name("time") or self.table.names[self.wide[0]])
+        return spike_time_unit(self.name("time") or self.table.names[self.wide[0]])
 
     def frames(self) -> Iterator[pd.DataFrame]:
         """By line: `time`, perhaps `count`, and a categorical column for each other role."""
@@ -116,12 +78,11 @@ def open_columns(path: Path, config: SpikeDataConfig) -> SpikeColumns:
         raise NotSpikesError(
             "has no header with a time and a unit column. For a row a spike, name them `time` (in seconds) and `unit`."
             " For a column a unit, of its times or of its counts beside `time`, name those unit_1, unit_2 and so on."
+            " If it has trials or behaviour, name it in data.tables."
         )
     sheets = {table.sheet: table for table in tables}
-    names = (table := sheets[choices.one_of(sheets, config.spikes, "sheets")]).names
+    names = (table := sheets[choices.one_of(sheets, config.spikes_name, "sheets")]).names
     roles = {role: number for role in ROLES if (number := _column(names, role)) is not None}
-    if "time" in roles and re.fullmatch(ROLES["time"][-1], plain_name(names[roles["time"]])):
-        raise InputError(f"the unit of {names[roles['time']]!r} isn't read. Give times in s, ms, us or samples.")
     if (sort := roles.pop("sort", None)) is not None and "unit" not in roles:
         roles["unit"] = sort
     if not long:
@@ -144,7 +105,7 @@ def open_columns(path: Path, config: SpikeDataConfig) -> SpikeColumns:
 def _column(names: Sequence[str], role: str) -> int | None:
     found = matches(names, role)
     if role == "time":
-        found = [number for number in found if time_unit(names[number]) == "s"] or found
+        found = [number for number in found if spike_time_unit(names[number]) == "s"] or found
     if len(found) > 1 and (role == "time" or len({plain_name(names[number]) for number in found}) == 1):
         raise InputError(f"{' and '.join(repr(names[n]) for n in found)} could each be the {role}. Rename one.")
     return found[0] if found else None

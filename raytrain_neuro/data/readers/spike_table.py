@@ -5,7 +5,7 @@ import pickle
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ import numpy as np
 import pandas as pd
 from natsort import natsorted
 
-from raytrain_neuro.data.readers import table_counts, table_trials
-from raytrain_neuro.data.readers.spike_columns import LABELS, ROLES, SpikeColumns, open_columns
+from raytrain_neuro.data.readers import side_tables, table_counts, table_trials
+from raytrain_neuro.data.readers.spike_columns import LABELS, SpikeColumns, open_columns
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Contents, spans
+from raytrain_neuro.data.spikes.contents import Columns, Contents, spans
+from raytrain_neuro.data.spikes.declaration import Declaration
+from raytrain_neuro.data.spikes.names import ROLES
 from raytrain_neuro.data.spikes.sources import SpikeSource
 from raytrain_neuro.data.spikes.spelling import folded, usual_spellings
 from raytrain_neuro.data.spikes.times import ticks_a_second
@@ -102,7 +104,7 @@ def _split(path: Path, modified: int, settings: str) -> _Split:
 
 
 def _split_of(path: Path, config: SpikeDataConfig) -> _Split:
-    keys = {"region_column", "spikes", "trial_id", "file_bin_size"}
+    keys = {"region_column", "variables", "spikes", "trial_id", "file_bin_size"}
     return _split(path, path.stat().st_mtime_ns, config.model_dump_json(include=keys))
 
 
@@ -147,7 +149,8 @@ def read(source: TableSource, config: SpikeDataConfig) -> Contents:
     groups = pd.concat([part for part, *_ in _blocks(file)], ignore_index=True)
     groups = _respelt(groups, ["unit", "site", "region", "quality"])
     units, unit_of = _units(groups, columns, notes)
-    groups["unit"], ticks = unit_of, ticks_a_second(columns.time_unit or config.time_unit, config)
+    stated = Declaration(config.variables, source.id).spikes[1].time_unit or columns.time_unit
+    groups["unit"], ticks = unit_of, ticks_a_second(stated or config.time_unit, config)
     step = table_counts.bin_length(groups, next(_blocks(file)), columns, ticks, config, notes)
     groups[["first", "last"]] = table_counts.centres(groups[["first", "last"]].to_numpy(), step)
     shifts, trials = table_trials.on_one_clock(groups, columns.name("trial"), ticks, config, notes)
@@ -155,11 +158,33 @@ def read(source: TableSource, config: SpikeDataConfig) -> Contents:
     contents.regions, contents.subject = list(units.region), source.subject
     contents.table_bin_size = step / ticks or None
     contents.used |= {key for key, used in (("spikes", columns.table.sheet), ("trial_id", not columns.wide)) if used}
-    if trials is not None:
-        contents.tables["trials"] = trials.copy
-        if "clock_zero" in trials or (config.intervals or "trials").lower() == "trials":
-            contents.observed = spans(trials)
+    contents.trials, wanted = trials, (config.intervals or "trials").lower() == "trials"
+    if trials is not None and (
+        "clock_zero" in trials or (wanted and Declaration(config.variables, source.id)["trials"].role != "unused")
+    ):
+        contents.observed = spans(trials)
+    taken = {*columns.roles.values(), *columns.wide}
+    others = [name for number, name in enumerate(columns.table.names) if name and number not in taken]
+    if others and columns.wide and step:
+        contents.columns["behavior"] = _behaviour(
+            columns, others, side_tables.as_columns(columns.table, source), step, ticks
+        )
+    else:
+        others += [role[1:] for role in columns.roles if role[0] == "#"]
+        others = [name for name in others if name not in (*units, *(() if trials is None else trials))]
+        contents.unused = dict.fromkeys(others, "is a column that describes neither a unit nor a trial")
     return contents
+
+
+def _behaviour(columns: SpikeColumns, others: list[str], table: Columns, step: float, ticks: float) -> Columns:
+    """The columns beside the counts, at the same bins' centres."""
+
+    def read() -> pd.DataFrame:
+        times = table_counts.centres(table.numbers((rows := table.read())[columns.name("time")]), step)
+        return rows[names[:-1]].assign(time_s=times / ticks)
+
+    names = [*others, *filter(None, [columns.name("trial")]), "time_s"]
+    return replace(table, names=names, read=functools.cache(read), file="", role="signal")
 
 
 def _respelt(groups: pd.DataFrame, roles: list[str]) -> pd.DataFrame:

@@ -7,7 +7,6 @@ import csv
 import io
 import itertools
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -39,12 +38,6 @@ MAX_TITLE_LINES = 200
 SUSPECT_ROWS, MAX_ROWS_A_BYTE = 10**7, 20
 PLAIN_TYPES = (pa.float64(), pa.int64(), pa.string(), pa.null())
 IsHeader = Callable[[Sequence[str]], object]
-
-
-def plain_name(text: str) -> str:
-    """A column name without case, spaces or punctuation: " Spike Time (s)" is "spike_time_s"."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|ID)", " ", unicodedata.normalize("NFKC", text[:100]))
-    return "_".join(re.findall(r"[^\W_]+", words.lower()))
 
 
 def relabelled(column: pd.Series, change: Callable[[Any], Sequence[str]]) -> pd.Series:
@@ -100,6 +93,16 @@ class Table:
                     rows[number] = self.parser(number).parse(cells)
         rows.columns = self.names
         return rows.loc[:, ~rows.columns.duplicated() & (rows.columns != "")]
+
+    def count_rows(self, most: int) -> int:
+        """Without parsing them, and only until there are more than `most`."""
+        if not self.separator:
+            return int(pyarrow.parquet.read_metadata(self.path).num_rows)
+        lines = -self.skipped
+        with self.open() as file:
+            while lines <= most and (block := file.read(BLOCK_CHARACTERS)):
+                lines += block.count("\n")
+        return lines
 
     def open(self, *, head: bool = False) -> Any:
         return open_text(self.path, head=head) if self.text is None else nullcontext(io.StringIO(self.text))

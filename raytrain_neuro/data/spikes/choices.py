@@ -37,9 +37,9 @@ def region_column(columns: Collection[str], wanted: str | None) -> str | None:
     return found
 
 
-def interval_table(tables: Collection[str], wanted: str | None, notes: list[str]) -> str | None:
+def interval_table(tables: Collection[str], usual: str | None, wanted: str | None, notes: list[str]) -> str | None:
     """The table whose intervals are the trials. None means the whole recording."""
-    found = first_of(tables, [wanted] if wanted else TRIAL_TABLES)
+    found = first_of(tables, [wanted]) if wanted else usual
     if found or (wanted or "").lower() == WHOLE_RECORDING:
         return found
     if wanted:

@@ -1,66 +1,177 @@
-"""Notices spike times that start again, in each trial or recording, and so would be binned on top of each other."""
+"""Puts a variable's times on the spikes' clock, and checks that they then cover the same time at a believable rate."""
 
-from collections.abc import Iterable
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from raytrain_neuro.data.spikes.contents import Times
+from raytrain_neuro.data.spikes.declaration import Variable, asking
+from raytrain_neuro.data.spikes.names import TICKS
 from raytrain_neuro.errors import InputError
 
-# A sorter's batches overlap by less than this.
-STEP_BACK = 0.1
-MOST_RUNS = 5000
+# The shorter of the two must lie at least this much in the other.
+LEAST_OVERLAP = 1 / 3
+# A reading matches the spikes if the time that both cover is this share of the time that either does.
+MATCH = 0.8
+# How many times longer than the spikes a variable may run. A clock that counts, or is slow, is sooner suspected.
+LONGEST = {"counter": 1.5, "slow": 5, "stated": 20, "fast": 50, "declared": 300}
+# A believable signal, and a believable table of trials, take fewer seconds than this from one row to the next.
+SLOWEST_SIGNAL, SLOWEST_TRIALS = 0.5, 60
 
 
-def _steps_back(times: np.ndarray, previous: float) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return np.flatnonzero(np.diff(times, prepend=previous) < -STEP_BACK)
+def as_numbers(times: np.ndarray) -> np.ndarray:
+    """Durations become seconds, and dates seconds since 1970."""
+    if times.dtype.kind in "mM":
+        return (times if times.dtype.kind == "m" else times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    return times.astype(np.float64, copy=False)
 
 
-class Order:
-    """Counts the places where a file's times go back. That is cheap, and clears most files."""
+@dataclass(frozen=True)
+class Extent:
+    """A variable's times in the file's unit. `step` is the usual one from row to row."""
 
-    def __init__(self) -> None:
-        self._spikes = self._back = self._back_in_a_unit = self._unit_changes = 0
-        self._time, self._unit = -np.inf, -1
+    first: float
+    last: float
+    step: float
+    slowest: float = SLOWEST_SIGNAL
 
-    def add(self, times: np.ndarray, units: np.ndarray) -> None:
-        if len(times):
-            back, changes = _steps_back(times, self._time), np.r_[units[0] != self._unit, units[1:] != units[:-1]]
-            self._spikes, self._back = self._spikes + len(times), self._back + len(back)
-            self._back_in_a_unit += int(np.count_nonzero(~changes[back]))
-            self._unit_changes += int(np.count_nonzero(changes))
-            self._time, self._unit = times[-1], units[-1]
-
-    def may_restart(self, units: int) -> bool:
-        """False for spikes in order of time, in order of unit and time, or in no order at all."""
-        by_unit = self._unit_changes <= units and not self._back_in_a_unit
-        return 0 < self._back < 0.4 * self._spikes and not by_unit
+    @classmethod
+    def of(cls, times: np.ndarray, step: float, slowest: float = SLOWEST_SIGNAL) -> "Extent | None":
+        """A few stray times don't count."""
+        if not len(known := times[np.isfinite(times)]):
+            return None
+        first, last = np.quantile(known, [0.002, 0.998], method="nearest")
+        return cls(float(first), float(last), step, slowest)
 
 
-def refuse_restarts(chunks: Iterable[tuple[np.ndarray, np.ndarray]], units: int) -> None:
-    """Adds up each unit's runs of rising times. They restart if they overlap, and most begin near the start.
+@dataclass(frozen=True)
+class Reading:
+    """`ticks` make a second. `note` is set if the unit was found from the evidence."""
 
-    Trials that are on one clock but out of order also make runs that overlap, and those begin anywhere.
+    unit: str = "s"
+    ticks: float = 1
+    offset: float = 0
+    note: str = ""
+
+    @property
+    def settings(self) -> dict[str, str | float]:
+        """As `data.variables` takes them."""
+        return {"rate": self.ticks} if self.unit == "samples" else {"time_unit": self.unit}
+
+    def seconds(self, times: np.ndarray) -> np.ndarray:
+        return as_numbers(times) / self.ticks + self.offset
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The spikes' clock.
+
+    Attributes:
+        span: Their first and last second. Without it, nothing is checked.
+        unit: Theirs in the file, whose other times may be in it too.
+        origin: The time on the file's clock at which this one starts.
+        doubt: Why nothing that has times of its own can be placed on it, unless it is given an offset.
     """
-    first, last, lengths = np.full(units, np.inf), np.full(units, -np.inf), np.zeros(units)
-    runs, previous, starts = 0, -np.inf, list[float]()
-    for times, unit in chunks:
-        times, unit = times[valid := np.isfinite(times)], unit[valid].astype(np.int64)
-        cuts = _steps_back(times, previous)[: MOST_RUNS - runs + 1]
-        starts += times[cuts].tolist()
-        for start, end in zip([0, *cuts][: MOST_RUNS - runs], [*cuts, len(times)], strict=False):
-            low, high = np.full(units, np.inf), np.full(units, -np.inf)
-            np.minimum.at(low, unit[start:end], times[start:end])
-            np.maximum.at(high, unit[start:end], times[start:end])
-            first, last, lengths = np.minimum(first, low), np.maximum(last, high), lengths + np.maximum(high - low, 0)
-        runs, previous = runs + len(cuts), times[-1] if len(times) else previous
-        if runs >= MOST_RUNS:
-            break
-    spans = (last - first)[fired := last > first]
-    overlap = np.sum(lengths[fired] > spans + STEP_BACK) > len(spans) / 2
-    if overlap and np.mean(starts) < first.min() + 0.2 * (last.max() - first.min()):
-        raise InputError(
-            f"its units' spike times go back and cover the same {np.median(spans):.3g} s again, so they seem to start "
-            "again in each trial or recording. Add each one's start to its times, or save them as a table with a "
-            "`trial` or `session` column. If they are on one clock and only unsorted, set data.one_clock=true."
+
+    span: tuple[float, float] | None = None
+    sample_rate: float | None = None
+    unit: str | None = None
+    origin: float = 0.0
+    doubt: str = ""
+
+    def reading(self, name: str, extent: Extent | None, times: Times, declared: Variable) -> Reading:
+        """The declared unit, or else the stated one, or else the only one that fits."""
+        rate, offset = declared.rate or times.rate or self.sample_rate, times.start + (declared.offset or 0)
+        if times.of_bins:
+            return Reading("samples", times.rate or 1, offset)
+        every = {
+            unit: Reading(unit, ticks, offset - self.origin)
+            for unit, ticks in (TICKS | {"samples": rate or 0}).items()
+            if 0 < ticks < math.inf
+        }
+        told = declared.time_unit or (declared.rate and "samples")
+        unit = told or (times.unit if times.values is not None else "samples")
+        usual = every.get("samples" if unit == "frames" else unit or "s")
+        if self.span is None or extent is None:
+            return usual or every["s"]
+        if self.doubt and declared.offset is None:
+            raise asking(name, f"it has times of its own, but {self.doubt}", "offset: 0", "role: unused")
+        # A camera's frames aren't the spikes' samples, unless they plainly are.
+        if usual is None or (unit == "frames" and self._shared(extent, usual) < MATCH):
+            problem = f"it is timed in {unit}, and how many make a second isn't known"
+            raise asking(name, problem, "rate: HZ", "times: NAME")
+        problem = self._problem(extent, usual, unit, sure=bool(told) and declared.offset is not None)
+        others = [] if told or times.values is None else [one for one in every.values() if one.ticks != usual.ticks]
+        # Clocks that tick in tenths of a unit are never taken, but they are a reason to ask.
+        tenths = [Reading("", usual.ticks * factor, usual.offset) for factor in (10, 100) if others]
+        rivals = [one for one in (*others, *tenths) if self._matches(extent, one)]
+        if not problem and not rivals:
+            return usual
+        inside = [one for one in others if not self._problem(extent, one, None) and self._within(extent, one) > 0.9]
+        own = every.get(self.unit or "")
+        if problem and unit in (None, "s") and own in inside and (rivals or inside) == [own]:
+            return own
+        if problem and unit is None and len(inside) == 1 and inside == rivals:
+            note = f"The times of {name} are read as {inside[0].unit}, the only unit that fits the spikes' clock."
+            return replace(inside[0], note=note)
+        raise self._question(name, extent, usual, problem, [*inside, *rivals], times)
+
+    def of_events(
+        self, name: str, firsts: np.ndarray, lasts: np.ndarray, unit: str | None, declared: Variable
+    ) -> Reading:
+        """For the rows of a table of intervals."""
+        steps = np.diff(np.unique(firsts[np.isfinite(firsts)]))
+        times = np.r_[firsts, np.where(np.abs(lasts) < 1e30, lasts, np.nan)]
+        extent = Extent.of(times, float(np.median(steps)) if len(steps) else 0, SLOWEST_TRIALS)
+        return self.reading(name, extent, Times(times, unit), declared)
+
+    def _question(
+        self, name: str, extent: Extent, usual: Reading, problem: str, others: list[Reading], times: Times
+    ) -> InputError:
+        assert self.span
+        first, last = self._ends(extent, usual)
+        read_as = f"at a rate of {usual.ticks:g} Hz" if usual.unit == "samples" else f"read as {usual.unit}"
+        found = (
+            f"{read_as}, it runs from {first:,.10g} to {last:,.10g} s, and the spikes from {self.span[0]:,.1f} to "
+            f"{self.span[1]:,.1f} s. {problem or 'It would match them in another unit'}, so its clock is in doubt"
         )
+        units = [f"time_unit: {one.unit}" if one.unit else f"rate: {one.ticks:g}" for one in others]
+        units = list(dict.fromkeys(units)) or ["rate: HZ" if times.values is None else "time_unit: UNIT"]
+        return asking(name, found, *units, f"time_unit: {usual.unit}, offset: SECONDS")
+
+    @staticmethod
+    def _ends(extent: Extent, reading: Reading) -> tuple[float, float]:
+        return extent.first / reading.ticks + reading.offset, extent.last / reading.ticks + reading.offset
+
+    def _lengths(self, extent: Extent, reading: Reading) -> tuple[float, float, float]:
+        """Its own, the spikes', and what both cover. A lone moment lasts a little, so that it can lie inside."""
+        assert self.span
+        (first, last), (start, end) = self._ends(extent, reading), (self.span[0] - 0.1, self.span[1] + 0.1)
+        last = max(last, first + 1e-5)
+        return last - first, end - start, max(0, min(last, end) - max(first, start))
+
+    def _within(self, extent: Extent, reading: Reading) -> float:
+        own, _, both = self._lengths(extent, reading)
+        return both / own
+
+    def _shared(self, extent: Extent, reading: Reading) -> float:
+        own, spikes, both = self._lengths(extent, reading)
+        return both / (own + spikes - both)
+
+    def _matches(self, extent: Extent, reading: Reading) -> bool:
+        return self._shared(extent, reading) >= MATCH and extent.step / reading.ticks < extent.slowest
+
+    def _problem(self, extent: Extent, reading: Reading, unit: str | None, *, sure: bool = False) -> str:
+        """With `sure`, the user has given both the unit and the offset, and only the impossible is a problem."""
+        assert self.span
+        own, spikes, both = self._lengths(extent, reading)
+        step = extent.step / reading.ticks
+        kind = "fast" if step < SLOWEST_SIGNAL else "stated" if unit else "counter" if step == 1 else "slow"
+        if own > LONGEST["declared" if sure else kind] * max(spikes, 10):
+            return f"It lasts {own / spikes:,.0f} times as long"
+        if both <= (0 if sure else LEAST_OVERLAP) * min(own, spikes):
+            return "The two barely meet" if both else "The two never meet"
+        if extent.last > extent.first and self._ends(extent, reading)[1] < self.span[1] / 500:
+            return "It is over in the first moment"
+        return ""

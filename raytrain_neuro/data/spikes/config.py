@@ -3,17 +3,16 @@
 import re
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from raytrain_neuro.data.config import DataConfig
+from raytrain_neuro.data.spikes.declaration import Declaration, Listed, TimeUnit, Variable
 
 DEFAULT_BIN_SIZE, DEFAULT_WINDOW = 0.02, 1.0
-_Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
-Names = Annotated[list[str], _Listed, Field(min_length=1)]
+Names = Annotated[list[str], Listed, Field(min_length=1)]
 Subjects = str | Annotated[dict[str, Names], Field(min_length=1)]
 TargetKind = Literal["auto", "continuous", "angle", "class"]
 Span = Annotated[list[float], Field(min_length=2, max_length=2)]
-TimeUnit = Literal["s", "ms", "us", "samples"]
 
 
 class SpikeDataConfig(DataConfig):
@@ -54,8 +53,9 @@ class SpikeDataConfig(DataConfig):
     signals: Names | None = None
     trial_columns: Names | None = None
     targets: Names | None = None
-    target_kinds: Annotated[list[TargetKind], _Listed, Field(min_length=1)] | None = None
+    target_kinds: Annotated[list[TargetKind], Listed, Field(min_length=1)] | None = None
 
+    variables: dict[str, Variable] | None = None
     spikes: str | None = None
     axes: Names | None = None
     tables: Names | None = None
@@ -89,6 +89,12 @@ class SpikeDataConfig(DataConfig):
     def keeps_bins(self, file_bin_size: float) -> bool:
         """Whether a file of counts keeps its bins. One of a second or more has probably stated milliseconds."""
         return self.use_file_bins or (self.keep_wider_bins and 1.001 * self.bin_size < file_bin_size < 1)
+
+    @property
+    def spikes_name(self) -> str | None:
+        """The part of a file that is to be read as the spikes."""
+        declared = Declaration(self.variables).spikes[0]
+        return self.spikes or (declared if declared != "spikes" and ":" not in (declared or "") else None)
 
     @property
     def aligned_span(self) -> list[float]:

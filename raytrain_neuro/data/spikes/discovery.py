@@ -111,7 +111,7 @@ def _collect(
             sources = [other for other in sources if other is not source]
             cause = "another file has its name" if sure[source.id] else "it may hold other things than spikes"
             failures[str(source)] = NotSpikesError(f"{source}: {cause}. To read it, name it in --data.")
-    for table in (table for source in sources for table in source.tables):
+    for table in (table for source in sources for table in (*source.tables, *source.extra_files)):
         failures.pop(str(table), None)
     picked = config.sessions and all(any(_picks([name], source.id) for source in sources) for name in config.sessions)
     if failures and not sources:

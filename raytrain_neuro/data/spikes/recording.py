@@ -1,8 +1,7 @@
 """One session's spikes, trials and signals."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +11,7 @@ import pandas as pd
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.signals import Signal
 from raytrain_neuro.data.spikes.times import SpikeTimes
+from raytrain_neuro.data.spikes.variables import Variables
 from raytrain_neuro.errors import InputError
 
 
@@ -43,6 +43,7 @@ class Recording:
         trials: `start`, `end` and the file's other columns, for the trials that were asked for. Empty if none.
         notes: Sentences on what was left out or assumed.
         bin_size: The default of `bin`.
+        variables: How its tables and signals are read, and what is unused.
         windows: Where to train, a row for each of `trials`: the trial, or its span round an event. None for anywhere.
         plain_trials: Whether these are the table called `trials`, and not one that was drawn up for training.
         file_trials, file_seconds: The trials and the observed time before any were chosen.
@@ -60,7 +61,7 @@ class Recording:
     notes: list[str]
     bin_size: float
     activity: Activity
-    list_signals: Callable[[], Mapping[str, Signal]]
+    variables: Variables
     windows: np.ndarray | None = None
     plain_trials: bool = True
     file_trials: int = 0
@@ -75,10 +76,10 @@ class Recording:
         seconds = intervals.duration(self.observed)
         return f"Recording({self.id!r}, {len(self.units)} units, {seconds:,.1f} s, {len(self.trials)} trials)"
 
-    @cached_property
+    @property
     def signals(self) -> Mapping[str, Signal]:
         """By name."""
-        return self.list_signals()
+        return self.variables.signals
 
     def trials_at(self, starts: np.ndarray) -> np.ndarray:
         """The place in `trials` of the latest one whose window has begun at each of these bins."""

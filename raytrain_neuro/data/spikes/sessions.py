@@ -47,13 +47,13 @@ class Design:
 
 
 def design_session(
-    source: Source, config: SpikeDataConfig, *, scratch: Path | None = None, fill: bool = True
+    source: Source, config: SpikeDataConfig, *, scratch: Path | None = None, fill: bool = True, inspecting: bool = False
 ) -> Design:
     """Read and check a session, and choose its units and rows. Only with `fill` may a row lack some of its units.
 
     `scratch` is the cache entry that is being made. It gets the content by which later runs will know the recording.
     """
-    recording = load(source, config)
+    recording = load(source, config, inspecting=inspecting)
     with reading(source):
         if scratch:
             ids = units_digest(source.id, recording.units.index.tolist())
@@ -75,7 +75,7 @@ def design_recording(
     as_read = replace(recording, notes=list(notes))
     units, observed = unobserved.choose(recording, np.flatnonzero(table.kept), notes, fill=fill)
     for name in config.signals or []:
-        signal(recording, name)
+        notes += signal(recording, name).notes()
     for name in config.trial_columns or []:
         trials.column(recording.trials, name, "data.trial_columns")
     targets = read_targets(recording, config, notes)
@@ -109,6 +109,7 @@ def read_recordings(data: Sequence[Path] | Mapping[str, Any], config: SpikeDataC
 
 def signal(recording: Recording, name: str) -> Signal:
     if name not in recording.signals:
+        recording.variables.refuse_unused(name)
         offer = suggest(name, recording.signals) if recording.signals else "It has none."
         raise InputError(f"has no signal {name!r}. {offer}")
     return recording.signals[name]

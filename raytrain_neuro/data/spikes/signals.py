@@ -1,80 +1,97 @@
-"""Behaviour and other values measured over time, and their resampling onto bins."""
+"""Behaviour and other values measured over time. A long signal is read a block at a time."""
 
+import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from raytrain_neuro.data.spikes import intervals
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.spikes import intervals, limits, signal_evidence
+from raytrain_neuro.data.spikes.clocks import Clock, Extent, Reading, as_numbers
+from raytrain_neuro.data.spikes.contents import Array, Lazy, Series, Times
+from raytrain_neuro.data.spikes.declaration import Variable, asking
+from raytrain_neuro.data.spikes.resampling import resampled, unwrapped
+from raytrain_neuro.errors import InputError, suggest
 
-MAX_VALUES = 5 * 10**8
-# Samples further apart than this many of the usual steps have a gap between them.
-GAP_STEPS = 1.5
-PERIODS = (2 * math.pi, 360.0)
+# A signal of up to the first many values is one block, whose rows may be in any order.
+WHOLE_VALUES, BLOCK_VALUES = 1 << 21, 1 << 19
+# A wider signal is no tracker's, and isn't searched for codes or angles.
+TRACKED_COLUMNS = 200
+SAMPLED = 2000
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
+class _Timing:
+    """`edges` has each block's first and last second."""
+
+    name: str
+    times: Times
+    reading: Reading
+    edges: np.ndarray
+    max_gap: float
+    in_gaps: float
+
+
+@dataclass
+class _Meaning:
+    """By column: the stored values that mean missing, and an angle's period and lowest value."""
+
+    codes: dict[int, list[float]] = field(default_factory=dict)
+    angles: dict[int, tuple[float, float]] = field(default_factory=dict)
+
+
 class Signal:
-    """Values with their own timestamps. They stay in the file until they are used.
+    """Values with their own timestamps. They stay in the file until they are used, and so does any doubt about them.
 
     Attributes:
         shape: (samples, ...) of `values`.
-        load: Reads the timestamps and the values.
         unit: As the file gives it, or "".
-        measured: (intervals, 2) seconds outside which the values don't count, if the file says.
-        on_change: True for a device that records only when its value changes, so that a wait is no gap.
-        labels, known_period: Set if the values are known to be labels, or angles of this period.
+        columns: Their names, if the file has any.
     """
 
-    name: str
-    shape: tuple[int, ...]
-    load: Callable[[], tuple[np.ndarray, np.ndarray]]
-    unit: str = ""
-    measured: np.ndarray | None = None
-    on_change: bool = False
-    labels: bool = False
-    known_period: float | None = None
+    def __init__(
+        self,
+        series: Series,
+        clock: Clock | None = None,
+        declared: Variable | None = None,
+        naming_errors: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self.series, self._clock, self._declared = series, clock or Clock(), declared or Variable()
+        self.name, self.unit, self._naming_errors = series.name, series.unit, naming_errors
+        self._stored = _samples_first(series)
+        self._picked = self._places()
+        self.shape = self._stored.shape if self._picked is None else (self._stored.shape[0], len(self._picked))
+        self.columns = [series.columns[n] for n in self._picked or range(len(series.columns))] if series.columns else []
+        whole = math.prod(self._stored.shape) <= WHOLE_VALUES
+        rows = max(1, self.shape[0] if whole else BLOCK_VALUES // math.prod(self._stored.shape[1:]), 256)
+        self._rows = [slice(first, min(first + rows, self.shape[0])) for first in range(0, self.shape[0], rows)]
+        self._labels, self._latest = False, dict[int, tuple[np.ndarray, np.ndarray]]()
 
     def __repr__(self) -> str:
         return f"Signal({self.name!r}, shape={self.shape}, unit={self.unit!r})"
 
-    @cached_property
-    def _loaded(self) -> tuple[np.ndarray, np.ndarray]:
-        if math.prod(self.shape) > MAX_VALUES:
-            raise InputError(f"the signal {self.name} has shape {self.shape}, too large to load. Downsample it.")
-        times, values = map(np.asarray, self.load())
-        if times.size != len(values):
-            raise InputError(f"the signal {self.name} has {len(values):,} values but {times.size:,} timestamps.")
-        return times.reshape(-1).astype(np.float64), values
-
     @property
     def timestamps(self) -> np.ndarray:
         """(samples,) seconds, on the spikes' clock."""
-        return self._loaded[0]
-
-    @property
-    def values(self) -> np.ndarray:
-        """(samples, ...) in `unit`."""
-        return self._loaded[1]
+        with self._naming_errors():
+            return self._timing_of_all.reading.seconds(self._ticks(self._timing_of_all.times, self._all_rows()))
 
     @cached_property
-    def _columns(self) -> list["_Column"]:
-        times, values = self.timestamps, self.values.reshape(len(self.timestamps), -1)
-        known = np.flatnonzero(np.isfinite(times))
-        if len(back := np.flatnonzero(np.diff(times[known]) < -1)) and len(back) < len(known) / 4:
-            raise InputError(
-                f"the times of the signal {self.name} go back after {times[known[back[0]]]:g} s. "
-                "Save them on the spikes' clock."
-            )
-        order = known[np.argsort(times[known], kind="stable")]
-        times, steps = times[order], np.diff(times[order])
-        usual = float(np.median(steps[steps > 0])) if steps.any() else 0.0
-        counted = np.ones(len(times), bool) if self.measured is None else intervals.holds(self.measured, times)
-        gaps = steps > (math.inf if self.on_change else GAP_STEPS * usual)
-        return [_Column(times, column[order], counted, gaps, self) for column in values.T]
+    def values(self) -> np.ndarray:
+        """(samples, ...) in `unit`, with NaN for a missing value."""
+        with self._naming_errors():
+            return self._measured(self._all_rows()).reshape(self.shape)
+
+    @property
+    def period(self) -> float | None:
+        """That of an angle, if every column is one."""
+        periods = {self._meaning.angles.get(column, (None,))[0] for column in range(math.prod(self.shape[1:]))}
+        return periods.pop() if len(periods) == 1 else None
 
     def resample(self, starts: np.ndarray, bin_size: float) -> np.ndarray:
         """(bins, ...) values for the bins that begin at `starts`, and NaN where it wasn't measured.
@@ -82,63 +99,282 @@ class Signal:
         A bin with several samples gets their mean, and any other the value interpolated at its centre.
         Integers, which may be labels, come from the nearest sample. Angles are averaged round the circle.
         """
-        starts = np.asarray(starts, np.float64)
-        columns = [column.resample(starts, bin_size) for column in self._columns]
-        return np.stack(columns, axis=1).reshape(len(starts), *self.values.shape[1:])
+        starts, timing, angles = np.asarray(starts, np.float64), self._timing, self._meaning.angles
+        plain = np.all(self.series.scale == 1) and not self.series.shift
+        labels = bool(self._labels or (self._stored.dtype.kind in "biu" and plain))
+        result, order = np.full((len(starts), math.prod(self.shape[1:])), np.nan), np.argsort(starts, kind="stable")
+        homes = np.searchsorted(timing.edges[:, 0], starts[order])
+        for bins in np.split(order, np.flatnonzero(np.diff(homes)) + 1) if len(starts) else ():
+            times, values = self._between(starts[bins[0]] - 1e-6, starts[bins[-1]] + bin_size)
+            if len(times):
+                values = values if labels else values.astype(np.float64)
+                for column, (period, _) in () if labels else angles.items():
+                    values[:, column] = unwrapped(values[:, column], period)
+                result[bins] = resampled(times, values, starts[bins], bin_size, timing.max_gap, labels=labels)
+        for column, (period, lowest) in () if labels else angles.items():
+            result[:, column] = (result[:, column] - lowest) % period + lowest
+        return result.reshape(len(starts), *self.shape[1:])
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        """`values`, a block at a time."""
+        with self._naming_errors():
+            for rows in self._rows:
+                yield self._measured(rows).reshape(-1, *self.shape[1:])
+
+    def examples(self) -> np.ndarray:
+        """All `values` of a short signal. Of a long one, an even sample that also has any rare label."""
+        if len(self._rows) == 1:
+            return self.values
+        found = []
+        for piece in self.pieces():
+            found += [piece[:: max(1, math.prod(self.shape) // BLOCK_VALUES)].copy()]
+            found += [pd.unique(piece.ravel())[:1001].reshape(-1, *self.shape[1:]).copy()] * (piece[0].size == 1)
+        return np.concatenate(found)
+
+    def overview(self, points: int) -> tuple[np.ndarray, np.ndarray]:
+        """The times and (samples, columns) values of about so many of its samples, from the first to the last."""
+        step = self.shape[0] // points + 1
+        blocks = (self._block(number) for number in range(len(self._timing.edges)))
+        times, values = zip(*((times[::step].copy(), values[::step].copy()) for times, values in blocks), strict=True)
+        return np.concatenate(times), np.concatenate(values)
+
+    def unchecked(self) -> "Signal":
+        """With its times and values as the file has them, whatever doubt there is about those."""
+        first = dict(list(self.series.clocks.items())[:1]) if self._declared.times is None else self.series.clocks
+        as_stored = self._declared.over(Variable(missing=[], period=0, by=[]))
+        return Signal(replace(self.series, clocks=first), replace(self._clock, span=None), as_stored)
+
+    def stored(self) -> Iterator[bytes]:
+        """Whatever its values and times are made from, for a hash."""
+        series = self.series
+        yield repr([series.scale, series.shift, [(one.rate, one.start) for one in series.clocks.values()]]).encode()
+        others = [series.measured, series.likelihood, *(one.values for one in series.clocks.values())]
+        for array in (one for one in (self._stored, *others) if one is not None):
+            for rows in self._rows if array.shape[0] == self.shape[0] else [slice(None)]:
+                yield np.asarray(array[rows]).tobytes()
+
+    def as_target(self, *, labels: bool, period: float, lowest: float) -> "Signal":
+        """The same signal, known to be labels, an angle, or with a period of 0 neither."""
+        angles = dict.fromkeys(range(math.prod(self.shape[1:])), (period, lowest)) if period else self._meaning.angles
+        other = copy.copy(self)
+        other._labels, other._meaning = labels, _Meaning(self._meaning.codes, angles)
+        return other
+
+    def notes(self) -> list[str]:
+        """What was found from the evidence. This raises any doubt about the signal."""
+        timing, codes, name = self._timing, self._codes(), self.series.table or self.name
+        notes = [timing.reading.note]
+        if codes and self._declared.missing is None:
+            notes.append(f"{name} is taken to be missing where it is {' or '.join(f'{one:g}' for one in codes)}.")
+        if self._min_likelihood and self._declared.min_likelihood is None:
+            notes.append(f"{name} is taken to be missing where its likelihood is under {self._min_likelihood:g}.")
+        if timing.in_gaps > 0.2 and self._declared.max_gap is None:
+            notes.append(
+                f"{name} has gaps for {timing.in_gaps:.0%} of its time, where its timestamps are over "
+                f"{timing.max_gap:.2g} s apart. A max_gap in data.variables bridges them."
+            )
+        return list(filter(None, notes))
+
+    def decisions(self) -> dict[str, Any]:
+        """As `data.variables` takes them."""
+        timing = self._timing
+        found = {"times": timing.name or None, "missing": self._codes() or None, "period": self.period}
+        found["min_likelihood"] = self._min_likelihood or None
+        return found if timing.times.of_bins else found | timing.reading.settings
 
     @property
-    def period(self) -> float | None:
-        """2 pi or 360, if every column is an angle that wraps round."""
-        periods = {column.period for column in self._columns}
-        return periods.pop() if len(periods) == 1 else None
+    def _min_likelihood(self) -> float:
+        declared = self._declared.min_likelihood
+        return 0 if self.series.likelihood is None else self.series.min_likelihood if declared is None else declared
+
+    def _codes(self) -> list[float]:
+        return sorted({code for codes in self._meaning.codes.values() for code in codes})
+
+    def _places(self) -> list[int] | None:
+        """Of the columns that were declared. A column that has the times is none of the signal's."""
+        wanted, width = self._declared.columns, math.prod(self._stored.shape[1:])
+        if wanted is None or self.series.table:
+            return None
+        known = {str(place): place for place in range(width)} | {name: n for n, name in enumerate(self.series.columns)}
+        if absent := [name for name in wanted if name not in known]:
+            raise InputError(f"{self.name} has no column {absent[0]!r} for data.variables. {suggest(absent[0], known)}")
+        return [known[name] for name in wanted]
+
+    def _all_rows(self) -> slice:
+        if math.prod(self.shape) > limits.MAX_LOADED_VALUES:
+            raise InputError(f"the signal {self.name} has shape {self.shape}, too large to load. Use `resample`.")
+        return slice(0, self.shape[0])
+
+    @staticmethod
+    def _ticks(times: Times, rows: slice) -> np.ndarray:
+        if times.values is None:
+            return np.arange(rows.start, rows.stop, dtype=np.float64)
+        return as_numbers(np.asarray(times.values[rows]).reshape(-1))
+
+    def _raw(self, rows: slice) -> np.ndarray:
+        values = np.asarray(self._stored[rows]).reshape(rows.stop - rows.start, -1)
+        return values if self._picked is None else values[:, self._picked]
+
+    def _measured(self, rows: slice) -> np.ndarray:
+        values, series, least = self._raw(rows), self.series, self._min_likelihood
+        lost = np.zeros(values.shape if self._meaning.codes or least else 0, bool)
+        for column, codes in self._meaning.codes.items():
+            lost[:, column] = np.isin(values[:, column], np.array(codes, np.result_type(values, np.float32)))
+        if least and series.likelihood is not None:
+            lost |= ~(series.likelihood[rows].reshape(values.shape) >= least)
+        if np.isfinite(series.scale).all() and (np.any(series.scale != 1) or series.shift):
+            scale = np.broadcast_to(series.scale, self._stored.shape[1:]).reshape(-1)
+            values = values * scale[self._picked or slice(None)] + series.shift
+        return np.where(lost, np.nan, values) if lost.any() else values
+
+    def _block(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """In seconds and in order. Bins are mostly asked for in order too, so the latest blocks are kept."""
+        if number not in self._latest:
+            timing, rows = self._timing, self._rows[number]
+            with self._naming_errors():
+                times, values = self._ticks(timing.times, rows), self._measured(rows)
+            if self.series.measured is not None:
+                values = np.where(
+                    intervals.holds(self.series.measured, times / timing.reading.ticks + timing.times.start)[:, None],
+                    values,
+                    np.nan,
+                )
+            self._latest = dict(list(self._latest.items())[-2:])
+            self._latest[number] = _in_order(timing.reading.seconds(times), values)
+        return self._latest[number]
+
+    def _between(self, start: float, end: float) -> tuple[np.ndarray, np.ndarray]:
+        """The samples in that time, and one more on each side."""
+        edges, parts = self._timing.edges, []
+        first, last = np.searchsorted(edges[:, 0], start) - 1, np.searchsorted(edges[:, 1], end, side="right")
+        for number in range(max(0, first), min(last + 1, len(edges))):
+            times, values = self._block(number)
+            low, high = np.searchsorted(times, [start, end])
+            parts.append((times[(kept := slice(max(0, low - 1), high + 1))], values[kept]))
+        return parts[0] if len(parts) == 1 else _in_order(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @cached_property
+    def _timing_of_all(self) -> _Timing:
+        """Of several clocks that it may have, the one that fits the spikes'."""
+        if math.prod(self.shape) > limits.MAX_SIGNAL_VALUES:
+            raise InputError(
+                f"{self.name} has shape {self.shape}, and the limit is {limits.MAX_SIGNAL_VALUES:,} values."
+            )
+        clocks, wanted = self.series.clocks, self._declared.times
+        if wanted is not None and wanted not in clocks:
+            known = suggest(wanted, clocks) if any(clocks) else "Leave that key out."
+            raise InputError(f"data.variables gives {self.name} the times {wanted!r}, which it doesn't have. {known}")
+        if not clocks and not self._declared.rate:
+            raise asking(self.series.table or self.name, "it has no timestamps", "times: NAME", "rate: HZ")
+        found, doubts = [], []
+        for name, times in ({wanted: clocks[wanted]} if wanted else clocks or {"": Times()}).items():
+            try:
+                found.append(self._timed_by(name, times))
+            except InputError as doubt:
+                doubts.append(doubt)
+        if not found:
+            raise doubts[0]
+        if any(np.abs(one.edges - found[0].edges).max() > max(0.05, one.max_gap) for one in found):
+            problem = "it has several clocks that differ, and each could be the spikes'"
+            raise asking(self.series.table or self.name, problem, *(f"times: {one.name}" for one in found))
+        return found[0]
+
+    @cached_property
+    def _timing(self) -> _Timing:
+        """Resampling also needs the rows to be one series."""
+        with self._naming_errors():
+            timing, latest = self._timing_of_all, -math.inf
+            for rows in self._rows if timing.times.values is not None else ():
+                times = timing.reading.seconds(self._ticks(timing.times, rows))
+                back = np.flatnonzero(np.diff(times := np.r_[latest, times[np.isfinite(times)]]) < -1)
+                if len(back) and (len(back) < len(times) / 4 or len(self._rows) > 1):
+                    raise InputError(
+                        f"the times of the signal {self.name} go back after {times[back[0]]:g} s. "
+                        "Save them in order, on the spikes' clock."
+                    )
+                latest = times[-1]
+            if self._declared.by is None and timing.times.values is not None:
+                rows = self._rows[0]
+                signal_evidence.check_one_thing(
+                    self.series.table or self.name, *_in_order(self._ticks(timing.times, rows), self._raw(rows))
+                )
+            return timing
+
+    def _timed_by(self, name: str, times: Times) -> _Timing:
+        if times.values is not None and (count := math.prod(times.values.shape)) != self.shape[0]:
+            raise InputError(f"the signal {self.name} has shape {self.shape}, but {count:,} timestamps.")
+        edges, steps, sample = [], [], []
+        for rows in self._rows:
+            ticks = self._ticks(times, rows if times.values is not None else slice(rows.start, rows.start + 2))
+            ticks = np.sort(ticks[np.isfinite(ticks)])
+            last = ticks[-1:] if times.values is not None else [rows.stop - 1]
+            edges.append([ticks[0], *last] if len(ticks) else edges[-1][1:] * 2 if edges else [-math.inf] * 2)
+            steps.append(np.diff(ticks[: None if len(self._rows) == 1 else SAMPLED]))
+            sample += [ticks[:: len(ticks) // SAMPLED + 1].copy(), np.array(edges[-1])]
+        waits = np.concatenate(steps)
+        step = float(np.mean(waits[waits <= np.quantile(waits, 0.98)])) if len(waits) else 0.0
+        extent = Extent.of(np.concatenate(sample), step)
+        in_seconds = times.values is not None and times.values.dtype.kind in "mM"
+        reading = self._clock.reading(
+            self.series.table or self.name, extent, Times(times.values, "s") if in_seconds else times, self._declared
+        )
+        waits = waits / reading.ticks
+        max_gap = self._declared.max_gap or (math.inf if self.series.on_change else signal_evidence.longest_step(waits))
+        in_gaps = waits[waits > max_gap].sum() / max(waits.sum(), 1e-9)
+        return _Timing(name, times, reading, reading.seconds(np.array(edges)), max_gap, in_gaps)
+
+    @cached_property
+    def _meaning(self) -> _Meaning:
+        declared, width, found = self._declared, math.prod(self.shape[1:]), _Meaning()
+        if declared.min_likelihood and self.series.likelihood is None and not self.series.table:
+            raise InputError(f"data.variables gives {self.name} a min_likelihood, but it has no likelihoods.")
+        lows, highs, periods = np.full(width, np.inf), np.full(width, -np.inf), dict[int, float]()
+        scales = np.nan_to_num(np.broadcast_to(self.series.scale, self._stored.shape[1:]).reshape(-1), nan=1)
+        with self._naming_errors():
+            for rows in self._rows if width <= TRACKED_COLUMNS or declared.missing or declared.period else ():
+                for place, column in enumerate(self._raw(rows).T):
+                    codes = declared.missing
+                    if codes is None:
+                        codes = sorted(
+                            {
+                                *found.codes.get(place, ()),
+                                *signal_evidence.missing_codes(self.series.table or self.name, column),
+                            }
+                        )
+                    if codes:
+                        found.codes[place] = codes
+                        column = column[~np.isin(column, np.array(codes, np.result_type(column, np.float32)))]
+                    column = (
+                        column[np.isfinite(column)] * scales[(self._picked or range(width))[place]] + self.series.shift
+                    )
+                    lows[place], highs[place] = column.min(initial=lows[place]), column.max(initial=highs[place])
+                    label = self.columns[place] if self.columns else self.name
+                    if declared.period is None and (
+                        turn := signal_evidence.period(self.name, label, self.unit, column)
+                    ):
+                        periods[place] = turn
+        for place in range(width):
+            if turn := declared.period or periods.get(place, 0) * (
+                highs[place] - lows[place] <= 1.001 * periods.get(place, 0)
+            ):
+                found.angles[place] = turn, -turn / 2 if lows[place] < -turn / 4 else 0.0
+        return found
 
 
-class _Column:
-    """The samples that have a value. `stretches` numbers their runs, which gaps and missing values end."""
-
-    def __init__(
-        self, times: np.ndarray, values: np.ndarray, counted: np.ndarray, gaps: np.ndarray, of: Signal
-    ) -> None:
-        kept = counted & np.isfinite(values)
-        self._discrete = of.labels or values.dtype.kind in "biu"
-        self._stretches = np.cumsum(np.r_[False, gaps][: len(kept)] | ~kept)[kept]
-        self._times, self._values = times[kept], values[kept].astype(np.float64)
-        self.period = of.known_period or _period(self._values)
-        if self.period and len(self._values) and not self._discrete:
-            self._lowest = -self.period / 2 if self._values.min() < -self.period / 4 else 0.0
-            self._values = np.unwrap(self._values, period=self.period)
-        self._sums = np.r_[0, np.cumsum(self._values - self._values[:1])]
-
-    def resample(self, starts: np.ndarray, bin_size: float) -> np.ndarray:
-        times, values, centres = self._times, self._values, starts + bin_size / 2
-        if not len(times):
-            return np.full(len(starts), np.nan)
-        # A sample on an edge is in the bin that starts there, as a spike is.
-        edges = np.stack([starts, starts + bin_size]) - intervals.tolerance(starts)
-        first, end = np.searchsorted(times, edges)
-        place = np.searchsorted(times, centres)
-        before, after = np.maximum(place - 1, 0), np.minimum(place, len(times) - 1)
-        between = (before < after) & (self._stretches[before] == self._stretches[after])
-        nearest = values[np.where(centres - times[before] < times[after] - centres, before, after)]
-        result = np.where(between | (end > first), nearest, np.nan)
-        if self._discrete:
-            return result
-        result = np.where(between, np.interp(centres, times, values), result)
-        means = (self._sums[end] - self._sums[first]) / np.maximum(end - first, 1) + values[0]
-        result = np.where(end - first > 1, means, result)
-        return (result - self._lowest) % self.period + self._lowest if self.period else result
+def _in_order(times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if (times[1:] >= times[:-1]).all():
+        return times, values
+    order = np.argsort(times, kind="stable")[: np.sum(~np.isnan(times))]
+    return times[order], values[order]
 
 
-def _period(values: np.ndarray) -> float | None:
-    """An angle stays within one turn, and moves smoothly except where it jumps by nearly a turn."""
-    steps = np.abs(np.diff(values))
-    for period in PERIODS if len(steps) else ():
-        wraps = np.ptp(values) <= period * 1.001 and steps.max() > 0.8 * period
-        if wraps and -0.501 * period < values.min() < 0.1 * period and np.median(steps) < period / 8:
-            return period
-    return None
-
-
-def on_bins(name: str, shape: tuple[int, ...], load: Callable[[], np.ndarray], bin_size: float) -> Signal:
-    """A signal of (bins, ...) that was binned with the spikes. `load` may keep trials as an axis of their own."""
-    return Signal(name, shape, lambda: ((np.arange(shape[0]) + 0.5) * bin_size, load().reshape(shape)))
+def _samples_first(series: Series) -> Array:
+    """A matrix that was saved with a row for each column is turned round, for which it is loaded whole."""
+    values = series.values
+    counts = {math.prod(one.values.shape) for one in series.clocks.values() if one.values is not None}
+    if len(values.shape) != 2 or values.shape[0] in counts or any(one.of_bins for one in series.clocks.values()):
+        return values
+    if values.shape[1] in counts or (not counts and values.shape[0] <= 16 and values.shape[1] >= 100):
+        turned = cache(lambda: values[:].T)
+        return Lazy(values.shape[::-1], values.dtype, lambda rows: turned()[rows])
+    return values

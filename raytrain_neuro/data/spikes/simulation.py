@@ -6,9 +6,8 @@ import pandas as pd
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Contents
+from raytrain_neuro.data.spikes.contents import Contents, on_bins
 from raytrain_neuro.data.spikes.counts import Counts
-from raytrain_neuro.data.spikes.signals import on_bins
 from raytrain_neuro.data.spikes.sources import SpikeSource
 
 UNITS = (48, 64, 80, 56)
@@ -52,8 +51,8 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
         spikes,
         pd.DataFrame(index=range(units)),
         regions=[REGIONS[region] for region in regions],
-        tables={"trials": lambda: spikes.trials().assign(choice=np.where(velocity[:, 0, 0] > 0, "right", "left"))},
-        signals=lambda: [on_bins("velocity", (trials * bins, 2), lambda: velocity, config.bin_size)],
+        trials=spikes.trials().assign(choice=np.where(velocity[:, 0, 0] > 0, "right", "left")),
+        series=lambda: [on_bins("velocity", velocity.reshape(-1, 2), config.bin_size)],
         notes=["This session is simulated, not recorded."],
         true_rates=expected,
         other_regions=True,

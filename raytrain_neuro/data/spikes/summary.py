@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +12,40 @@ from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.spikes import trials
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.discovery import each_session
+from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.sessions import Design, design_session, fingerprint
 
 
-def inspect_sessions(data: Sequence[Path] | Mapping[str, Any], config: SpikeDataConfig) -> dict[str, Any]:
-    """JSON values: {"sessions": [...], "warnings": [...]}.
-
-    A session's `units`, `spikes`, `seconds`, `trials`, `regions`, `signals` and `trial_columns` describe its file.
-    Its `subject`, `kept_units`, `window` (seconds), `windows` (by split; one epoch for train) and `warnings`
-    follow `config`.
-    """
+def inspect_sessions(
+    data: Sequence[Path] | Mapping[str, Any], config: SpikeDataConfig, drawn: int = 0
+) -> tuple[dict[str, Any], list[Recording]]:
+    """The JSON values that docs/data.md describes, and the first so many recordings."""
     warnings: list[str] = []
-    sessions, prints = [], []
-    for design in each_session(data, config, design_session, warnings.append):
+    sessions, prints, recordings = [], [], list[Recording]()
+    for design in each_session(data, config, partial(design_session, inspecting=True), warnings.append):
         sessions.append({"id": design.recording.id} | _describe(design, config))
         prints.append(fingerprint(design.recording, config))
-    kept = originals([session["id"] for session in sessions], prints, warnings.append)
-    return {"sessions": [sessions[index] for index in kept], "warnings": warnings}
+        recordings += [design.recording] * (len(recordings) < drawn)
+    sessions = [sessions[index] for index in originals([one["id"] for one in sessions], prints, warnings.append)]
+    return {"sessions": sessions, "variables": _declaration(sessions), "warnings": warnings}, recordings
+
+
+def _declaration(sessions: list[dict[str, Any]]) -> dict[str, Any]:
+    """A variable that isn't read in the same way in every session has an entry for each."""
+    found = {}
+    for name in dict.fromkeys(name for session in sessions for name in session["variables"]):
+        own = {f"{one['id']}:{name}": one["variables"][name] for one in sessions if name in one["variables"]}
+        first, *others = own.values()
+        alike = all(one == first for one in others) and (first.get("role") != "spikes" or len(own) == len(sessions))
+        found |= {name: first} if alike else own
+    return found
 
 
 def _describe(design: Design, config: SpikeDataConfig) -> dict[str, Any]:
     recording, rows, window = design.recording, design.layout.rows, design.layout.window
     lengths = {split: rows.bins[rows.splits == number].tolist() for number, split in enumerate(SPLITS)}
+    doubts: list[str] = []
+    variables = recording.variables.decisions(doubts)
     return {
         "subject": recording.subject,
         "units": len(recording.units),
@@ -45,5 +58,7 @@ def _describe(design: Design, config: SpikeDataConfig) -> dict[str, Any]:
         "kept_units": len(design.units),
         "window": round(window * recording.bin_size, 9),
         "windows": window_counts(lengths, window),
-        "warnings": design.notes,
+        "variables": variables,
+        "unused": recording.variables.unused,
+        "warnings": list(dict.fromkeys([*design.notes, *doubts])),
     }

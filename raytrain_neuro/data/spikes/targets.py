@@ -4,7 +4,8 @@ import math
 import re
 import zlib
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -39,6 +40,7 @@ class Target(BaseModel):
     shape: tuple[int, ...] = ()
     unit: str = ""
     classes: list[Label] = []
+    column_names: list[str] = []
     period: float = 0.0
     lowest: float = 0.0
 
@@ -66,9 +68,8 @@ class TargetValues:
 
     def digest(self) -> int:
         """The same for sessions that have the same values in the same order."""
-        return zlib.crc32(
-            np.ascontiguousarray(self.values.values if isinstance(self.values, Signal) else self.values).data
-        )
+        pieces = self.values.pieces() if isinstance(self.values, Signal) else [self.values]
+        return reduce(lambda digest, piece: zlib.crc32(np.ascontiguousarray(piece).data, digest), pieces, 0)
 
     def of_bins(self, starts: np.ndarray, bin_size: float) -> np.ndarray:
         assert isinstance(self.values, Signal)
@@ -93,7 +94,7 @@ def read_targets(recording: Recording, config: SpikeDataConfig, notes: list[str]
     found = {}
     for place, name in enumerate(config.targets or []):
         kind = kinds[place % len(kinds)]
-        found[name] = one = _read(recording, name, kind)
+        found[name] = one = _read(recording, name, kind, notes)
         if kind == "auto":
             notes.append(f"{name} is taken to be {one.target}. data.target_kinds can change that.")
         spellings = Counter(folded(label) for label in one.target.classes if isinstance(label, str))
@@ -102,17 +103,21 @@ def read_targets(recording: Recording, config: SpikeDataConfig, notes: list[str]
     return found
 
 
-def _read(recording: Recording, name: str, kind: TargetKind) -> TargetValues:
+def _read(recording: Recording, name: str, kind: TargetKind, notes: list[str]) -> TargetValues:
     # The prefixes tell a signal from a trial column of the same name.
     signal = recording.signals.get(name) or recording.signals.get(name.removeprefix("signals/"))
     column = choices.first_of(trials.trial_columns(recording.trials), [name, name.removeprefix("trials/")])
     if signal and column:
         raise InputError(f"{name} is both a signal and a trial column. Write signals/{name} or trials/{name}.")
     if signal:
-        target = _describe(name, signal.values, kind, per_trial=False, unit=signal.unit, period=signal.period)
-        period = target.period or None
-        return TargetValues(target, replace(signal, labels=target.kind == "class", known_period=period))
+        notes += signal.notes()
+        target = _describe(name, signal.examples(), kind, per_trial=False, unit=signal.unit, period=signal.period)
+        target.column_names = signal.columns
+        return TargetValues(
+            target, signal.as_target(labels=target.kind == "class", period=target.period, lowest=target.lowest)
+        )
     if not column:
+        recording.variables.refuse_unused(name.removeprefix("signals/"))
         known = [*recording.signals, *trials.trial_columns(recording.trials)]
         offer = suggest(name, known) if known else "It has none: `inspect` lists them, and data.tables adds more."
         raise InputError(f"has no signal or trial column {name!r} for data.targets. {offer}")

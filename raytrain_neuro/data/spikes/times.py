@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain_neuro.data.spikes import clocks, limits
+from raytrain_neuro.data.spikes import limits, restarts
 from raytrain_neuro.data.spikes.binning import bin_rows
-from raytrain_neuro.data.spikes.config import SpikeDataConfig, TimeUnit
+from raytrain_neuro.data.spikes.config import SpikeDataConfig
+from raytrain_neuro.data.spikes.declaration import TimeUnit
+from raytrain_neuro.data.spikes.names import TICKS
 from raytrain_neuro.errors import InputError
 
 CHUNK_SPIKES = 1 << 19
@@ -60,7 +62,7 @@ class UnitNumbers:
 
 def ticks_a_second(unit: TimeUnit | None, config: SpikeDataConfig) -> float:
     if unit != "samples":
-        return {None: 1.0, "s": 1.0, "ms": 1e3, "us": 1e6}[unit]
+        return TICKS[unit or "s"]
     if config.sample_rate is None:
         raise InputError("its times are in samples, but the sample rate is unknown. Set data.sample_rate, in Hz.")
     return config.sample_rate
@@ -89,6 +91,12 @@ class SpikeTimes:
         """The mean time, coarse enough to survive another format's rounding."""
         return np.rint(100 * self.unit_seconds / np.maximum(self.unit_spikes, 1)).astype(np.int64)
 
+    @property
+    def span(self) -> tuple[float, float]:
+        """From the first spike to the last, but for a few stray ones."""
+        first, last = np.quantile(self.busy, [0.002, 0.998], method="nearest")
+        return max(self.first, float(first)), min(self.last, float(last) + 1)
+
     def valid(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Chunks in seconds, without any invalid times."""
         for ticks, units in self.chunks():
@@ -102,7 +110,7 @@ class SpikeTimes:
         return bin_rows(self.valid(), len(self.unit_spikes), starts, bins, bin_size, scratch)
 
     def in_seconds(self, spans: np.ndarray) -> np.ndarray:
-        """A file's intervals. Where its spikes aren't in seconds, these may or may not be: their size tells."""
+        """A file's observed time or splits. Those hold the spikes, so their size tells if they are in the same unit."""
         spans = spans.astype(np.float64, copy=False)
         end = np.max(spans, initial=0.0, where=np.isfinite(spans))
         return spans / self.ticks if self.ticks != 1 and end > self.last * math.sqrt(self.ticks) else spans
@@ -130,7 +138,7 @@ def scan(
     assumed = ticks is None and config.time_unit is None
     rate = ticks or ticks_a_second(config.time_unit, config)
     spikes = SpikeTimes(chunks, rate, np.zeros(units, np.int64), np.zeros(units))
-    order, invalid, whole_numbers = clocks.Order(), _InvalidTimes(), assumed
+    order, invalid, whole_numbers = restarts.Order(), _InvalidTimes(), assumed
     for raw, unit in chunks():
         if len(unit) and not (unit.min() >= 0 and unit.max() < units):
             raise InputError(f"its spikes have unit indices outside its {units} units. Write the file again.")
@@ -146,7 +154,7 @@ def scan(
             whole_numbers = whole_numbers and bool((seconds == times).all())
             _extend(spikes, times, seconds, _unit_remedy(ticks))
     if order.may_restart(units) and not one_clock:
-        clocks.refuse_restarts(((_seconds(raw, spikes.ticks), unit) for raw, unit in chunks()), units)
+        restarts.refuse_restarts(((_seconds(raw, spikes.ticks), unit) for raw, unit in chunks()), units)
     invalid.report(int(spikes.unit_spikes.sum()), config, _unit_remedy(ticks), notes)
     if not len(spikes.busy):
         raise InputError(f"has no spikes with a valid time. {_unit_remedy(ticks)}, or leave it out of --data.")

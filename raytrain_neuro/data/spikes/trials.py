@@ -131,6 +131,11 @@ def filtered(trials: pd.DataFrame, conditions: list[str], notes: list[str]) -> p
     return trials[kept]
 
 
+def lie_far(events: np.ndarray, edges: np.ndarray) -> bool:
+    length = np.nanmedian(np.r_[edges[:, 1] - edges[:, 0], np.inf])
+    return bool(np.mean((events < edges[:, 0] - length) | (events > edges[:, 1] + length)) > 0.5)
+
+
 def aligned(trials: pd.DataFrame, events: np.ndarray, config: SpikeDataConfig, notes: list[str]) -> np.ndarray:
     """The span round each trial's event, or NaN. A trial on a clock of its own can't reach into its neighbours."""
     own_clocks, whole = "clock_zero" in trials, spans(trials)
@@ -139,8 +144,7 @@ def aligned(trials: pd.DataFrame, events: np.ndarray, config: SpikeDataConfig, n
     windows = events[:, None] + np.array(config.aligned_span)
     if not np.isfinite(events).any():
         raise InputError(f"no trial has a time in {config.align_to}. Choose another data.align_to.")
-    length = np.nanmedian(np.r_[whole[:, 1] - whole[:, 0], np.inf])
-    if np.mean((events < whole[:, 0] - length) | (events > whole[:, 1] + length)) > 0.5:
+    if lie_far(events, whole):
         raise InputError(
             f"the values of {config.align_to} lie far from their trials, so they aren't times on the spikes' clock. "
             "Choose another data.align_to, or add each trial's start to them."

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from raytrain_neuro.data.config import DataConfig
 from raytrain_neuro.data.idle_settings import CheckedSource
@@ -14,7 +15,9 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import choices, selection, subjects, trials
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.counts import Counts
-from raytrain_neuro.data.spikes.loading import contents_of, load, trial_table
+from raytrain_neuro.data.spikes.declaration import name_in
+from raytrain_neuro.data.spikes.loading import contents_of, load, trial_table, variables_of
+from raytrain_neuro.data.spikes.names import time_unit
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.sessions import design_recording
 from raytrain_neuro.data.spikes.sources import SpikeSource, reading
@@ -45,11 +48,24 @@ class _Session:
         self.contents = contents = contents_of(self.source, self.config)
         self.file_bin_size = contents.spikes.bin_size if isinstance(contents.spikes, Counts) else None
         self.timed, self.format = self.file_bin_size is None, self.source.options["format"]
-        self.trials = trial_table(contents, self.config, np.asarray)
+        self.variables = variables_of(self.source, self.config, contents)
+
+    @cached_property
+    def trials(self) -> pd.DataFrame | None:
+        name = trial_table(self.variables, self.config, [])
+        return self.variables.tables[name]() if name else None
+
+    def has_variable(self, key: str) -> bool:
+        name = name_in(key, self.source.id) or key
+        return name in self.variables.names or (name == self.config.spikes_name and "spikes" in self.contents.used)
 
     def sample_rate(self) -> bool:
         in_samples = self.timed and self.contents.ticks is None and self.config.time_unit == "samples"
-        return in_samples or _agree(self.contents.ticks, self.config.sample_rate) or "sample_rate" in self.contents.used
+        columns = [column for table in self.contents.columns.values() for column in table.names]
+        units = {*map(time_unit, [*columns, *(self.contents.arrays or ())])}
+        units |= {one.time_unit for one in (self.config.variables or {}).values()}
+        named = "samples" in units and not self.contents.sample_rate
+        return in_samples or named or _agree(self.contents.ticks, self.config.sample_rate)
 
     def time_unit(self) -> bool:
         if self.config.time_unit == "samples" and self.format == "phy":
@@ -58,8 +74,8 @@ class _Session:
         return self.timed and (stated is None or _agree(stated, ticks_a_second(self.config.time_unit, self.config)))
 
     def intervals(self) -> bool:
-        own_clocks = self.trials is not None and "clock_zero" in self.trials
-        return not own_clocks or choices.first_of(self.contents.tables, [self.config.intervals or ""]) is not None
+        named = choices.first_of(self.variables.tables, [self.config.intervals or ""])
+        return not self.variables.own_clocks or named is not None
 
     def regions(self) -> bool:
         named = selection.unit_table(self.contents, np.zeros(len(self.contents.units)), self.config).region.any()
@@ -107,7 +123,7 @@ RULES: dict[str, Rule] = {
     "one_clock": (lambda one: one.timed, "no file has spike times"),
     "drop_invalid_times": (lambda one: one.timed, "no file has spike times"),
     "spikes": (lambda one: "spikes" in one.contents.used, "no file has named parts to choose from"),
-    "axes": (lambda one: one.format == "matlab" and not one.timed, "no file is a MATLAB matrix of counts"),
+    "axes": (lambda one: "axes" in one.contents.used, "no file is a MATLAB array whose axes are in doubt"),
     "tables": (lambda one: bool(one.source.tables), "no session comes from a file"),
     "trial_id": (lambda one: "trial_id" in one.contents.used, "no file is a table with a row for each spike or count"),
     "region_column": (_Session.regions, "no file has regions in such a column"),
@@ -140,6 +156,9 @@ def _checks(config: DataConfig, keys: Collection[str]) -> Iterator[Rule]:
     for key, (rule, cause) in RULES.items():
         if key in keys and getattr(config, key) is not None and getattr(config, key) is not False:
             yield rule, NO_EFFECT.format(key, cause)
+    for name in (config.variables or ()) if any(key.partition(".")[0] == "variables" for key in keys) else ():
+        problem = f"data.variables names {name!r}, which no session has. `inspect` lists their variables."
+        yield partial(_Session.has_variable, key=name), problem
     for condition in (config.trial_filter or ()) if "trial_filter" in keys else ():
         for value in trials.named_values(condition):
             problem = f"data.trial_filter: no trial of any session has the value {value!r} that {condition!r} names."

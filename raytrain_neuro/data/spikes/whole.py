@@ -165,12 +165,13 @@ def _reproduced_splits(source: Source, config: SpikeDataConfig, known: Session) 
 def _signals(recording: Recording, config: SpikeDataConfig) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
     named = {*(config.signals or ()), *(name.removeprefix("signals/") for name in config.targets or ())}
     found: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
-    try:
-        for name, signal in recording.signals.items():
-            small = math.prod(signal.shape[1:]) <= CARRIED_COLUMNS and math.prod(signal.shape) <= CARRIED_VALUES
+    for name, signal in recording.signals.items():
+        small = math.prod(signal.shape[1:]) <= CARRIED_COLUMNS and math.prod(signal.shape) <= CARRIED_VALUES
+        try:
             if name in named or small:
                 signal.resample(np.zeros(1), recording.bin_size)  # Any fault shows now, and not while writing.
                 found[f"signals/{name}"] = partial(signal.resample, bin_size=recording.bin_size)
-    except InputError as error:
-        recording.notes.append(f"Not all its signals are written with the predictions: {error}")
+        except InputError as error:
+            if (note := f"Not all its signals are written with the predictions: {error}") not in recording.notes:
+                recording.notes.append(note)
     return found

@@ -7,9 +7,9 @@ import zipfile
 from collections import Counter
 from collections.abc import Sequence
 
-import h5py
 import pyarrow.parquet
 
+from raytrain_neuro.data.readers import hdf5
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.results.run import Run
@@ -53,7 +53,7 @@ def _mark_in(path: Storage) -> bytes | None:
         if local.suffix == ".parquet":
             return (pyarrow.parquet.read_schema(local).metadata or {}).get(MARK_KEY)
         if local.suffix == ".nwb":
-            with h5py.File(local) as file:
+            with hdf5.open_file(local) as file:
                 return bytes(file["general/notes"][()])
         with zipfile.ZipFile(local) as archive:
             return archive.comment

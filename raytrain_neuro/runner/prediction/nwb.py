@@ -14,6 +14,7 @@ import numpy as np
 import pynwb
 from hdmf.common import DynamicTable, VectorData
 
+from raytrain_neuro.data.readers import hdf5
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.runner.prediction.outputs import LABELS
@@ -61,7 +62,7 @@ def _about(source: Source, session: Session) -> dict[str, Any]:
     """The subject and the clock's zero, from the recording if that is an NWB file."""
     subject, zero = UNKNOWN_SUBJECT | {"subject_id": _name(session.subject or session.id)}, UNKNOWN_START
     if source.files and h5py.is_hdf5(source.files[0]):
-        with h5py.File(source.files[0]) as file:
+        with hdf5.open_file(source.files[0]) as file:
             found = {key: file.get(f"general/subject/{key}") for key in subject}
             subject |= {key: text for key, cell in found.items() if cell and (text := np.ravel(cell.asstr()[()])[0])}
             if start := file.get("timestamps_reference_time", file.get("session_start_time")):

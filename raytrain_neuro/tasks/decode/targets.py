@@ -36,6 +36,12 @@ def check_alike(sessions: Sequence[Session]) -> None:
                     f"{name} is {first[name]} in {sessions[0].id}, and {target} in {session.id}. "
                     "Set data.target_kinds, or train on them separately."
                 )
+            ours, theirs = first[name].column_names, target.column_names
+            if any(column in theirs and theirs.index(column) != place for place, column in enumerate(ours)):
+                raise InputError(
+                    f"{name} has the columns {', '.join(ours)} in {sessions[0].id}, and {', '.join(theirs)} in "
+                    f"{session.id}. Give their order as its `columns` in data.variables."
+                )
 
 
 def all_classes(sessions: Sequence[Session], name: str, earlier: Sequence[Label]) -> list[Label]:

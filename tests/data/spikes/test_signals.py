@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from raytrain_neuro import InputError, read
 from raytrain_neuro.data.readers import spike_table
+from raytrain_neuro.data.spikes.contents import Series, Times
 from raytrain_neuro.data.spikes.signals import Signal
 from tests.spike_files import make_spikes, new_nwb, write_alf, write_hdf5, write_nwb, write_phy
 from tests.spike_sessions import inspect, prepare, refusal, sources
@@ -22,7 +23,7 @@ CLOCK = np.arange(4000) / 100
 
 
 def signal(times, values):
-    return Signal("s", np.shape(values), lambda: (times, np.asarray(values)))
+    return Signal(Series("s", np.asarray(values), {"": Times(times)}))
 
 
 @given(

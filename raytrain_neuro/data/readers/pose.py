@@ -1,0 +1,41 @@
+"""DeepLabCut's CSV and SLEAP's analysis HDF5 as plain tables, with a row a frame. SLEAP's CSV is one already."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from raytrain_neuro.data.readers import hdf5
+from raytrain_neuro.data.readers.tables import Table, open_tables
+from raytrain_neuro.data.spikes import limits
+from raytrain_neuro.data.spikes.contents import Columns
+from raytrain_neuro.data.spikes.spelling import labels
+
+
+def deeplabcut(path: Path) -> list[Table]:
+    """Its header has a row for the animals, if there are several, one for the body parts and one for x and y."""
+    rows = [open_tables(path, lambda cells, name=name: cells[:1] == [name]) for name in ("bodyparts", "coords")]
+    if not all(rows):
+        return []
+    levels = [
+        found[0].names[1:] for found in (open_tables(path, lambda cells: cells[:1] == ["individuals"]), *rows) if found
+    ]
+    return [replace(rows[1][0], names=("frame", *map("_".join, zip(*levels, strict=False))))]
+
+
+def sleap(path: Path) -> Columns | None:
+    def read() -> pd.DataFrame:
+        with hdf5.open_file(path) as file:
+            points = hdf5.load(file, "tracks", rows=limits.MAX_LOADED_VALUES)  # (animals, 2, nodes, frames)
+        columns = points.transpose(3, 0, 2, 1).reshape(points.shape[3], -1)
+        return pd.DataFrame(np.column_stack([np.arange(len(columns)), columns]), columns=names)
+
+    with hdf5.open_file(path) as file:
+        if "node_names" not in file or len(shape := getattr(file.get("tracks"), "shape", ())) != 4:
+            return None
+        animals = [f"{name}_" for name in labels(hdf5.load(file, "track_names"))] if shape[0] > 1 else [""]
+        nodes = labels(hdf5.load(file, "node_names"))
+    names = ["frame", *(f"{animal}{node}_{axis}" for animal in animals for node in nodes for axis in "xyz"[: shape[1]])]
+    return Columns(names, cache(read), path.name)

@@ -1,0 +1,126 @@
+"""Which table has the trials, and which of a table's columns are its intervals' edges."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from raytrain_neuro.data.spikes import limits, names
+from raytrain_neuro.data.spikes.clocks import Clock, Reading, as_numbers
+from raytrain_neuro.data.spikes.contents import Columns
+from raytrain_neuro.data.spikes.declaration import KEYS, Declaration, Variable, asking
+from raytrain_neuro.data.spikes.spelling import labels
+from raytrain_neuro.errors import InputError, suggest
+
+
+def role(name: str, table: Columns, declared: Variable) -> str | None:
+    """Whether it is "intervals" or a "signal", if anything says so."""
+    given = declared.model_dump(exclude_none=True).keys()
+    if declared.role or given - set(KEYS["signal"]):
+        return "signal" if declared.role == "signal" else "intervals"
+    if table.role or given - set(KEYS["intervals"]):
+        return table.role or "signal"
+    if any((names.edge(column) or "_")[0] in ("start", "onset") for column in table.names):
+        return "intervals"
+    timed, numbered = any(map(names.is_clock, table.names)), names.matches(table.names, "trial")
+    if numbered and (not timed or _a_row_a_trial(table)):
+        return "intervals"
+    if "trial" in name.lower() and not (timed and numbered):
+        return "intervals"
+    return "signal" if timed or declared.rate else None
+
+
+def _a_row_a_trial(table: Columns) -> bool:
+    numbers = trial_numbers(table.read()) if names.matches(table.names, "trial") else None
+    return numbers is not None and numbers.is_unique
+
+
+def trial_numbers(rows: pd.DataFrame) -> pd.Index | None:
+    return pd.Index(labels(rows.iloc[:, found[0]])) if (found := names.matches(list(rows), "trial")) else None
+
+
+def trial_tables(tables: Mapping[str, Columns], declaration: Declaration) -> list[str]:
+    """The likeliest. Several are a doubt."""
+    ranks = {}
+    for name, table in tables.items():
+        told, behaviour = declaration[name].role, bool(names.BEHAVIOUR.search(name))
+        if told == "trials" or (not told and ("trial" in name.lower() or (not behaviour and _a_row_a_trial(table)))):
+            ranks[name] = (told == "trials", name.lower() == "trials", not behaviour, "trial" in name.lower())
+    return [name for name, rank in ranks.items() if rank == max(ranks.values())]
+
+
+def edge_columns(name: str, table: Columns, declared: Variable) -> dict[str, str]:
+    """The `start`, with the `end` or the `duration`, as far as the table has them."""
+    found = {key: column for key in ("start", "end", "duration") if (column := getattr(declared, key))}
+    if absent := [column for column in found.values() if column not in table.names]:
+        raise InputError(f"{name} has no column {absent[0]!r} for data.variables. {suggest(absent[0], table.names)}")
+    kinds = {column: (names.edge(column) or "_")[0] for column in table.names}
+    # A stimulus has an onset and an offset too, so those are edges only where there is no start.
+    by_onset = kinds[found["start"]] == "onset" if "start" in found else "start" not in kinds.values()
+    wanted = [("start", "onset" if by_onset else "start"), *[("end", "offset")] * by_onset]
+    for key, kind in (*wanted, ("end", "end"), ("duration", "duration")):
+        if key in found or (key != "start" and len(found) != 1):
+            continue
+        fitting = [column for column in kinds if kinds[column] == kind]
+        # The same edge may be given in seconds and in frames.
+        fitting = [one for one in fitting if names.time_unit(one) in (None, *names.TICKS)] or fitting
+        if len(fitting) > 1:
+            raise asking(name, f"several columns could be its {key}", *(f"{key}: {one}" for one in fitting))
+        found |= {key: fitting[0]} if fitting else {}
+    return found if "start" in found else {}
+
+
+def in_seconds(
+    name: str, table: Columns, declared: Variable, clock: Clock, notes: list[str]
+) -> tuple[pd.DataFrame, Reading]:
+    """`start` and `end` on the spikes' clock, and the other columns as they are."""
+    limits.check_intervals(name, table.rows())
+    edges, rows = edge_columns(name, table, declared), table.read().reset_index(drop=True)
+    others = rows.drop(columns=[edges.get("start"), edges.get("end"), "start", "end"], errors="ignore")
+    if not edges:
+        return pd.DataFrame({"start": np.nan, "end": np.nan}, rows.index).join(others), Reading()
+    ticks = {key: as_numbers(table.numbers(table.read()[column])) for key, column in edges.items()}
+    units = {
+        key: "s" if rows[column].dtype.kind in "mM" else names.time_unit(column) or table.time_unit
+        for key, column in edges.items()
+    }
+    same_unit = len(set(units.values())) == 1
+    if same_unit and "end" in ticks and np.mean(ticks["end"] < ticks["start"]) > 0.5:
+        problem = f"most values of {edges['end']} are before their {edges['start']}"
+        raise asking(name, problem, f"duration: {edges['end']}", "start: COLUMN, end: COLUMN")
+    if len(rows) > 3 and np.unique(ticks["start"]).size == 1 and np.isfinite(ticks["start"]).all():
+        problem = f"every {edges['start']} is the same, so its times aren't on the spikes' clock"
+        raise asking(name, problem, "start: COLUMN", "role: unused")
+    lasts = ticks.get("end", ticks["start"] + ticks.get("duration", 0)) if same_unit else ticks["start"]
+    reading = clock.of_events(name, ticks["start"], lasts, units["start"], declared)
+    starts = reading.seconds(ticks["start"])
+    if "end" in ticks:
+        own = reading if same_unit else clock.of_events(name, ticks["end"], ticks["end"], units["end"], declared)
+        ends = own.seconds(ticks["end"])
+    elif "duration" in ticks:
+        ends = starts + ticks["duration"] / names.TICKS.get(units["duration"] or "", reading.ticks)
+        usual, apart = np.nanmedian(ends - starts), np.diff(np.unique(starts[np.isfinite(starts)]))
+        if not (units["duration"] or declared.duration) and len(apart) and not 1e-3 < usual / np.median(apart) < 20:
+            problem = f"its {edges['duration']} of {usual:g} s doesn't fit starts {np.median(apart):g} s apart"
+            remedy = f"duration: {edges['duration']}"
+            raise asking(name, f"{problem}. If that is in another unit, end its name with it, as in _ms", remedy)
+    else:
+        ends = _next_starts(starts)
+        notes.append(f"{name} has no end or duration, so each row runs to the next one's start.")
+    notes += filter(None, [reading.note])
+    return pd.DataFrame({"start": starts, "end": ends}).join(others), reading
+
+
+def _next_starts(starts: np.ndarray) -> np.ndarray:
+    """In time, whatever the rows' order. The last interval gets the usual length."""
+    known = np.unique(starts[np.isfinite(starts)])
+    last = known[-1] + np.median(np.diff(known)) if len(known) > 1 else np.nan
+    return np.r_[known, last][np.searchsorted(known, starts, side="right")]
+
+
+def joined(name: str, own: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+    """The trials that come with the spikes, with a table's columns matched by number."""
+    theirs, ours = trial_numbers(rows), trial_numbers(own)
+    if theirs is None or ours is None or not (theirs.is_unique and ours.is_unique):
+        raise InputError(f"{name} can't be matched to its trials. Give both a `trial` column, without repeats.")
+    return own.join(rows.set_axis(theirs).reindex(ours).reset_index(drop=True).drop(columns=own, errors="ignore"))
