@@ -1,6 +1,7 @@
 """What the command line and notebooks call. Heavy imports wait until a call, so that a time budget counts them."""
 
 import logging
+from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -195,12 +196,13 @@ def inspect(data: Any, *, overrides: Mapping[str, Any] | None = None, plot: str 
     config = section_from(SpikeDataConfig, "data", overrides or {})
     if plot is not None and (Path(plot).suffix.lower() not in PLOT_SUFFIXES or not Path(plot).parent.is_dir()):
         raise InputError(f"{plot}: the plot must be a .png, .pdf or .svg file in a folder that exists.")
+    recordings: deque[Any] = deque(maxlen=PLOTTED_SESSIONS if plot else 0)
     with naming_urls():
-        summary, recordings = inspect_sessions(local_data(normalised_data(data)), config, PLOTTED_SESSIONS * bool(plot))
+        summary = inspect_sessions(local_data(normalised_data(data)), config, recordings.append)
     if plot:
         from raytrain_neuro.figures.recording import save_recordings
 
         save_recordings(recordings, Path(plot))
         if len(summary["sessions"]) > PLOTTED_SESSIONS:
-            summary["warnings"].append(f"{plot} has the first {PLOTTED_SESSIONS} sessions. data.sessions picks others.")
+            summary["warnings"].append(f"{plot} has the last {PLOTTED_SESSIONS} sessions. data.sessions picks others.")
     return summary

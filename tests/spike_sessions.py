@@ -10,7 +10,8 @@ import pytest
 from raytrain_neuro.data.blocks import BlockView, read_block
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.discovery import find_sources
+from raytrain_neuro.data.spikes.discovery import each_session, find_sources
+from raytrain_neuro.data.spikes.sessions import design_session
 from raytrain_neuro.data.spikes.summary import inspect_sessions
 from raytrain_neuro.data.spikes.writing import write_session
 from raytrain_neuro.data.writer import SessionWriter
@@ -93,6 +94,6 @@ def inspect(data, **settings):
 def refusal(data, **settings):
     """The message for data that can't be used, after checking that it names the file."""
     with pytest.raises(InputError) as caught:
-        inspect(data, **settings)
+        list(each_session(_data(data), SpikeDataConfig(**settings), design_session))
     assert not isinstance(data, Path) or str(data) in str(caught.value)
     return str(caught.value)

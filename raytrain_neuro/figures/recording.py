@@ -71,7 +71,9 @@ def _trials(axes: Axes, recording: Recording) -> None:
         except InputError:
             in_doubt = True
     edges = trials[["start", "end"]].to_numpy()[:: len(trials) // 20_000 + 1]
-    axes.hlines(np.arange(len(edges)) % 2, *edges.T, colors=BROKEN if in_doubt else SERIES[0], linewidth=7)
+    axes.hlines(
+        np.arange(len(edges)) % 2, edges[:, 0], edges[:, 1], colors=BROKEN if in_doubt else SERIES[0], linewidth=7
+    )
     axes.set(ylim=(-0.8, 1.8), yticks=[])
     _name(axes, f"{len(trials):,} trials", in_doubt=in_doubt)
 

@@ -53,7 +53,7 @@ def _welch(
     mean, error = weights @ [one.mean() for one in groups], variances.sum() ** 0.5
     quantile = stats.t.ppf(0.975, freedom)
     # Near a ceiling, a lucky score also looks precise. The skewed side gets Johnson's (1978) correction.
-    skew = weights**3 @ ([stats.moment(one, 3) for one in groups] / sizes**2) / error**3
+    skew = weights**3 @ ([np.mean((one - one.mean()) ** 3) for one in groups] / sizes**2) / error**3
     more = skewed * skew * (2 * stats.norm.ppf(0.975) ** 2 + 1) / 6
     low, high = mean + spread * error * np.array([min(more, 0) - quantile, max(more, 0) + quantile])
     return float(low), float(high)

@@ -64,10 +64,10 @@ def series(folders: list[Path], unused: dict[str, str]) -> Iterator[Series]:
             if not columns and (path != times or sum(one.startswith(f"{owner}.") for one in files) == 1):
                 unused[name] = "isn't numbers that have times beside them"
     for name, parts in found.items():
-        values, stamps, likelihood = (_joined(each) for each in zip(*parts, strict=True))
-        assert values
+        joined, stamps, likelihood = (_joined(each) for each in zip(*parts, strict=True))
+        assert joined
         clocks, on_change = {"": Times(stamps, "s")}, name.startswith("wheel.")
-        yield Series(name, values, clocks, on_change=on_change, likelihood=likelihood, min_likelihood=IBL_LIKELIHOOD)
+        yield Series(name, joined, clocks, on_change=on_change, likelihood=likelihood, min_likelihood=IBL_LIKELIHOOD)
 
 
 def _columns(path: Path, attribute: str) -> dict[str, Array]:

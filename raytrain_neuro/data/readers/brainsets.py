@@ -50,7 +50,7 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
             hdf5.table(file["units"], len(file["units/id"])).set_index("id"),
             tables={name: partial(_intervals, path, name) for name in tables},
             subject="".join(labels(subject)),
-            series=partial(_series, path, unused := {}),
+            series=partial(_series, path, unused := dict[str, str]()),
             unused=unused,
             observed=_spans(file["spikes/domain"]) if "spikes/domain" in tables else None,
             within=_spans(file["domain"]) if "domain" in tables else None,

@@ -30,10 +30,12 @@ def _structs(path: Path, name: str, modified: int) -> Structs:
     def walk(value: np.ndarray, place: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:
         if value.dtype.names and value.size == 1:
             yield place, {field: np.asarray(value.flat[0][field]) for field in value.dtype.names}
-        for number, inner in enumerate(value.flat if value.dtype == object else (), 1):
+        for number, inner in enumerate(value.flat if value.dtype == object and value.ndim else (), 1):
             yield from walk(np.asarray(inner), (*place, number))
 
-    return dict(walk(np.asarray(hdf5storage.loadmat(str(path), appendmat=False, variable_names=[name]).get(name)), ()))
+    return dict(
+        walk(np.asarray(hdf5storage.loadmat(str(path), appendmat=False, variable_names=[name]).get(name, 0)), ())
+    )
 
 
 def _of_day(files: tuple[Path, ...], name: str, day: int | None = None) -> Structs:

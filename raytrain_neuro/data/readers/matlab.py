@@ -178,7 +178,7 @@ def _likeliest(found: list[str], variables: dict[str, Any], wanted: str | None) 
             " Save a cell array with each unit's spike times, or spike_times and spike_units, or a table with "
             "`writetable`. data.spikes can name a variable."
         )
-    spiky = [one for one, value in variables.items() if SPIKY.search(one) and np.size(_as_array(value)) > 100]
+    spiky = [one for one, value in variables.items() if SPIKY.search(one) and getattr(value, "size", 0) > 100]
     try:
         return choices.one_of(
             found if SPIKY.search(found[0]) or found[0].endswith("st") else [*found, *spiky], wanted, "variables"

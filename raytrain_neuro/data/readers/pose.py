@@ -1,7 +1,8 @@
 """DeepLabCut's CSV and SLEAP's analysis HDF5 as plain tables, with a row a frame. SLEAP's CSV is one already."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +15,17 @@ from raytrain_neuro.data.spikes.contents import Columns
 from raytrain_neuro.data.spikes.spelling import labels
 
 
+def _starts_with(name: str, cells: Sequence[str]) -> bool:
+    return cells[0] == name
+
+
 def deeplabcut(path: Path) -> list[Table]:
     """Its header has a row for the animals, if there are several, one for the body parts and one for x and y."""
-    rows = [open_tables(path, lambda cells, name=name: cells[:1] == [name]) for name in ("bodyparts", "coords")]
-    if not all(rows):
+    headers = [open_tables(path, partial(_starts_with, name)) for name in ("individuals", "bodyparts", "coords")]
+    if not all(headers[1:]):
         return []
-    levels = [
-        found[0].names[1:] for found in (open_tables(path, lambda cells: cells[:1] == ["individuals"]), *rows) if found
-    ]
-    return [replace(rows[1][0], names=("frame", *map("_".join, zip(*levels, strict=False))))]
+    levels = [found[0].names[1:] for found in headers if found]
+    return [replace(headers[2][0], names=("frame", *map("_".join, zip(*levels, strict=False))))]
 
 
 def sleap(path: Path) -> Columns | None:
@@ -33,8 +36,9 @@ def sleap(path: Path) -> Columns | None:
         return pd.DataFrame(np.column_stack([np.arange(len(columns)), columns]), columns=names)
 
     with hdf5.open_file(path) as file:
-        if "node_names" not in file or len(shape := getattr(file.get("tracks"), "shape", ())) != 4:
+        if "node_names" not in file or getattr(file.get("tracks"), "ndim", 0) != 4:
             return None
+        shape = file["tracks"].shape
         animals = [f"{name}_" for name in labels(hdf5.load(file, "track_names"))] if shape[0] > 1 else [""]
         nodes = labels(hdf5.load(file, "node_names"))
     names = ["frame", *(f"{animal}{node}_{axis}" for animal in animals for node in nodes for axis in "xyz"[: shape[1]])]

@@ -50,6 +50,9 @@ def from_memory(name: str, value: Any, config: SpikeDataConfig) -> Source:
         except (ValueError, TypeError, RuntimeError) as error:
             raise InputError(f"its {key} can't be made an array ({error}). Pad uneven trials with NaN.") from error
     if "counts" in arrays or config.spikes_name in arrays:
+        near = [key for key in arrays if re.fullmatch(r"bin_?(size|width|len(gth)?)\w*|dt", plain_name(key))]
+        if near and "bin_size" not in arrays and not config.file_bin_size:
+            raise InputError(f"has {near[0]} but no bin_size. Give the bins' length under that name, in seconds.")
         arrays.setdefault("bin_size", np.asarray(config.file_bin_size or config.bin_size))
     check(arrays, config)
     return SpikeSource(name, options={"format": "spike_arrays"}, arrays=arrays)
@@ -62,7 +65,7 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
 def spike_pairs(sizes: Mapping[str, int], config: SpikeDataConfig) -> dict[str, str]:
     """The names of vectors of spike times, each with that of the vector of their units."""
     name, declared = Declaration(config.variables).spikes
-    if name in sizes and declared.units in sizes:
+    if name and declared.units and {name, declared.units} <= set(sizes):
         return {name: declared.units}
     found = {}
     for times in (one for one in sizes if one == name or SPIKE_TIMES.fullmatch(plain_name(_leaf(one)))):
@@ -80,7 +83,7 @@ def _leaf(name: str) -> str:
 def check(arrays: Mapping[str, Array], config: SpikeDataConfig) -> tuple[str, ...]:
     """Gives the keys with the spikes: those of the counts, or of the times and their units."""
     pairs = spike_pairs({name: array.size for name, array in arrays.items()}, config)
-    wanted = config.spikes_name if config.spikes_name in arrays else "counts"
+    wanted = str(config.spikes_name) if config.spikes_name in arrays else "counts"
     if wanted in arrays and wanted not in pairs:
         counts.check_layout(arrays[wanted].shape, arrays[wanted].dtype)
         _bin_size(arrays, config)

@@ -124,7 +124,11 @@ def _signals(
     clocks = {
         name: array
         for name, array in arrays.items()
-        if (names.is_clock(name) or name in told) and array.dtype.kind in "iufmM" and declaration[name].role != "signal"
+        if (names.is_clock(name) or name in told)
+        and array.dtype.kind in "iufmM"
+        and declaration[name].role != "signal"
+        and f"{name}_timestamps" not in arrays
+        and f"{name}_timestamps_s" not in arrays
     }
     found, used = [], set[str]()
     plain = [name for name in clocks if names.clock_owner(name) in ("", "bin", "bins", "counts")]

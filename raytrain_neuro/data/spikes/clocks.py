@@ -172,6 +172,8 @@ class Clock:
             return f"It lasts {own / spikes:,.0f} times as long"
         if both <= (0 if sure else LEAST_OVERLAP) * min(own, spikes):
             return "The two barely meet" if both else "The two never meet"
-        if extent.last > extent.first and self._ends(extent, reading)[1] < self.span[1] / 500:
+        # Minutes that are read as seconds end within the first sixtieth.
+        share = 1 / 50 if reading.unit == "s" and 60 * step < extent.slowest else 1 / 500
+        if not sure and extent.last > extent.first and self._ends(extent, reading)[1] < share * self.span[1]:
             return "It is over in the first moment"
         return ""

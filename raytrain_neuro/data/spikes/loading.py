@@ -69,6 +69,8 @@ def load(source: Source, config: SpikeDataConfig, *, inspecting: bool = False) -
         notes, activity = contents.notes, _activity(contents, config)
         variables = variables_of(source, config, contents, clock := _clock(contents, activity, config))
         seconds = activity.in_seconds if isinstance(activity, SpikeTimes) else lambda times: times - clock.origin
+        if config.variables:
+            variables.declarable()
         name = trial_table(variables, config, notes)
         try:
             table = variables.tables[name]() if name else None

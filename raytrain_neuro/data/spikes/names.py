@@ -130,6 +130,27 @@ def coordinate(name: str) -> tuple[str, str] | None:
     return ("_".join(word for word in words if word != axes[0]), axes[0]) if len(axes) == 1 else None
 
 
+def points(columns: Sequence[str]) -> dict[str, list[str]]:
+    """Each point's x, y and z columns, by what their names share."""
+    found: dict[str, dict[str, str]] = {}
+    for column in columns:
+        if point := coordinate(column):
+            found.setdefault(point[0], {})[point[1]] = column
+    return {stem: [axes[axis] for axis in sorted(axes)] for stem, axes in found.items() if len(axes) > 1}
+
+
+def in_axis_order(columns: Sequence[str]) -> list[str]:
+    """
+    >>> in_axis_order(["y", "speed", "x"])
+    ['x', 'speed', 'y']
+    """
+    found = list(columns)
+    for group in points(columns).values():
+        for place, column in zip(sorted(map(columns.index, group)), group, strict=True):
+            found[place] = column
+    return found
+
+
 def value_unit(name: str) -> str:
     """The length or angle that a name ends in, or ""."""
     return found[1] if (found := re.search(rf"_({LENGTH_UNITS}|{ANGLE_UNITS})$", plain_name(name))) else ""

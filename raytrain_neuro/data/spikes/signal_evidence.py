@@ -112,7 +112,8 @@ def longest_step(steps: np.ndarray) -> float:
     """The longest wait that is no gap. Samples that come unevenly or in packets have waits as their rhythm."""
     if not len(steps := steps[steps > 0]):
         return 0.0
-    brief, long = (max(one, float(np.median(steps))) for one in PACKET_SECONDS)
+    usual = float(np.median(steps))
+    brief, long = (max(one, usual) for one in PACKET_SECONDS)
     in_packets = steps[steps <= brief].sum() < 0.1 * steps[steps <= long].sum()
     steps = steps[steps <= (long if in_packets else brief)]
-    return GAP_STEPS * float(np.quantile(steps, 0.9, weights=steps, method="inverted_cdf"))
+    return GAP_STEPS * max(usual, float(np.quantile(steps, 0.9, weights=steps, method="inverted_cdf")))

@@ -15,6 +15,7 @@ from raytrain_neuro.data.spikes import intervals, limits, signal_evidence
 from raytrain_neuro.data.spikes.clocks import Clock, Extent, Reading, as_numbers
 from raytrain_neuro.data.spikes.contents import Array, Lazy, Series, Times
 from raytrain_neuro.data.spikes.declaration import Variable, asking
+from raytrain_neuro.data.spikes.names import in_axis_order
 from raytrain_neuro.data.spikes.resampling import resampled, unwrapped
 from raytrain_neuro.errors import InputError, suggest
 
@@ -191,9 +192,9 @@ class Signal:
         return sorted({code for codes in self._meaning.codes.values() for code in codes})
 
     def _places(self) -> list[int] | None:
-        """Of the columns that were declared. A column that has the times is none of the signal's."""
-        wanted, width = self._declared.columns, math.prod(self._stored.shape[1:])
-        if wanted is None or self.series.table:
+        """Of the columns that were declared, or else of x before y. A table's are chosen already."""
+        wanted, width = self._declared.columns or in_axis_order(self.series.columns), math.prod(self._stored.shape[1:])
+        if wanted == list(self.series.columns) or self.series.table:
             return None
         known = {str(place): place for place in range(width)} | {name: n for n, name in enumerate(self.series.columns)}
         if absent := [name for name in wanted if name not in known]:
@@ -246,7 +247,7 @@ class Signal:
     def _between(self, start: float, end: float) -> tuple[np.ndarray, np.ndarray]:
         """The samples in that time, and one more on each side."""
         edges, parts = self._timing.edges, []
-        first, last = np.searchsorted(edges[:, 0], start) - 1, np.searchsorted(edges[:, 1], end, side="right")
+        first, last = int(np.searchsorted(edges[:, 0], start)) - 1, int(np.searchsorted(edges[:, 1], end, "right"))
         for number in range(max(0, first), min(last + 1, len(edges))):
             times, values = self._block(number)
             low, high = np.searchsorted(times, [start, end])
@@ -303,7 +304,7 @@ class Signal:
     def _timed_by(self, name: str, times: Times) -> _Timing:
         if times.values is not None and (count := math.prod(times.values.shape)) != self.shape[0]:
             raise InputError(f"the signal {self.name} has shape {self.shape}, but {count:,} timestamps.")
-        edges, steps, sample = [], [], []
+        edges, steps, sample = list[list[float]](), [], []
         for rows in self._rows:
             ticks = self._ticks(times, rows if times.values is not None else slice(rows.start, rows.start + 2))
             ticks = np.sort(ticks[np.isfinite(ticks)])
@@ -354,9 +355,8 @@ class Signal:
                     ):
                         periods[place] = turn
         for place in range(width):
-            if turn := declared.period or periods.get(place, 0) * (
-                highs[place] - lows[place] <= 1.001 * periods.get(place, 0)
-            ):
+            turn = declared.period or periods.get(place)
+            if turn and (declared.period or highs[place] - lows[place] <= 1.001 * turn):
                 found.angles[place] = turn, -turn / 2 if lows[place] < -turn / 4 else 0.0
         return found
 

@@ -1,7 +1,7 @@
 """What a run would train on, worked out without Ray or torch."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,22 +17,22 @@ from raytrain_neuro.data.spikes.sessions import Design, design_session, fingerpr
 
 
 def inspect_sessions(
-    data: Sequence[Path] | Mapping[str, Any], config: SpikeDataConfig, drawn: int = 0
-) -> tuple[dict[str, Any], list[Recording]]:
-    """The JSON values that docs/data.md describes, and the first so many recordings."""
+    data: Sequence[Path] | Mapping[str, Any], config: SpikeDataConfig, each: Callable[[Recording], object] = id
+) -> dict[str, Any]:
+    """The JSON values that docs/data.md describes. `each` is shown every recording."""
     warnings: list[str] = []
-    sessions, prints, recordings = [], [], list[Recording]()
+    sessions, prints = [], []
     for design in each_session(data, config, partial(design_session, inspecting=True), warnings.append):
         sessions.append({"id": design.recording.id} | _describe(design, config))
         prints.append(fingerprint(design.recording, config))
-        recordings += [design.recording] * (len(recordings) < drawn)
+        each(design.recording)
     sessions = [sessions[index] for index in originals([one["id"] for one in sessions], prints, warnings.append)]
-    return {"sessions": sessions, "variables": _declaration(sessions), "warnings": warnings}, recordings
+    return {"sessions": sessions, "variables": _declaration(sessions), "warnings": warnings}
 
 
 def _declaration(sessions: list[dict[str, Any]]) -> dict[str, Any]:
     """A variable that isn't read in the same way in every session has an entry for each."""
-    found = {}
+    found: dict[str, Any] = {}
     for name in dict.fromkeys(name for session in sessions for name in session["variables"]):
         own = {f"{one['id']}:{name}": one["variables"][name] for one in sessions if name in one["variables"]}
         first, *others = own.values()

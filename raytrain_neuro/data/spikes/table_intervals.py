@@ -91,7 +91,7 @@ def in_seconds(
     if len(rows) > 3 and np.unique(ticks["start"]).size == 1 and np.isfinite(ticks["start"]).all():
         problem = f"every {edges['start']} is the same, so its times aren't on the spikes' clock"
         raise asking(name, problem, "start: COLUMN", "role: unused")
-    lasts = ticks.get("end", ticks["start"] + ticks.get("duration", 0)) if same_unit else ticks["start"]
+    lasts = ticks.get("end", ticks["start"]) if same_unit else ticks["start"]
     reading = clock.of_events(name, ticks["start"], lasts, units["start"], declared)
     starts = reading.seconds(ticks["start"])
     if "end" in ticks:

@@ -43,7 +43,7 @@ def series(
     if not values:
         unused[name] = "has no column of numbers beside its times"
     together = declared.columns or _measurements(rows[[one for one in values if one not in clocks]]) or values
-    parts = {name: together} | {f"{name}/{stem}": group for stem, group in _points(values).items() if stem}
+    parts = {name: together} | {f"{name}/{stem}": group for stem, group in names.points(values).items() if stem}
     parts |= {f"{name}/{column}": [column] for column in values if len(values) > 1}
     for thing, own in rows.groupby([np.array(labels(rows[one])) for one in by]) if by else [((), rows)]:
         prefix = "".join(f"/{key}_{one}" if key in numeric else f"/{one}" for key, one in zip(by, thing, strict=True))
@@ -109,18 +109,7 @@ def _measurements(rows: pd.DataFrame) -> list[str]:
         and (cells.nunique() > 2 or names.coordinate(column))
         and not (cells.dtype.kind in "iuf" and (cells.diff()[1:] == 1).all() and not names.coordinate(column))
     ]
-    for group in _points(found).values():
-        for place, column in zip(sorted(map(found.index, group)), group, strict=True):
-            found[place] = column
-    return found
-
-
-def _points(columns: list[str]) -> dict[str, list[str]]:
-    found: dict[str, dict[str, str]] = {}
-    for column in columns:
-        if point := names.coordinate(column):
-            found.setdefault(point[0], {})[point[1]] = column
-    return {stem: [axes[axis] for axis in sorted(axes)] for stem, axes in found.items() if len(axes) > 1}
+    return names.in_axis_order(found)
 
 
 def _lazy(table: Columns, rows: pd.DataFrame, columns: list[str]) -> Lazy:

@@ -57,7 +57,9 @@ class _Session:
 
     def has_variable(self, key: str) -> bool:
         name = name_in(key, self.source.id) or key
-        return name in self.variables.names or (name == self.config.spikes_name and "spikes" in self.contents.used)
+        return name in self.variables.declarable() or (
+            name == self.config.spikes_name and "spikes" in self.contents.used
+        )
 
     def sample_rate(self) -> bool:
         in_samples = self.timed and self.contents.ticks is None and self.config.time_unit == "samples"
@@ -74,6 +76,7 @@ class _Session:
         return self.timed and (stated is None or _agree(stated, ticks_a_second(self.config.time_unit, self.config)))
 
     def intervals(self) -> bool:
+        trial_table(self.variables, self.config, [])  # Its error, for a name that the file lacks, says more.
         named = choices.first_of(self.variables.tables, [self.config.intervals or ""])
         return not self.variables.own_clocks or named is not None
 
@@ -157,7 +160,7 @@ def _checks(config: DataConfig, keys: Collection[str]) -> Iterator[Rule]:
         if key in keys and getattr(config, key) is not None and getattr(config, key) is not False:
             yield rule, NO_EFFECT.format(key, cause)
     for name in (config.variables or ()) if any(key.partition(".")[0] == "variables" for key in keys) else ():
-        problem = f"data.variables names {name!r}, which no session has. `inspect` lists their variables."
+        problem = f"data.variables names {name!r}, which no session has as a table or a signal. `inspect` lists those."
         yield partial(_Session.has_variable, key=name), problem
     for condition in (config.trial_filter or ()) if "trial_filter" in keys else ():
         for value in trials.named_values(condition):

@@ -46,7 +46,7 @@ class Variables:
         stated = {name: Columns(("start", "end"), read, time_unit="s") for name, read in contents.tables.items()}
         self._intervals = {name: table for name, table in stated.items() if self._is_used(name)}
         self._timed: dict[str, Columns] = {}
-        unstated = {}
+        unstated: dict[str, Columns] = {}
         for name, table in ((name, table) for name, table in contents.columns.items() if self._is_used(name)):
             try:
                 role = table_intervals.role(name, table, declaration[name])
@@ -60,7 +60,9 @@ class Variables:
         self._trials = table_intervals.trial_tables(declared | unstated, declaration)
         self._stated_trials = self._intervals.get("trials") if declaration["trials"].role != "intervals" else None
         self._intervals |= unstated
-        self.tables = {name: partial(self._table, name) for name in self._intervals}
+        self.tables: dict[str, Callable[[], pd.DataFrame]] = {
+            name: partial(self._table, name) for name in self._intervals
+        }
         if self._trials or (contents.trials is not None and (self.own_clocks or self._is_used("trials"))):
             self.tables["trials"] = self._trial_table
         self.usual = "trials" if self._trials else choices.first_of(self.tables, choices.TRIAL_TABLES)
@@ -80,7 +82,6 @@ class Variables:
     def _table(self, name: str) -> pd.DataFrame:
         if name not in self._read:
             table, declared, notes = self._intervals[name], self._declaration[name], self._contents.notes
-            declared.check_fits(name, "trials" if declared.role == "trials" else "intervals")
             if table.time_unit:
                 rows, told = table.read(), filter(None, [declared.start, declared.end, declared.duration])
                 table = replace(table, names=[*{"start", "end", *told} & set(rows)], read=rows.copy)
@@ -144,6 +145,8 @@ class Variables:
             try:
                 yield from table_signals.series(name, table, self._declaration[name], self._unused, place)
             except InputError as error:
+                if name in self._declaration:
+                    raise
                 self._unused[name] = f"can't be read: {error}"
 
     @cached_property
@@ -166,12 +169,15 @@ class Variables:
         if why := self.unused.get(name) or self.unused.get(name.partition("/")[0]):
             raise InputError(f"{name} {why.removesuffix('.')}.")
 
-    @property
-    def names(self) -> set[str]:
-        """Those that can be declared."""
-        found = {*self.signals, *self._intervals, *self._contents.columns, *self._unused, *self.tables}
-        groups = {name.rpartition("/")[0] for name in self._unused if self._unused[name] == "is declared unused"}
-        return {*found, *groups, "spikes", self._contents.name} - {""}
+    def declarable(self) -> set[str]:
+        """Those on which their declaration can act. This refuses a key that doesn't fit."""
+        for name in self._intervals:
+            self._declaration[name].check_fits(
+                name, "trials" if self._declaration[name].role == "trials" else "intervals"
+            )
+        found = {*self.signals, *self._timed, *self.tables, "spikes", self._contents.name}
+        unused = {*self._unused, *(name.rpartition("/")[0] for name in self._unused)}
+        return found | {name for name in unused if self._declaration[name].role == "unused"}
 
     def decisions(self, doubts: list[str]) -> dict[str, dict[str, Any]]:
         """`data.variables`, if all were declared. A key that is in doubt is None, and `doubts` says why."""
@@ -189,12 +195,12 @@ class Variables:
                 found[name] = {"role": "signal"} | ({"columns": signal.columns} if len(signal.columns) > 1 else {})
                 self._decide(found[name], partial(self._signal_decisions, signal, doubts), doubts)
             elif None not in found[name].values():
-                self._decide(own := {}, signal.decisions, doubts)
+                self._decide(own := dict[str, Any](), signal.decisions, doubts)
                 own = {
                     key: own[key] for key in ("missing", "period") if own.get(key, 0) not in (0, found[name].get(key))
                 }
                 found |= {signal.name: own} if own else {}
-        for name in self.names & self._declaration.keys():
+        for name in self.declarable() & self._declaration.keys():
             found[name] = found.get(name, {}) | self._declaration[name].model_dump(exclude_none=True)
         return found
 

@@ -103,7 +103,8 @@ def test_arrays_in_memory():
     )
     session.assert_holds(times, units)
     assert session.info["unit_ids"] == list("bacd")
-    assert "Did you mean regions?" in refusal({"s": {"counts": COUNTS, "region": []}})
+    assert inspect({"s": {"counts": COUNTS, "region": []}})["sessions"][0]["unused"] == {"region": "is empty"}
+    assert "has binWidth but no bin_size" in refusal({"s": {"counts": COUNTS, "binWidth": 0.01}})
     assert "Pad uneven trials" in refusal({"s": [COUNTS[0], COUNTS[1, 1:]]})
     assert "unit 2" in refusal({"s": {"spike_times": times, "spike_units": units, "unit_ids": [0, 1]}})
 

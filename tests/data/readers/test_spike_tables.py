@@ -114,7 +114,6 @@ def test_a_trial_column_keeps_trials_apart(table, own_clocks):
         ("time,unit\n0.5,1\n1e12,1\n", "can't be seconds"),
         ("time,unit\n0.5,1\n1e9,1\n", "30 days"),
         ("time,timestamp,unit\n0.5,1,1\n", "could each be the time"),
-        ("time (min),unit\n0.5,1\n", "Give times in s"),
         ("time,unit,session\n0.5,1,a\n0.6,1,\n", "no session"),
         ("0.5,1\n0.7,2\n", "no header"),
         ("time,unit\n", "no spikes"),

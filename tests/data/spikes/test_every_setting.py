@@ -56,6 +56,7 @@ CASES = {
     "trial_columns": {"trial_columns": "right"},
     "targets": {"targets": "right"},
     "target_kinds": {"target_kinds": "angle"},
+    "variables": {"signals": "speed", "variables": {"speed": {"offset": 0.5}}},
     "spikes": {"spikes": "others"},
     "axes": {"axes": ["units", "bins"]},
     "tables": {"tables": "../tables/trials.csv", "trial_columns": "extra"},

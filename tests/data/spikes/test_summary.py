@@ -60,6 +60,8 @@ def test_counts_describe_the_file_before_any_filter():
         "kept_units": 2,
         "window": 0.4,
         "windows": {"train": 14, "val": 3, "test": 3},
+        "variables": {"counts": {"role": "spikes"}},
+        "unused": {},
         "warnings": ["data.min_rate leaves out 1 of 3 units."],
     }
 
