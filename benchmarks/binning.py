@@ -1,10 +1,11 @@
 """Time and peak memory of binning 1,000 units at 10 Hz, for one hour and for ten.
 
-    python benchmarks/binning.py [--format phy|nwb]
+    python benchmarks/binning.py [--format phy|nwb|signal]
     python benchmarks/binning.py --formats [--against CHECKOUT]
 
 Each length is written to a temporary folder (ten hours need 8 GB of disk) and prepared in a process of its own, from
 finding the file to the last Arrow block. Targets: one hour in 10 s; ten hours in 12 times that, and twice the memory.
+`signal` is an NWB file of 20 units and a 30 kHz int16 signal, to be decoded. An hour of it may take 500 MB.
 With --formats, the targets are a CSV in 3 times what Phy takes, and no format slower than in the other checkout.
 """
 
@@ -47,16 +48,29 @@ def write_phy(folder: Path, seconds: int) -> Path:
     return folder
 
 
-def write_nwb(path: Path, seconds: int) -> Path:
+def write_nwb(path: Path, seconds: int, units: int = UNITS) -> Path:
     """Spikes in unit order. Only the units table is written, since nothing else is read."""
     random, a_unit = np.random.default_rng(0), seconds * RATE
     with h5py.File(path.with_suffix(".nwb"), "w") as file:
-        file["units/id"] = np.arange(UNITS)
-        file["units/spike_times_index"] = np.arange(1, UNITS + 1) * a_unit
-        times = file.create_dataset("units/spike_times", (UNITS * a_unit,), np.float64)
-        for unit in range(UNITS):
+        file["units/id"] = np.arange(units)
+        file["units/spike_times_index"] = np.arange(1, units + 1) * a_unit
+        times = file.create_dataset("units/spike_times", (units * a_unit,), np.float64)
+        for unit in range(units):
             times[unit * a_unit : (unit + 1) * a_unit] = np.sort(random.uniform(0, seconds, a_unit))
     return path.with_suffix(".nwb")
+
+
+def write_signal(path: Path, seconds: int) -> Path:
+    random, a_minute = np.random.default_rng(0), 60 * SAMPLE_RATE
+    wave = 3000 * np.sin(np.arange(a_minute) * 20 * np.pi / a_minute)
+    with h5py.File(path := write_nwb(path.with_name("signal"), seconds, 20), "r+") as file:
+        file["acquisition/force/starting_time"] = 0.0
+        file["acquisition/force/starting_time"].attrs["rate"] = float(SAMPLE_RATE)
+        data = file.create_dataset("acquisition/force/data", (seconds * SAMPLE_RATE,), np.int16)
+        data.attrs["conversion"] = 0.001
+        for start in range(0, len(data), a_minute):
+            data[start : start + a_minute] = wave.astype(np.int16) + random.integers(-99, 99, a_minute, np.int16)
+    return path
 
 
 def write_csv(path: Path, seconds: int, sessions: int = 1) -> Path:
@@ -79,10 +93,12 @@ def peak_megabytes() -> float:
 
 
 def prepare(path: Path) -> dict[str, float]:
-    config, start, hashing = SpikeDataConfig(), time.process_time(), 0.0
+    config = SpikeDataConfig(targets=["force"] if path.stem == "signal" else None)
+    start, hashing = time.process_time(), 0.0
     for source in find_sources([path], config):
         before = time.process_time()
-        digest, hashing = source.digest(), hashing + time.process_time() - before
+        digest, _ = source.digest(), source.extra_digest()
+        hashing += time.process_time() - before
         with tempfile.TemporaryDirectory() as folder:
             write_session(source, config, writer := SessionWriter(Path(folder)))
             writer.close(source.id, digest)
@@ -113,7 +129,7 @@ def compare_formats(checkout: Path | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--format", choices=("phy", "nwb"), default="phy")
+    parser.add_argument("--format", choices=("phy", "nwb", "signal"), default="phy")
     parser.add_argument("--formats", action="store_true")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--prepare", type=Path, help=argparse.SUPPRESS)
@@ -127,14 +143,17 @@ def main() -> None:
     results = {}
     for hours in (1, 10):
         with tempfile.TemporaryDirectory() as folder:
-            path = {"phy": write_phy, "nwb": write_nwb}[arguments.format](Path(folder) / "session", hours * 3600)
+            path = {"phy": write_phy, "nwb": write_nwb, "signal": write_signal}[arguments.format](
+                Path(folder) / "session", hours * 3600
+            )
             result = results[hours] = in_a_process(path)
         print(
             f"{hours:2} h: {result['seconds']:.1f} s of CPU ({result['hashing']:.1f} s of it hashing for the cache), "
             f"peak memory {result['megabytes']:.0f} MB"
         )
     slower, larger = (results[10][key] / results[1][key] for key in ("seconds", "megabytes"))
-    met = results[1]["seconds"] <= 10 and slower <= 12 and larger <= 2
+    an_hour = results[1]["megabytes"] <= 500 if arguments.format == "signal" else results[1]["seconds"] <= 10
+    met = an_hour and slower <= 12 and larger <= 2
     print(f"Ten hours take {slower:.1f} times as long, in {larger:.2f} times the memory: {'met' if met else 'MISSED'}")
     sys.exit(0 if met else 1)
 

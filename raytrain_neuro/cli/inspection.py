@@ -1,5 +1,6 @@
 """Prints what `inspect` found."""
 
+import json
 import math
 import shlex
 from collections.abc import Callable, Iterator
@@ -111,10 +112,19 @@ def _unused(session: dict[str, Any]) -> list[str]:
     return [f"{_some(each)} ({why})" for why, each in names.items()]
 
 
+def _as_yaml(value: Any) -> str:
+    """On one line, and with no single quotes, which a shell would need escaped."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_as_yaml(one)}" for key, one in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_yaml, value))}]"
+    text = yaml.safe_dump([value], default_flow_style=True, width=math.inf).strip()[1:-1]
+    return json.dumps(value) if text.startswith("'") else text
+
+
 def _declaration(variables: dict[str, Any]) -> list[str]:
     """An argument that can be pasted into a shell, with a line for each variable."""
-    options: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "width": math.inf}
-    entries = [yaml.safe_dump({name: entry}, **options).strip()[1:-1] for name, entry in variables.items()]
+    entries = [f"{_as_yaml(name)}: {_as_yaml(entry)}" for name, entry in variables.items()]
     return ("--set " + shlex.quote("data.variables={\n  " + ",\n  ".join(entries) + "}")).split("\n")
 
 

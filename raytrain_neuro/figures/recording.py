@@ -11,9 +11,9 @@ from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.signals import Signal
 from raytrain_neuro.data.spikes.variables import INSPECTED_VALUES
 from raytrain_neuro.errors import InputError
-from raytrain_neuro.figures.style import BROKEN, SERIES, label, new_figure, styled
+from raytrain_neuro.figures.style import BROKEN, INK, SERIES, label, new_figure, styled
 
-SIGNALS, COLUMNS, POINTS = 8, 4, 1500
+SIGNALS, COLUMNS, POINTS, RASTER_BINS = 8, 4, 1500, 500
 
 
 def save_recordings(recordings: Sequence[Recording], path: Path) -> None:
@@ -52,12 +52,15 @@ def _name(axes: Axes, name: str, *, in_doubt: bool = False) -> None:
 def _raster(axes: Axes, recording: Recording) -> None:
     """Each unit's counts against its own highest, so that quiet ones show too."""
     start, end = recording.observed[0, 0], recording.observed[-1, 1]
-    size = recording.bin_size * math.ceil((end - start) / recording.bin_size / POINTS)
+    size = recording.bin_size * math.ceil((end - start) / recording.bin_size / RASTER_BINS)
     bins = max(1, int((end - start) / size + 1e-6))
     (counts,) = recording.activity.rows(np.array([start]), np.array([bins]), size)
     shades = counts.T / np.maximum(np.quantile(counts, 0.99, axis=0), 1)[:, None]
     extent = (start, start + bins * size, len(shades), 0)
-    axes.imshow(shades, cmap="Greys", vmin=0, vmax=1, aspect="auto", extent=extent)
+    axes.imshow(shades, cmap="Greys", vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="nearest")
+    # Beside a clock that is a thousand times too long, the raster itself is too narrow to see.
+    axes.plot([start, end], [0, 0], "|-", color=INK, clip_on=False)
+    axes.set_yticks([0, len(shades)])
     axes.set_title(label(recording.id, 80))
     axes.grid(visible=False)
     _name(axes, "Units")

@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
+from raytrain_neuro.data.cells import h5ad, matrix_market, tenx
 from raytrain_neuro.data.cells.config import CellDataConfig
+from raytrain_neuro.data.cells.sparse_hdf5 import open_file
 from raytrain_neuro.data.cells.spooled import Matrix
 from raytrain_neuro.data.cells.table import Outline, reading
 from raytrain_neuro.data.folders import MAX_DEPTH
-from raytrain_neuro.data.readers import h5ad, matrix_market, tenx
-from raytrain_neuro.data.readers.search import search
-from raytrain_neuro.data.readers.sparse_hdf5 import open_file
+from raytrain_neuro.data.search import search
 from raytrain_neuro.errors import InputError
 
 SUFFIX = re.compile(r"\.(h5ad|h5|hdf5|mtx|mtx\.gz)$")

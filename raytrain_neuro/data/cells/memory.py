@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from raytrain_neuro.data.cells.config import CellDataConfig
+from raytrain_neuro.data.cells.h5ad import Annotated
 from raytrain_neuro.data.cells.table import (
     CellTable,
     Modality,
@@ -17,7 +18,6 @@ from raytrain_neuro.data.cells.table import (
     texts,
     unique_names,
 )
-from raytrain_neuro.data.readers.h5ad import Annotated
 from raytrain_neuro.errors import InputError
 
 DEFAULT_MODALITY = "counts"

@@ -138,7 +138,8 @@ class Clock:
         )
         units = [f"time_unit: {one.unit}" if one.unit else f"rate: {one.ticks:g}" for one in others]
         units = list(dict.fromkeys(units)) or ["rate: HZ" if times.values is None else "time_unit: UNIT"]
-        return asking(name, found, *units, f"time_unit: {usual.unit}, offset: SECONDS")
+        same = f"rate: {usual.ticks:g}" if usual.unit == "samples" else f"time_unit: {usual.unit}"
+        return asking(name, found, *units, f"{same}, offset: SECONDS")
 
     @staticmethod
     def _ends(extent: Extent, reading: Reading) -> tuple[float, float]:

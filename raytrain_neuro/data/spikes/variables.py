@@ -232,4 +232,4 @@ def _given(**values: Any) -> dict[str, Any]:
 
 def in_doubt(doubt: InputError) -> str:
     """Without the file's name, so that sessions with the same doubt share one line."""
-    return f"A run that uses this would stop. {doubt.__cause__ if isinstance(doubt.__cause__, InputError) else doubt}"
+    return f"A run that uses this stops: {doubt.__cause__ if isinstance(doubt.__cause__, InputError) else doubt}"

@@ -10,11 +10,11 @@ import numpy as np
 
 from raytrain_neuro.data.folders import is_litter
 from raytrain_neuro.data.idle_settings import CheckedSource, idle_keys, idle_split_keys
+from raytrain_neuro.data.images import labelled_arrays, labelled_table
+from raytrain_neuro.data.images.labelled_arrays import LabelledImages
 from raytrain_neuro.data.keys import keyed_generator
-from raytrain_neuro.data.readers import labelled_arrays, labelled_table
 from raytrain_neuro.data.readers.archive import npz_arrays
-from raytrain_neuro.data.readers.labelled_arrays import LabelledImages
-from raytrain_neuro.data.readers.search import search
+from raytrain_neuro.data.search import search
 from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spans import slab_rows

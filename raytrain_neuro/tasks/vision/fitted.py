@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from raytrain_neuro.data.images.image_arrays import stimulus_layout
 from raytrain_neuro.data.images.pixels import resize, scaled_size
-from raytrain_neuro.data.readers.image_arrays import stimulus_layout
 from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.errors import InputError, suggest

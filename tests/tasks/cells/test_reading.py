@@ -100,7 +100,7 @@ def test_a_file_without_counts_says_so_and_can_be_read_as_it_is(tmp_path):
 
 
 def test_a_fraction_beyond_the_sampled_values_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_neuro.data.readers.h5ad.SAMPLED_VALUES", 6)
+    monkeypatch.setattr("raytrain_neuro.data.cells.h5ad.SAMPLED_VALUES", 6)
     with pytest.raises(InputError, match="no raw counts"):
         tables(saved(tmp_path / "a.h5ad", annotated(np.vstack([COUNTS[:-1], LEVELS[-1:]]))))
 

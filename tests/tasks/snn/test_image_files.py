@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raytrain_neuro.data.readers.labelled_table import read_table
+from raytrain_neuro.data.images.labelled_table import read_table
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.tasks.snn.config import SnnConfig
 from raytrain_neuro.tasks.snn.task import SnnTask

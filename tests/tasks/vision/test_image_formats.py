@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain_neuro import InputError
-from raytrain_neuro.data.readers.experanto_devices import Sequence
-from raytrain_neuro.data.readers.file_tree import FileTree, in_number_order
+from raytrain_neuro.data.images.experanto_devices import Sequence
+from raytrain_neuro.data.images.file_tree import FileTree, in_number_order
 from raytrain_neuro.tasks.vision.task import VisionTask
 from tests.tasks.vision import recordings as make
 from tests.tasks.vision.recordings import by_trial, store, trials_of

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from raytrain_neuro.data.cells.config import CellDataConfig
+from raytrain_neuro.data.cells.sparse_hdf5 import StoredMatrix, open_file
 from raytrain_neuro.data.cells.spooled import Matrix
 from raytrain_neuro.data.cells.table import (
     UNTYPED,
@@ -22,7 +23,6 @@ from raytrain_neuro.data.cells.table import (
     modality_names,
     texts,
 )
-from raytrain_neuro.data.readers.sparse_hdf5 import StoredMatrix, open_file
 from raytrain_neuro.data.spans import slab_rows
 from raytrain_neuro.errors import InputError, suggest
 

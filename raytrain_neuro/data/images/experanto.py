@@ -8,11 +8,11 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
 from raytrain_neuro.data.images.config import ImageDataConfig
+from raytrain_neuro.data.images.experanto_devices import Sequence, checked, load_yaml
+from raytrain_neuro.data.images.file_tree import FileTree, in_number_order
 from raytrain_neuro.data.images.pixels import channels_first
 from raytrain_neuro.data.images.recording import Recording, as_texts
 from raytrain_neuro.data.images.tiers import split_of
-from raytrain_neuro.data.readers.experanto_devices import Sequence, checked, load_yaml
-from raytrain_neuro.data.readers.file_tree import FileTree, in_number_order
 from raytrain_neuro.errors import InputError
 
 MARKER = "screen/meta.yml"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain_neuro.data.readers.labelled_arrays import LabelledImages
-from raytrain_neuro.data.readers.spooled_images import SpooledImages
+from raytrain_neuro.data.images.labelled_arrays import LabelledImages
+from raytrain_neuro.data.images.spooled_images import SpooledImages
 from raytrain_neuro.data.readers.tables import Table, open_tables
 from raytrain_neuro.data.readers.text_numbers import MISSING
 from raytrain_neuro.data.spikes.names import plain_name

@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 from raytrain_neuro.data.images.config import ImageDataConfig
+from raytrain_neuro.data.images.file_tree import FileTree
 from raytrain_neuro.data.images.pixels import channels_first
 from raytrain_neuro.data.images.recording import Recording, as_texts
-from raytrain_neuro.data.readers.file_tree import FileTree
 from raytrain_neuro.errors import InputError
 
 MARKER = "data/responses/"

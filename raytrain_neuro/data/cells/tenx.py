@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from raytrain_neuro.data.cells.config import CellDataConfig
+from raytrain_neuro.data.cells.sparse_hdf5 import StoredMatrix, open_file
 from raytrain_neuro.data.cells.spooled import Matrix
 from raytrain_neuro.data.cells.table import RNA, Outline, checked_slabs, modality_names, texts
-from raytrain_neuro.data.readers.sparse_hdf5 import StoredMatrix, open_file
 from raytrain_neuro.data.spans import spans
 from raytrain_neuro.errors import InputError
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from raytrain_neuro.data.images.spooled_images import SpooledImages
 from raytrain_neuro.data.readers.archive import StoredArray
-from raytrain_neuro.data.readers.spooled_images import SpooledImages
 from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.spans import slab_rows
 from raytrain_neuro.errors import InputError

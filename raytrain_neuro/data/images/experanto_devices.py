@@ -6,8 +6,8 @@ import numpy as np
 import yaml
 from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError
 
+from raytrain_neuro.data.images.file_tree import FileTree
 from raytrain_neuro.data.images.recording import check_numeric
-from raytrain_neuro.data.readers.file_tree import FileTree
 from raytrain_neuro.errors import InputError
 
 MetaT = TypeVar("MetaT", bound=BaseModel)
