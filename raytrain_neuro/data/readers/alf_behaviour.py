@@ -32,7 +32,8 @@ def _task_trials(files: Files) -> pd.DataFrame:
     assert path
     if path.suffix == ".npy":
         limits.check_intervals(path.name, npy_array(path).size // 2)
-        table = interval_frame(npy_array(path).load().reshape(-1, 2))
+        edges = npy_array(path).load()
+        table = interval_frame((edges if edges.shape[-1:] == (2,) else edges.T).reshape(-1, 2))
     elif not {"start", "end"} <= set(table := read_table(path, tuple(EDGES)).rename(columns=EDGES)):
         raise InputError(f"{path}: has no {' and '.join(EDGES)}. Download it again, or move it away.")
     arrays = {name[7:]: npy_array(f) for name, f in files.items() if name.startswith("trials.") and f.suffix == ".npy"}

@@ -27,8 +27,8 @@ ID_FIELDS = ("UID", "unit_ids", "unit_id", "cluster_id", "id", "name")
 OF_A_TRIAL = re.compile(
     r"^(trial(_?(id|num(ber)?))?|cond(ition)?|choice|stim(ulus)?|direction|outcome|reward(ed)?)$", re.I
 )
-# Many trains that are all over this soon are likelier trials than a recording.
-TRIAL_SECONDS = 15
+# Trains that are all over this soon are likelier trials than a recording. The second is for many, not named as units.
+TRIAL_SECONDS = (5, 15)
 # The key of the variables that may be cells of structs.
 NESTED = ""
 AXES = ("trials", "bins", "units")
@@ -179,10 +179,9 @@ def _likeliest(found: list[str], variables: dict[str, Any], wanted: str | None) 
             "`writetable`. data.spikes can name a variable."
         )
     spiky = [one for one, value in variables.items() if SPIKY.search(one) and getattr(value, "size", 0) > 100]
+    sure = SPIKY.search(found[0]) or found[0].rpartition(".")[2] == "st"
     try:
-        return choices.one_of(
-            found if SPIKY.search(found[0]) or found[0].endswith("st") else [*found, *spiky], wanted, "variables"
-        )
+        return choices.one_of(found if sure else [*found, *spiky], wanted, "variables")
     except InputError as error:
         raise error if SPIKY.search(found[0]) else NotSpikesError(error) from None
 
@@ -191,10 +190,12 @@ def _refuse_trials(name: str, trains: list[Any], arrays: dict[str, np.ndarray], 
     """One neuron's trials would pass for so many neurons."""
     beside = [key for key, array in arrays.items() if array.shape == (len(trains),) and OF_A_TRIAL.search(key)]
     spans = np.array([[np.min(train), np.max(train)] for train in trains if np.size(train)])
-    brief = len(trains) >= 10 and np.ptp(spans) < TRIAL_SECONDS
-    in_turn = len(spans) >= 5 and (spans[1:, 0] >= spans[:-1, 1]).all()
     of_units = re.search("unit|neuron|cell|cluster", name, re.IGNORECASE) and "trial" not in name.lower()
-    if config.axes != ["units"] and (in_turn or (not of_units and ("trial" in name.lower() or brief or beside))):
+    unit = config.time_unit or Declaration(config.variables).spikes[1].time_unit or spike_time_unit(name)
+    longest = TRIAL_SECONDS[len(trains) >= 10 and not of_units] * ticks_a_second(unit or "s", config)
+    brief = len(trains) >= 5 and np.ptp(spans) < longest
+    in_turn = len(spans) >= 5 and (spans[1:, 0] >= spans[:-1, 1]).all()
+    if config.axes != ["units"] and (in_turn or brief or (not of_units and ("trial" in name.lower() or beside))):
         raise InputError(
             f"{name} may have the spikes of each trial, and not of each unit. If they are units, set data.axes=[units]."
             " If they are trials, save a table with the columns trial, unit and time."

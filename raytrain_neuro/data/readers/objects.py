@@ -38,8 +38,7 @@ def as_arrays(session: Any) -> dict[str, Any]:
 
 
 def _columns(prefix: str, table: pd.DataFrame) -> dict[str, Any]:
-    flat = {name: cells for name, cells in table.items() if all(map(pd.api.types.is_scalar, cells))}
-    return {f"{prefix}/{name}": cells.to_numpy() for name, cells in flat.items()}
+    return {f"{prefix}/{name}": cells.to_numpy() for name, cells in table.items()}
 
 
 def _arrays(key: str, value: Any) -> dict[str, Any]:
@@ -67,14 +66,16 @@ def _arrays(key: str, value: Any) -> dict[str, Any]:
         tags = table["tags"].map(lambda cell: str(np.ravel(cell)[0])) if "tags" in table else pd.Series(dtype=str)
         by_tag = {f"intervals/{tag}": edges[tags == tag] for tag in tags.unique()} if key == "epochs" else {}
         return {f"intervals/{key}": edges} | by_tag
-    if isinstance(value, pd.DataFrame) and any(
-        edge(str(name)) or one.kind == "O" for name, one in value.dtypes.items()
-    ):
-        return _columns(key, value)
-    timed = isinstance(value, pd.DataFrame | pd.Series) and (
-        value.index.dtype.kind == "m" or is_clock(str(value.index.name))
-    )
-    times = {f"{key}_timestamps_{time_unit(str(value.index.name)) or ''}".rstrip("_"): value.index} if timed else {}
+    if isinstance(value, Mapping):
+        return {name: one for field, inner in value.items() for name, one in _arrays(f"{key}/{field}", inner).items()}
+    times = {}
+    if isinstance(value, pd.DataFrame | pd.Series):
+        index, unit = value.index, time_unit(str(value.index.name))
+        if index.dtype.kind in "fmM" or is_clock(str(index.name)):
+            times = {"timestamps" + f"_{unit}" * bool(unit): index.values}
+    if isinstance(value, pd.DataFrame) and any(edge(str(n)) or one.kind == "O" for n, one in value.dtypes.items()):
+        return _columns(key, value.assign(**times))
+    times = {f"{key}_{name}": one for name, one in times.items()}
     return {key: value.t if kind == "Ts" else value} | times | _column_names(key, value)
 
 

@@ -18,22 +18,19 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import formats, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Columns, Contents
-from raytrain_neuro.data.spikes.names import edge, is_clock, matches
+from raytrain_neuro.data.spikes.names import is_clock, matches, starts
 from raytrain_neuro.data.spikes.sources import DAMAGE, NotSpikesError
 from raytrain_neuro.data.spikes.spelling import cell_label, folded, labels
 from raytrain_neuro.errors import InputError
 
 SPIKE_WORDS = re.compile(r"(?i)[._ -]*(spikes?([._ -]?times)?|units|phy|sorted|kilosort\d*)$")
+UNNAMED_SHEET = re.compile(r"[^\W\d]+ ?1")
 
 
 def _is_header(cells: Sequence[str], *, declared: bool = False) -> bool:
     """A title may speak of a time too, but has no other names beside it."""
     names = [cell for cell in cells if cell and not re.fullmatch(rf"{NUMBER_LIKE}|[\d:/ -]+", cell)]
-    usual = (
-        matches(cells, "time")
-        or matches(cells, "trial")
-        or any((edge(one) or "_")[0] in ("start", "onset") for one in cells)
-    )
+    usual = matches(cells, "time") or matches(cells, "trial") or starts(cells)
     other = (declared or any(map(is_clock, names))) and len(names) == sum(map(bool, cells))
     return bool((usual or other) and sum(map(bool, cells)) > 1 - declared and not matches(cells, "unit"))
 
@@ -115,7 +112,7 @@ def attached(
 
 def add(contents: Contents, source: Source, config: SpikeDataConfig) -> None:
     contents.notes += getattr(source, "notes", ())
-    place = Path(str(source))
+    prefix = re.escape(SPIKE_WORDS.sub("", _stem(place := Path(str(source)))))
     for path in getattr(source, "tables", ()):
         if not (tables := _open(path, config, source)) and path != place:
             raise InputError(
@@ -123,9 +120,9 @@ def add(contents: Contents, source: Source, config: SpikeDataConfig) -> None:
                 "data.variables."
             )
         for sheet, table in tables.items():
-            name = re.sub(
-                rf"^{re.escape(SPIKE_WORDS.sub('', _stem(place)))}([._ -]+|(?=DLC))", "", sheet or _stem(path)
-            )
+            # A sheet that still has the name that its program gave it goes by its file's.
+            name = _stem(path) if path != place and len(tables) == 1 and UNNAMED_SHEET.fullmatch(sheet) else sheet
+            name = re.sub(rf"^{prefix}([._ -]+|(?=DLC))", "", name or _stem(path))
             name = re.sub(r"^(.*?)[._ -]*DLC_.*", lambda found: found[1] or "pose", name)
             if not matches(table.names, "session") or len(table.read()):
                 contents.columns[name if name not in contents.columns else f"{path.name}:{sheet}".rstrip(":")] = table
@@ -133,12 +130,15 @@ def add(contents: Contents, source: Source, config: SpikeDataConfig) -> None:
 
 def as_columns(table: Table, source: Source) -> Columns:
     def numbers(cells: pd.Series) -> np.ndarray:
-        if cells.dtype.kind in "biufmM":
-            return (
-                cells.to_numpy(np.float64, na_value=np.nan)
-                if cells.dtype.kind in "biuf"
-                else cells.to_numpy(cells.dtype.base)
-            )
+        if cells.dtype.kind in "biuf":
+            return cells.to_numpy(np.float64, na_value=np.nan)
+        with suppress(ValueError):  # Then the parser names the cell.
+            if cells.dtype.kind == "m" or re.match(
+                r"(\d+ days? )?\d+:\d\d:\d\d", first := str(cells.iloc[0]) if len(cells) else ""
+            ):
+                return np.asarray(pd.to_timedelta(cells))
+            if re.match(r"\d{4}-\d\d-\d\d[T ]\d", first):
+                return np.asarray(pd.to_datetime(cells, format="ISO8601", utc=True).dt.tz_localize(None))
         return table.parser(table.names.index(cells.name)).parse(cells)
 
     count = partial(table.count_rows, limits.MAX_INTERVALS)

@@ -30,7 +30,7 @@ SPIKE_TIMES = re.compile(r"(spikes?|spk)_?(times?|timestamps)(_[a-z]+)?|st")
 SPIKE_IDS = (
     "spike_units",
     "(spikes?_?|spk_?)?(clusters?|clu|units?|neurons?|cells?)(_?(ids?|idx|index))?",
-    "spike_ids?",
+    "spike_?(ids?|templates)",
 )
 SMALL_BYTES = 1 << 27
 
@@ -48,7 +48,11 @@ def from_memory(name: str, value: Any, config: SpikeDataConfig) -> Source:
             if array is not None:
                 arrays[key] = np.asarray(array.astype(float).filled(np.nan) if np.ma.is_masked(array) else array)
         except (ValueError, TypeError, RuntimeError) as error:
-            raise InputError(f"its {key} can't be made an array ({error}). Pad uneven trials with NaN.") from error
+            if key in ("counts", "spike_times", "spike_units", config.spikes_name) or not isinstance(
+                array, list | tuple
+            ):
+                raise InputError(f"its {key} can't be made an array ({error}). Pad uneven trials with NaN.") from error
+            arrays[key] = np.fromiter(array, object)
     if "counts" in arrays or config.spikes_name in arrays:
         near = [key for key in arrays if re.fullmatch(r"bin_?(size|width|len(gth)?)\w*|dt", plain_name(key))]
         if near and "bin_size" not in arrays and not config.file_bin_size:
@@ -68,7 +72,9 @@ def spike_pairs(sizes: Mapping[str, int], config: SpikeDataConfig) -> dict[str, 
     if name and declared.units and {name, declared.units} <= set(sizes):
         return {name: declared.units}
     found = {}
-    for times in (one for one in sizes if one == name or SPIKE_TIMES.fullmatch(plain_name(_leaf(one)))):
+    for times in sizes:
+        if times != name and not any(SPIKE_TIMES.fullmatch(plain_name(one)) for one in (times, _leaf(times))):
+            continue
         beside = [one for one in sizes if one.removesuffix(_leaf(one)) == times.removesuffix(_leaf(times))]
         ids = (one for pattern in SPIKE_IDS for one in beside if re.fullmatch(pattern, plain_name(_leaf(one))))
         if (units := next(ids, None)) and (sizes[units] == sizes[times] or units == "spike_units"):

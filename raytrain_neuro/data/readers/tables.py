@@ -85,7 +85,8 @@ class Table:
     def read(self, *, numbers: bool = True) -> pd.DataFrame:
         """The whole table by its names: text, but with `numbers`, floats in each column that has nothing else."""
         if not self.separator and numbers:
-            return pd.read_parquet(self.path).rename(columns=str)
+            rows = pd.read_parquet(self.path)
+            return rows.reset_index(drop=not {*rows.index.names} <= {*self.names} - {*rows}).rename(columns=str)
         rows = pd.concat([*self.frames()] or [pd.DataFrame(columns=range(len(self.names)))]).astype(object)
         for number, cells in rows.items() if numbers else ():
             if (cells.isin(MISSING) | cells.str.fullmatch(NUMBER_LIKE)).all():

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from raytrain_neuro.errors import InputError, suggest
 
 # Arrays this long don't have the same length by chance.
 SHARED_LENGTH = 100
+BIN_PLACES = re.compile(r"(time_?)?(bins?_?(edges|cent(er|re)s?|starts?)?|edges)")
 UNPLACED = (
     "has no times of its length, nor a value for each trial or unit. Save {0}_timestamps beside it, or give its role, "
     "times or rate in data.variables"
@@ -25,20 +26,22 @@ UNPLACED = (
 def sort(contents: Contents, declaration: Declaration, region_column: str | None) -> None:
     """Moves `contents.arrays` to its `units`, `trials`, `columns` and `series`, or lists them as unused."""
     assert contents.arrays is not None
-    unused = {}
-    for name, array in contents.arrays.items():
+    arrays, unused = dict(field for one in contents.arrays.items() for field in _fields(*one)), {}
+    bins = contents.spikes.shape[:-1] if isinstance(contents.spikes, Counts) else ()
+    for name, array in arrays.items():
         if "unused" in (declaration[name].role, declaration[_group(name)].role):
             unused[name] = "is declared unused"
         elif not isinstance(array, np.ndarray) and array.dtype.hasobject:
             unused[name] = "holds Python objects, which are never unpickled"
         elif not array.shape or not math.prod(array.shape):
             unused[name] = "is empty" if array.shape else "is a single value"
-    left = {name: array for name, array in contents.arrays.items() if name not in unused}
-    bins = contents.spikes.shape[:-1] if isinstance(contents.spikes, Counts) else ()
+    left = {name: array for name, array in arrays.items() if name not in unused}
+    of_bins = _bin_times(left, bins[0], declaration) if len(bins) == 1 else None
+    contents.bin_times = np.ravel(left[of_bins][:])[: bins[0]] if of_bins else None
     tables = {} if len(bins) == 2 else _tables(left, declaration)
     trials = bins[0] if len(bins) == 2 else next((one.shape[0] for one in tables.get("trials", {}).values()), None)
     series, used = _signals(contents, left, declaration, bins, trials)
-    left = {name: array for name, array in left.items() if name not in used}
+    left = {name: array for name, array in left.items() if name not in used and name != of_bins}
     of_trials, of_units = _columns(left, "trials", trials), _columns(left, "units", len(contents.units))
     contents.units = frame({name: left[key][:] for name, key in of_units.items()}, contents.units.index)
     own = tables.get("trials", {})
@@ -58,6 +61,27 @@ def sort(contents: Contents, declaration: Declaration, region_column: str | None
     elif region_column and contents.regions and not choices.first_of(["regions"], [region_column]):
         contents.other_regions = True
         contents.notes.append(f"It has no {region_column} for data.region_column, so `regions` is used.")
+
+
+def _fields(name: str, array: Array) -> Iterator[tuple[str, Array]]:
+    """A structured array, as `DataFrame.to_records` makes, is a struct."""
+    if not array.dtype.names or array.dtype.hasobject:
+        yield name, array
+        return
+    for field in array.dtype.names:
+        kind, read = array.dtype[field], partial(lambda field, rows: array[rows][field], field)
+        yield f"{name}/{field}", Lazy((*array.shape, *kind.shape), kind.base, read)
+
+
+def _bin_times(arrays: Mapping[str, Array], bins: int, declaration: Declaration) -> str | None:
+    """The array that has them. It may have the bins' edges, of which there is one more."""
+    for name, array in arrays.items():
+        owner = names.clock_owner(name)
+        named = BIN_PLACES.fullmatch(owner) or (names.is_clock(name) and owner in ("", "counts", "spike", "spikes"))
+        fits = math.prod(array.shape) - bins in (0, 1) and array.dtype.kind in "iufmM"
+        if named and fits and declaration[name].role != "signal":
+            return name
+    return None
 
 
 def _group(name: str) -> str:
@@ -97,7 +121,10 @@ def _tables(left: dict[str, Array], declaration: Declaration) -> dict[str, dict[
     for group in [one for one in dict.fromkeys(map(_group, left)) if one != "units"]:
         table, own = group or "trials", {_leaf(name): name for name in left if _group(name) == group}
         declared, kinds = declaration[table], ("start", "onset")[: 1 + bool(group)]
-        starts = [one for one in own if one == declared.start or (names.edge(one) or "_")[0] in kinds]
+        starts = [one for one in own if one == declared.start or names.edge(one) in kinds]
+        # Text with a value for each sample may tell animals apart, as it does in a table.
+        texts = {left[name].shape for name in own.values() if left[name].dtype.kind in "OSU"} if group else set()
+        starts = starts or [one for one in own if names.is_clock(one) and left[own[one]].shape in texts]
         if not group:
             edges = [one for one in own if names.edge(one) or one in (declared.start, declared.end, declared.duration)]
             own = {one: one for one in edges if starts and table not in found}
@@ -124,26 +151,25 @@ def _signals(
     clocks = {
         name: array
         for name, array in arrays.items()
-        if (names.is_clock(name) or name in told)
+        if (names.is_clock(name) or name in told or BIN_PLACES.fullmatch(names.clock_owner(name)))
         and array.dtype.kind in "iufmM"
         and declaration[name].role != "signal"
         and f"{name}_timestamps" not in arrays
         and f"{name}_timestamps_s" not in arrays
     }
     found, used = [], set[str]()
-    plain = [name for name in clocks if names.clock_owner(name) in ("", "bin", "bins", "counts")]
-    if of_bins := [name for name in plain if len(bins) == 1 and clocks[name].shape == bins]:
-        contents.bin_times, used = np.asarray(clocks[of_bins[0]][:]), {of_bins[0]}
     for name, array in arrays.items():
         declared, width = declaration[name], min(array.shape)
         columns = labels(arrays[key][:]) if (key := f"{name}_columns") in arrays and len(array.shape) == 2 else []
         columns = columns if len(columns) in array.shape else []
         numbered = columns or [str(number) for number in range(width if len(array.shape) == 2 else 0)]
-        own = {} if name in clocks or declared.times in numbered else _clocks_of(name, array, clocks, declared, trials)
+        own = [] if name in clocks or declared.times in numbered else _clocks_of(name, array, clocks, declared, trials)
         stated = any(one == declared.times or names.clock_owner(one) == names.plain_name(name) for one in own)
         binned = None if stated or declared.rate or name in clocks else _on_bins(array, bins)
-        if declared.times in numbered or (not own and not binned and any(map(names.is_clock, columns))):
-            contents.columns[name] = _table(_split(array, numbered))
+        if declared.times in numbered or (not binned and any(map(names.is_clock, columns))):
+            own = own if stated else []
+            contents.columns[name] = _table({one: clocks[one] for one in own} | _split(array, numbered))
+            used |= set(own)
         elif name in clocks or array.dtype.kind not in "biuf":
             continue
         elif binned and isinstance(contents.spikes, Counts):

@@ -100,7 +100,7 @@ class Clock:
         # A camera's frames aren't the spikes' samples, unless they plainly are.
         if usual is None or (unit == "frames" and self._shared(extent, usual) < MATCH):
             problem = f"it is timed in {unit}, and how many make a second isn't known"
-            raise asking(name, problem, "rate: HZ", "times: NAME")
+            raise asking(name, problem, "rate: HZ")
         problem = self._problem(extent, usual, unit, sure=bool(told) and declared.offset is not None)
         others = [] if told or times.values is None else [one for one in every.values() if one.ticks != usual.ticks]
         # Clocks that tick in tenths of a unit are never taken, but they are a reason to ask.
@@ -168,7 +168,8 @@ class Clock:
         assert self.span
         own, spikes, both = self._lengths(extent, reading)
         step = extent.step / reading.ticks
-        kind = "fast" if step < SLOWEST_SIGNAL else "stated" if unit else "counter" if step == 1 else "slow"
+        kind = "stated" if unit in TICKS else "counter" if step == 1 and not unit else "slow"
+        kind = "fast" if step < SLOWEST_SIGNAL else kind
         if own > LONGEST["declared" if sure else kind] * max(spikes, 10):
             return f"It lasts {own / spikes:,.0f} times as long"
         if both <= (0 if sure else LEAST_OVERLAP) * min(own, spikes):

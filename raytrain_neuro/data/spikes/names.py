@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from raytrain_neuro.data.spikes.declaration import TimeUnit
 
@@ -101,23 +101,27 @@ def clock_owner(name: str) -> str:
     return plain_name(f"{name.rpartition('/')[0]}_{stem}")
 
 
-def edge(name: str) -> tuple[str, str] | None:
-    """Which edge of an interval it names, and its name without a unit. A stimulus has an onset and an offset too.
+def edge(name: str) -> str | None:
+    """Which edge of an interval it names. A stimulus has an onset and an offset too.
 
     >>> edge("tStart"), edge("trial_offset_ms"), edge("Onset times"), edge("stim_start")
-    (('start', 'start'), ('end', 'trial_offset'), ('onset', 'onset'), None)
+    ('start', 'end', 'onset', None)
     """
     stem = re.sub(r"^(time_?|t_|t(?=st|end|beg))|(_?times?|_time_?stamps?|_ts?)$", "", _parts(name)[0])
     for which, words, of_a_trial in (
         ("start", "starts?|begin|intervals_0|t0", "|onsets?|on"),
         ("end", "ends?|stops?|finish|intervals_1|t1", "|offsets?|off"),
         ("duration", "durations?|dur", "|length"),
-        ("onset", "onsets?", ""),
-        ("offset", "offsets?", ""),
+        ("onset", "onsets?|on", ""),
+        ("offset", "offsets?|off", ""),
     ):
         if re.fullmatch(f"{words}|trials?_?({words}{of_a_trial})|({words})_?trial", stem):
-            return which, stem
+            return which
     return None
+
+
+def starts(columns: Iterable[str]) -> list[str]:
+    return [column for column in columns if edge(column) in ("start", "onset")]
 
 
 def coordinate(name: str) -> tuple[str, str] | None:

@@ -15,18 +15,22 @@ LARGE_CODE = 1e6
 LABELS = 20
 PERIODS = (2 * math.pi, 360.0)
 PLACE_NAME = re.compile(r"pos|dist|track|corridor|loc|(^|_)[xyz]($|_)")
-ANGLE_NAME = re.compile(r"ang|dir|head|hd|theta|phase|yaw|pitch|roll|azim|orient|rot")
+# The last word tells: `head_x` is a place, and `position_angle` an angle.
+ANGLE_NAME = re.compile(rf"(ang|dir|head|hd|theta|phase|yaw|pitch|roll|azim|orient|rot)(?!.*({PLACE_NAME.pattern}))")
+# For these, 0 is the value at rest.
+RESTING_NAME = re.compile(r"speed|vel|acc|run|force|torque|lick|reward|stim|target|contrast|laser|time|since|count")
 # Samples further apart than this many of the usual steps have a gap between them.
 GAP_STEPS = 1.5
 # A wait between packets of samples is at most this long. It may be the second, if they take almost none of the time.
 PACKET_SECONDS = (0.25, 1.0)
 
 
-def missing_codes(name: str, column: np.ndarray) -> list[float]:
+def missing_codes(name: str, label: str, column: np.ndarray) -> list[float]:
     """A code is a column's highest or lowest value, and the column jumps to it and back."""
     column, found = column[np.isfinite(column)].astype(np.float64), list[float]()
     while len(found) < 3 and len(column) > LABELS and np.abs(np.diff(column)).max() > 0.1 * np.ptp(column):
         ends = sorted((column.min(), column.max()), key=abs, reverse=True)
+        ends = [end for end in ends if end or not RESTING_NAME.search(label.lower())]
         if (code := next((float(end) for end in ends if _stands_apart(column, end)), None)) is None:
             break
         if not _is_usual(code):
@@ -44,27 +48,25 @@ def _is_usual(code: float) -> bool:
 
 
 def _stands_apart(column: np.ndarray, code: float) -> bool:
-    lost = column == code
-    if (
-        lost.sum() < (1 if _is_usual(code) else 3)
-        or len(np.unique((rest := column[~lost])[:: len(rest) // 9999 + 1])) <= LABELS
-    ):
+    rest = column[~(lost := column == code)]
+    is_outlier = lost.sum() < 3 and not _is_usual(code)
+    if (is_outlier and code) or len(np.unique(rest[:: len(rest) // 9999 + 1])) <= LABELS:
         return False
     steps, reach, change = np.abs(np.diff(column)), np.ptp(rest), np.diff(lost.astype(np.int8))
     usual = steps[~lost[1:] & ~lost[:-1] & (steps > 0)]
     least = max(5 * np.quantile(usual, 0.9), 0.1 * reach) if len(usual) else math.inf
+    if _is_usual(code) and code < 0 <= rest.min():  # Nothing else is negative, so any jump to it will do.
+        least = min(least, -code)
     jumps = [np.median(steps[change == sign]) > least for sign in (1, -1) if (change == sign).any()]
     apart = np.abs(rest - code).min() / reach
     # A track's end is left smoothly, and a sensor's ceiling is reached smoothly.
-    return bool(
-        (all(jumps) and (len(jumps) == 2 or apart > 0.05))
-        or (_is_usual(code) and apart > (max(0.05, 20 / len(rest)) if lost.sum() > 2 else 1))
-    )
+    if all(jumps) and (len(jumps) == 2 or (apart > 0.05 and not is_outlier)):
+        return True
+    return bool(_is_usual(code) and apart > (max(0.05, 20 / len(rest)) if lost.sum() > 2 else 1))
 
 
 def period(name: str, label: str, unit: str, column: np.ndarray) -> float | None:
     """An angle stays within one turn, and jumps by a turn where it wraps. `label` is the column's own name."""
-    column = column[np.isfinite(column)].astype(np.float64)
     if len(column) < 2 or not (np.abs(steps := np.diff(column)) > 0.8 * PERIODS[0]).any():
         return None
     unit, label = unit.lower() or names.value_unit(label), names.plain_name(label)
@@ -78,6 +80,7 @@ def period(name: str, label: str, unit: str, column: np.ndarray) -> float | None
             return turn
         # A virtual track jumps too, but only back to its start, and seldom by just a turn.
         seamless = np.median(turn - np.abs(steps[wraps])) <= 3 * np.quantile(np.abs(steps[~wraps]), 0.99)
+        seamless &= np.median(np.abs(steps[steps != 0])) < turn / 8  # A count leaps from 0 and back.
         both_ways = len(set(np.sign(steps[wraps]))) == 2
         if seamless and both_ways:
             return turn
@@ -94,9 +97,9 @@ def period(name: str, label: str, unit: str, column: np.ndarray) -> float | None
 
 def check_one_thing(name: str, times: np.ndarray, values: np.ndarray) -> None:
     """The rows of two animals or eyes mustn't be averaged. Mixed rows are nearer to the row after next."""
-    times, values = times[:10_000], values[:10_000].astype(np.float64)
+    times, values = times[:10_000], values[:10_000, :16].astype(np.float64)
     repeated = np.diff(times) == 0
-    for column in values.T[:16]:
+    for column in np.where(np.isfinite(values), values, np.nan).T:
         if np.isfinite(column).mean() < 0.9 or len(np.unique(column)) <= LABELS:
             continue
         changes = [np.abs(column[lag:] - column[:-lag]) for lag in range(1, 9)]
@@ -106,6 +109,8 @@ def check_one_thing(name: str, times: np.ndarray, values: np.ndarray) -> None:
         if differ or (near > 8 * min(later) and near > 0.02 * reach):
             same = "has several values for the same time" if repeated.mean() > 0.3 else "alternates from row to row"
             raise asking(name, f"it {same}, as the rows of several animals or eyes do", "by: COLUMN", "by: []")
+        if repeated.mean() > 0.7 and np.diff(times)[~repeated].min(initial=math.inf) > 0.5 and near:
+            raise asking(name, "many rows share each timestamp, which is too coarse", "times: NAME", "by: []")
 
 
 def longest_step(steps: np.ndarray) -> float:

@@ -64,6 +64,7 @@ class Signal:
     ) -> None:
         self.series, self._clock, self._declared = series, clock or Clock(), declared or Variable()
         self.name, self.unit, self._naming_errors = series.name, series.unit, naming_errors
+        self._key = series.table or series.name  # What a doubt is settled under.
         self._stored = _samples_first(series)
         self._picked = self._places()
         self.shape = self._stored.shape if self._picked is None else (self._stored.shape[0], len(self._picked))
@@ -163,7 +164,7 @@ class Signal:
 
     def notes(self) -> list[str]:
         """What was found from the evidence. This raises any doubt about the signal."""
-        timing, codes, name = self._timing, self._codes(), self.series.table or self.name
+        timing, codes, name = self._timing, self._codes(), self._key
         notes = [timing.reading.note]
         if codes and self._declared.missing is None:
             notes.append(f"{name} is taken to be missing where it is {' or '.join(f'{one:g}' for one in codes)}.")
@@ -218,9 +219,9 @@ class Signal:
 
     def _measured(self, rows: slice) -> np.ndarray:
         values, series, least = self._raw(rows), self.series, self._min_likelihood
-        lost = np.zeros(values.shape if self._meaning.codes or least else 0, bool)
+        lost = np.isinf(values)
         for column, codes in self._meaning.codes.items():
-            lost[:, column] = np.isin(values[:, column], np.array(codes, np.result_type(values, np.float32)))
+            lost[:, column] |= _is_code(values[:, column], codes)
         if least and series.likelihood is not None:
             lost |= ~(series.likelihood[rows].reshape(values.shape) >= least)
         if np.isfinite(series.scale).all() and (np.any(series.scale != 1) or series.shift):
@@ -266,7 +267,7 @@ class Signal:
             known = suggest(wanted, clocks) if any(clocks) else "Leave that key out."
             raise InputError(f"data.variables gives {self.name} the times {wanted!r}, which it doesn't have. {known}")
         if not clocks and not self._declared.rate:
-            raise asking(self.series.table or self.name, "it has no timestamps", "times: NAME", "rate: HZ")
+            raise asking(self._key, "it has no timestamps", "times: NAME", "rate: HZ")
         found, doubts = [], []
         for name, times in ({wanted: clocks[wanted]} if wanted else clocks or {"": Times()}).items():
             try:
@@ -277,7 +278,7 @@ class Signal:
             raise doubts[0]
         if any(np.abs(one.edges - found[0].edges).max() > max(0.05, one.max_gap) for one in found):
             problem = "it has several clocks that differ, and each could be the spikes'"
-            raise asking(self.series.table or self.name, problem, *(f"times: {one.name}" for one in found))
+            raise asking(self._key, problem, *(f"times: {one.name}" for one in found))
         return found[0]
 
     @cached_property
@@ -296,9 +297,8 @@ class Signal:
                 latest = times[-1]
             if self._declared.by is None and timing.times.values is not None:
                 rows = self._rows[0]
-                signal_evidence.check_one_thing(
-                    self.series.table or self.name, *_in_order(self._ticks(timing.times, rows), self._raw(rows))
-                )
+                times = timing.reading.seconds(self._ticks(timing.times, rows))
+                signal_evidence.check_one_thing(self._key, *_in_order(times, self._raw(rows)))
             return timing
 
     def _timed_by(self, name: str, times: Times) -> _Timing:
@@ -316,9 +316,8 @@ class Signal:
         step = float(np.mean(waits[waits <= np.quantile(waits, 0.98)])) if len(waits) else 0.0
         extent = Extent.of(np.concatenate(sample), step)
         in_seconds = times.values is not None and times.values.dtype.kind in "mM"
-        reading = self._clock.reading(
-            self.series.table or self.name, extent, Times(times.values, "s") if in_seconds else times, self._declared
-        )
+        stated = Times(times.values, "s") if in_seconds else times
+        reading = self._clock.reading(self._key, extent, stated, self._declared)
         waits = waits / reading.ticks
         max_gap = self._declared.max_gap or (math.inf if self.series.on_change else signal_evidence.longest_step(waits))
         in_gaps = waits[waits > max_gap].sum() / max(waits.sum(), 1e-9)
@@ -331,34 +330,31 @@ class Signal:
             raise InputError(f"data.variables gives {self.name} a min_likelihood, but it has no likelihoods.")
         lows, highs, periods = np.full(width, np.inf), np.full(width, -np.inf), dict[int, float]()
         scales = np.nan_to_num(np.broadcast_to(self.series.scale, self._stored.shape[1:]).reshape(-1), nan=1)
+        scales, labels = scales[self._picked or slice(None)], self.columns or [self.name] * width
         with self._naming_errors():
             for rows in self._rows if width <= TRACKED_COLUMNS or declared.missing or declared.period else ():
                 for place, column in enumerate(self._raw(rows).T):
-                    codes = declared.missing
+                    label, codes = labels[place], declared.missing
                     if codes is None:
-                        codes = sorted(
-                            {
-                                *found.codes.get(place, ()),
-                                *signal_evidence.missing_codes(self.series.table or self.name, column),
-                            }
-                        )
-                    if codes:
+                        codes = signal_evidence.missing_codes(self._key, label, column)
+                    if codes := sorted({*codes, *found.codes.get(place, ())}):
                         found.codes[place] = codes
-                        column = column[~np.isin(column, np.array(codes, np.result_type(column, np.float32)))]
-                    column = (
-                        column[np.isfinite(column)] * scales[(self._picked or range(width))[place]] + self.series.shift
-                    )
+                    known = np.isfinite(column) & ~_is_code(column, codes)
+                    column = column[known].astype(np.float64) * scales[place] + self.series.shift
                     lows[place], highs[place] = column.min(initial=lows[place]), column.max(initial=highs[place])
-                    label = self.columns[place] if self.columns else self.name
-                    if declared.period is None and (
-                        turn := signal_evidence.period(self.name, label, self.unit, column)
-                    ):
-                        periods[place] = turn
+                    if declared.period is None and place not in periods:
+                        turn = signal_evidence.period(self.name, label, self.unit, column)
+                        periods |= {place: turn} if turn else {}
         for place in range(width):
             turn = declared.period or periods.get(place)
             if turn and (declared.period or highs[place] - lows[place] <= 1.001 * turn):
                 found.angles[place] = turn, -turn / 2 if lows[place] < -turn / 4 else 0.0
         return found
+
+
+def _is_code(values: np.ndarray, codes: list[float]) -> np.ndarray:
+    """Compared at the precision that the values are stored in."""
+    return np.isin(values, np.array(codes, np.result_type(values, np.float32)))
 
 
 def _in_order(times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

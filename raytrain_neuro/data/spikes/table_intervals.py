@@ -20,9 +20,14 @@ def role(name: str, table: Columns, declared: Variable) -> str | None:
         return "signal" if declared.role == "signal" else "intervals"
     if table.role or given - set(KEYS["intervals"]):
         return table.role or "signal"
-    if any((names.edge(column) or "_")[0] in ("start", "onset") for column in table.names):
-        return "intervals"
-    timed, numbered = any(map(names.is_clock, table.names)), names.matches(table.names, "trial")
+    timed = any(names.is_clock(column) and not names.edge(column) for column in table.names)
+    if starts := names.starts(table.names):
+        # Beside a signal's times, a column may flag or repeat each trial's start.
+        repeats = (
+            timed and "trial" not in name.lower() and len(table.read()) > 20 * table.read()[starts].nunique().max()
+        )
+        return "signal" if repeats else "intervals"
+    numbered = names.matches(table.names, "trial")
     if numbered and (not timed or _a_row_a_trial(table)):
         return "intervals"
     if "trial" in name.lower() and not (timed and numbered):
@@ -44,9 +49,19 @@ def trial_tables(tables: Mapping[str, Columns], declaration: Declaration) -> lis
     ranks = {}
     for name, table in tables.items():
         told, behaviour = declaration[name].role, bool(names.BEHAVIOUR.search(name))
-        if told == "trials" or (not told and ("trial" in name.lower() or (not behaviour and _a_row_a_trial(table)))):
+        if told == "trials" or (not told and _may_be_trials(name, table)):
             ranks[name] = (told == "trials", name.lower() == "trials", not behaviour, "trial" in name.lower())
     return [name for name, rank in ranks.items() if rank == max(ranks.values())]
+
+
+def _may_be_trials(name: str, table: Columns) -> bool:
+    """A table of events has the same trial in one row after another."""
+    if "trial" not in name.lower():
+        named = any("trial" in column.lower() for column in names.starts(table.names))
+        numbered = names.matches(table.names, "trial")
+        return not names.BEHAVIOUR.search(name) and (_a_row_a_trial(table) if numbered else named)
+    numbers = None if name.lower() == "trials" else trial_numbers(table.read())
+    return numbers is None or np.sum(numbers[1:] == numbers[:-1]) <= len(numbers) / 4
 
 
 def edge_columns(name: str, table: Columns, declared: Variable) -> dict[str, str]:
@@ -54,7 +69,7 @@ def edge_columns(name: str, table: Columns, declared: Variable) -> dict[str, str
     found = {key: column for key in ("start", "end", "duration") if (column := getattr(declared, key))}
     if absent := [column for column in found.values() if column not in table.names]:
         raise InputError(f"{name} has no column {absent[0]!r} for data.variables. {suggest(absent[0], table.names)}")
-    kinds = {column: (names.edge(column) or "_")[0] for column in table.names}
+    kinds = {column: names.edge(column) for column in table.names}
     # A stimulus has an onset and an offset too, so those are edges only where there is no start.
     by_onset = kinds[found["start"]] == "onset" if "start" in found else "start" not in kinds.values()
     wanted = [("start", "onset" if by_onset else "start"), *[("end", "offset")] * by_onset]
@@ -85,7 +100,7 @@ def in_seconds(
         for key, column in edges.items()
     }
     same_unit = len(set(units.values())) == 1
-    if same_unit and "end" in ticks and np.mean(ticks["end"] < ticks["start"]) > 0.5:
+    if same_unit and "end" in ticks and np.sum(ticks["end"] < ticks["start"]) > len(rows) / 2:
         problem = f"most values of {edges['end']} are before their {edges['start']}"
         raise asking(name, problem, f"duration: {edges['end']}", "start: COLUMN, end: COLUMN")
     if len(rows) > 3 and np.unique(ticks["start"]).size == 1 and np.isfinite(ticks["start"]).all():
@@ -97,18 +112,28 @@ def in_seconds(
     if "end" in ticks:
         own = reading if same_unit else clock.of_events(name, ticks["end"], ticks["end"], units["end"], declared)
         ends = own.seconds(ticks["end"])
-    elif "duration" in ticks:
+    elif np.any(ticks.get("duration", 0) > 0):  # BIDS gives a moment the duration 0.
         ends = starts + ticks["duration"] / names.TICKS.get(units["duration"] or "", reading.ticks)
-        usual, apart = np.nanmedian(ends - starts), np.diff(np.unique(starts[np.isfinite(starts)]))
-        if not (units["duration"] or declared.duration) and len(apart) and not 1e-3 < usual / np.median(apart) < 20:
-            problem = f"its {edges['duration']} of {usual:g} s doesn't fit starts {np.median(apart):g} s apart"
-            remedy = f"duration: {edges['duration']}"
-            raise asking(name, f"{problem}. If that is in another unit, end its name with it, as in _ms", remedy)
     else:
         ends = _next_starts(starts)
         notes.append(f"{name} has no end or duration, so each row runs to the next one's start.")
+    key = "end" if "end" in edges else "duration"
+    if key in edges and not (units[key] or getattr(declared, key)):
+        _check_lengths(name, key, edges[key], starts, ends)
     notes += filter(None, [reading.note])
     return pd.DataFrame({"start": starts, "end": ends}).join(others), reading
+
+
+def _check_lengths(name: str, key: str, column: str, starts: np.ndarray, ends: np.ndarray) -> None:
+    """An end or a duration that is in another unit than the starts makes rows that overlap many others, or vanish."""
+    lengths, steps = (ends - starts)[ends > starts], np.diff(np.unique(starts[np.isfinite(starts)]))
+    if len(lengths) and len(steps):
+        usual, apart = np.median(lengths), np.median(steps)
+        if usual > 20 * apart or (key == "duration" and usual < apart / 1000):
+            problem = f"by its {column}, a row lasts {usual:g} s, which doesn't fit starts {apart:g} s apart"
+            raise asking(
+                name, f"{problem}. If the two differ in unit, end their names with it, as in _ms", f"{key}: {column}"
+            )
 
 
 def _next_starts(starts: np.ndarray) -> np.ndarray:

@@ -29,7 +29,9 @@ def series(
     name: str, table: Columns, declared: Variable, unused: dict[str, str], place: Placing | None
 ) -> Iterator[Series]:
     """Under the table's name its measurements together, and under "table/column" each column and each x with its y."""
-    rows = table.read()
+    if (rows := table.read()).empty:
+        unused[name] = "is empty"
+        return
     for column in (*(declared.columns or ()), *(declared.by or ()), *filter(None, [declared.times])):
         if column not in rows:
             raise InputError(f"{name} has no column {column!r} for data.variables. {suggest(column, list(rows))}")
@@ -38,8 +40,10 @@ def series(
     by = declared.by if declared.by is not None else _identities(rows, clocks, numeric)
     keys = [rows.columns[n] for role in ("trial", "session", "subject") for n in names.matches(list(rows), role)]
     values = [column for column in numeric if column not in (*clocks[:1], *by, *keys)]
-    for column in rows.columns.difference([*values, *clocks, *by, *keys]):
-        unused[f"{name}/{column}"] = "is text, and a signal is numbers"
+    for column in rows.columns.difference([*values, *clocks, *by]):
+        unused[f"{name}/{column}"] = (
+            "says what a row belongs to" if column in keys else "is text, and a signal is numbers"
+        )
     if not values:
         unused[name] = "has no column of numbers beside its times"
     together = declared.columns or _measurements(rows[[one for one in values if one not in clocks]]) or values
@@ -104,12 +108,17 @@ def _measurements(rows: pd.DataFrame) -> list[str]:
     found = [
         column
         for column, cells in rows.items()
-        if not (names.is_clock(column) or names.LIKELIHOOD.search(names.plain_name(column)))
+        if not (names.is_clock(column) or names.starts([column]) or names.LIKELIHOOD.search(names.plain_name(column)))
         and not re.fullmatch(r"(unnamed|index|level|row)(_\d+)?", names.plain_name(column))
-        and (cells.nunique() > 2 or names.coordinate(column))
-        and not (cells.dtype.kind in "iuf" and (cells.diff()[1:] == 1).all() and not names.coordinate(column))
+        and (names.coordinate(column) or (cells.nunique() > 2 and not _is_counter(cells)))
     ]
     return names.in_axis_order(found)
+
+
+def _is_counter(cells: pd.Series) -> bool:
+    """It rises by the same whole number, except where a frame was dropped."""
+    steps = np.diff(cells.to_numpy(np.float64, na_value=np.nan)) if cells.dtype.kind in "iuf" else np.zeros(0)
+    return bool(len(steps) and (step := np.median(steps)) >= 1 and step % 1 == 0 and np.mean(steps == step) > 0.9)
 
 
 def _lazy(table: Columns, rows: pd.DataFrame, columns: list[str]) -> Lazy:
