@@ -43,16 +43,17 @@ def _of_day(files: tuple[Path, ...], name: str, day: int | None = None) -> Struc
     return {place: struct for place, struct in found if place and day in (None, place[0])}
 
 
-def find(path: Path, name: str) -> list[Source]:
+def find(path: Path, name: str, others: list[str]) -> list[Source]:
     """Nothing, unless the variable `name` is nested in this way."""
-    days = sorted({place[0] for place, cell in _of_day((path,), name).items() if len(place) == 4 and "data" in cell})
+    cells = _of_day((path,), name).items()
+    days = sorted({place[0] for place, cell in cells if len(place) == 4 and np.size(cell.get("data", ()))})
     named = [path.with_name(re.sub("spikes", word, path.name)) for word in BESIDE]
     beside = tuple(one for one in named if one != path and one.is_file())
     return [
         SpikeSource(
             f"{path.stem}_day{day}" if len(days) > 1 else path.stem,
             (path,),
-            {"format": "frank_lab", "variable": name, "day": day},
+            {"format": "frank_lab", "variable": name, "day": day, "others": others},
             extra_files=beside,
         )
         for day in days
@@ -91,13 +92,19 @@ def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
         contents.columns["pos"] = Columns(list(rows), rows.copy)
     fields = {field for cell in cells.values() for field in cell} - {"data", "fields", "timerange"}
     contents.unused = dict.fromkeys(sorted(f"{name}/{field}" for field in fields), "is a field of each epoch's cell")
+    others = [one for one in source.options["others"] if one not in (name, *BESIDE)]
+    contents.unused |= dict.fromkeys(
+        others, f"lies beside nested cells, with which only {' and '.join(BESIDE)} are read"
+    )
     return contents
 
 
 def _times(cell: dict[str, Any]) -> np.ndarray:
-    """The first column, or a vector that has only times."""
-    data, named = np.atleast_2d(cell["data"]), len(_fields(cell))
-    return (data.ravel() if not data.size or (len(data) == 1 and data.size != named) else data[:, 0]).astype(np.float64)
+    """The column that `fields` calls time, or else the first, or a vector that has only times."""
+    data, named = np.atleast_2d(cell["data"]).astype(np.float64), _fields(cell)
+    if not data.size or (len(data) == 1 and data.size != len(named)):
+        return data.ravel()
+    return data[:, named.index("time") if "time" in named[: data.shape[1]] else 0]
 
 
 def _fields(struct: dict[str, Any]) -> list[str]:

@@ -36,10 +36,10 @@ AXES = ("trials", "bins", "units")
 
 def find(path: Path, config: SpikeDataConfig) -> list[Source]:
     variables = _variables(path, path.stat().st_mtime_ns)
-    for name in (
-        one for one in variables[NESTED] if (one == config.spikes_name if config.spikes_name else SPIKY.search(one))
-    ):
-        if days := frank_lab.find(path, name):
+    others = sorted({name.partition(".")[0] for name in variables} - {NESTED})
+    for name in variables[NESTED]:
+        wanted = name == config.spikes_name if config.spikes_name else SPIKY.search(name)
+        if wanted and (days := frank_lab.find(path, name, others)):
             return days
     arrays, name = _arrays(path, config)
     spike_arrays.check(arrays, _plain(config))
@@ -91,6 +91,8 @@ def _variables(path: Path, modified: int) -> dict[str, Any]:
 
 def _has_data(value: Any) -> bool:
     """Whether it is, or its cells hold, a struct with a field `data`."""
+    if isinstance(value, h5py.Reference):  # pymatreader doesn't look into a lone v7.3 cell.
+        return True
     if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.kind == "O"):
         return any(map(_has_data, value if isinstance(value, list) else value.flat))
     return "data" in (value if isinstance(value, dict) else getattr(getattr(value, "dtype", None), "names", None) or ())
@@ -112,11 +114,10 @@ def _unpadded(value: Any) -> Any:
         return value
     found = []
     for lines in (value, value.T):
-        rising = np.diff(np.where(np.isnan(lines) | ((lines == 0) & (np.arange(lines.shape[1]) > 0)), 1e300, lines))
-        if lines.shape[1] > 3 and (rising >= 0).all():
-            found.append(
-                [line[~np.isnan(line) & ((line != 0) | (np.arange(len(line)) == 0) & (line.any()))] for line in lines]
-            )
+        kept = ~np.isnan(lines) & (lines != 0)
+        kept[:, :1] |= (lines[:, :1] == 0) & kept.any(axis=1, keepdims=True)  # A first spike may be at 0.
+        if lines.shape[1] > 3 and (np.diff(np.where(kept, lines, 1e300)) >= 0).all():
+            found.append([line[mask] for line, mask in zip(lines, kept, strict=True)])
     return found[0] if len(found) == 1 else value
 
 
@@ -143,9 +144,8 @@ def _arrays(path: Path, config: SpikeDataConfig) -> tuple[dict[str, np.ndarray],
     variables = {key: one for key, one in _variables(path, path.stat().st_mtime_ns).items() if key != NESTED}
     wanted = config.spikes or Declaration(config.variables, path.stem).spikes[0]
     variables |= {key: _unpadded(one) for key, one in variables.items() if key == wanted or SPIKY.search(key)}
-    pairs = spike_arrays.spike_pairs(
-        {k: one.size for k, one in variables.items() if isinstance(one, np.ndarray)}, config
-    )
+    sizes = {key: one.size for key, one in variables.items() if isinstance(one, np.ndarray)}
+    pairs = spike_arrays.spike_pairs(sizes, config)
     found = [*pairs, *(name for name, value in variables.items() if _are_trains(value) or _are_counts(value))]
     if not (name := wanted and choices.first_of(found, [wanted])):
         name = _likeliest(found, variables, None if wanted == "spikes" != config.spikes else wanted)

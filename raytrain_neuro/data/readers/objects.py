@@ -68,6 +68,8 @@ def _arrays(key: str, value: Any) -> dict[str, Any]:
         return {f"intervals/{key}": edges} | by_tag
     if isinstance(value, Mapping):
         return {name: one for field, inner in value.items() for name, one in _arrays(f"{key}/{field}", inner).items()}
+    if isinstance(value, pd.DataFrame) and value.columns.names[0] == "scorer":  # DeepLabCut's, with a row a frame.
+        value = value.set_axis(["_".join(name[1:]) for name in value], axis=1).assign(frame=np.arange(len(value)))
     times = {}
     if isinstance(value, pd.DataFrame | pd.Series):
         index, unit = value.index, time_unit(str(value.index.name))

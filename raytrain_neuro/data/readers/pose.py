@@ -1,8 +1,7 @@
 """DeepLabCut's CSV and SLEAP's analysis HDF5 as plain tables, with a row a frame. SLEAP's CSV is one already."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +14,13 @@ from raytrain_neuro.data.spikes.contents import Columns
 from raytrain_neuro.data.spikes.spelling import labels
 
 
-def _starts_with(name: str, cells: Sequence[str]) -> bool:
-    return cells[0] == name
-
-
 def deeplabcut(path: Path) -> list[Table]:
     """Its header has a row for the animals, if there are several, one for the body parts and one for x and y."""
-    headers = [open_tables(path, partial(_starts_with, name)) for name in ("individuals", "bodyparts", "coords")]
+
+    def header(name: str) -> list[Table]:
+        return open_tables(path, lambda cells: cells[0].lower() == name)
+
+    headers = [header(name) for name in ("individuals", "bodyparts", "coords")]
     if not all(headers[1:]):
         return []
     levels = [found[0].names[1:] for found in headers if found]
@@ -39,7 +38,8 @@ def sleap(path: Path) -> Columns | None:
         if "node_names" not in file or getattr(file.get("tracks"), "ndim", 0) != 4:
             return None
         shape = file["tracks"].shape
-        animals = [f"{name}_" for name in labels(hdf5.load(file, "track_names"))] if shape[0] > 1 else [""]
+        tracks = labels(hdf5.load(file, "track_names")) if "track_names" in file else []
+        animals = [f"{name}_" for name in tracks or range(shape[0])] if shape[0] > 1 else [""]
         nodes = labels(hdf5.load(file, "node_names"))
     names = ["frame", *(f"{animal}{node}_{axis}" for animal in animals for node in nodes for axis in "xyz"[: shape[1]])]
     return Columns(names, cache(read), path.name)

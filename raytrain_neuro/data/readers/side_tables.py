@@ -41,8 +41,8 @@ def _open(path: Path, config: SpikeDataConfig, source: Source | None = None) -> 
         from raytrain_neuro.data.readers.pose import sleap
 
         return {"": found} if (found := sleap(path)) else {}
-    tables = open_tables(path, lambda cells: cells[:1] == ["scorer"] or _is_header(cells))
-    if tables and tables[0].names[0] == "scorer":
+    tables = open_tables(path, lambda cells: folded(cells[0]) == "scorer" or _is_header(cells))
+    if tables and folded(tables[0].names[0]) == "scorer":
         from raytrain_neuro.data.readers.pose import deeplabcut
 
         tables = deeplabcut(path) or open_tables(path, _is_header)

@@ -18,7 +18,7 @@ from raytrain_neuro.data.spikes import choices, counts, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Contents
 from raytrain_neuro.data.spikes.declaration import Declaration
-from raytrain_neuro.data.spikes.names import plain_name, spike_time_unit
+from raytrain_neuro.data.spikes.names import TICKS, edge, plain_name, spike_time_unit
 from raytrain_neuro.data.spikes.slabs import SLAB_COUNTS
 from raytrain_neuro.data.spikes.sources import SpikeSource
 from raytrain_neuro.data.spikes.spelling import labels
@@ -99,11 +99,8 @@ def check(arrays: Mapping[str, Array], config: SpikeDataConfig) -> tuple[str, ..
             f"has no `counts` (it has {', '.join(list(arrays)[:20]) or 'nothing'}). Save counts (trials, bins, units) "
             "and bin_size, or spike_times and spike_units, or name the spikes in data.variables."
         )
-    times = (
-        "spike_times"
-        if "spike_times" in pairs and wanted not in pairs
-        else choices.one_of(pairs, config.spikes_name, "arrays")
-    )
+    usual = "spike_times" in pairs and wanted not in pairs
+    times = "spike_times" if usual else choices.one_of(pairs, config.spikes_name, "arrays")
     if arrays[times].size != arrays[pairs[times]].size:
         raise InputError(f"its {times} and {pairs[times]} differ in length. Give one of each for every spike.")
     return times, pairs[times]
@@ -121,6 +118,11 @@ def contents_of(arrays: Mapping[str, Array], config: SpikeDataConfig) -> Content
     if "observed" in arrays and arrays["observed"].shape[1:] == (2,):
         contents.observed = contents.within = _load(arrays["observed"])
         taken.append("observed")
+    starts = [key for key, one in arrays.items() if one.size == 1 and one.dtype.kind in "iuf" and edge(key) == "start"]
+    if len(starts) == 1 and "/" not in starts[0] and len(keys) == 1 and len(shape := arrays[keys[0]].shape) == 2:
+        first = _load(arrays[starts[0]]).item() / TICKS.get(spike_time_unit(starts[0]) or "", 1)
+        contents.bin_times = first + np.arange(shape[0]) * _bin_size(arrays, config)
+        taken += starts
     contents.regions = _unit_labels(arrays, "regions", len(contents.units)) if "regions" in arrays else []
     contents.arrays = {key: array for key, array in arrays.items() if key not in taken}
     contents.used |= {"spikes"} if config.spikes_name == keys[0] else set()

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 
 import numpy as np
@@ -16,7 +16,7 @@ from raytrain_neuro.errors import InputError, suggest
 
 # Arrays this long don't have the same length by chance.
 SHARED_LENGTH = 100
-BIN_PLACES = re.compile(r"(time_?)?(bins?_?(edges|cent(er|re)s?|starts?)?|edges)")
+BIN_PLACES = re.compile(r"(time_?)?bins?_?(edges|cent(er|re)s?|starts?)?|edges")
 UNPLACED = (
     "has no times of its length, nor a value for each trial or unit. Save {0}_timestamps beside it, or give its role, "
     "times or rate in data.variables"
@@ -26,7 +26,7 @@ UNPLACED = (
 def sort(contents: Contents, declaration: Declaration, region_column: str | None) -> None:
     """Moves `contents.arrays` to its `units`, `trials`, `columns` and `series`, or lists them as unused."""
     assert contents.arrays is not None
-    arrays, unused = dict(field for one in contents.arrays.items() for field in _fields(*one)), {}
+    arrays, unused = {key: one for each in contents.arrays.items() for key, one in _fields(*each).items()}, {}
     bins = contents.spikes.shape[:-1] if isinstance(contents.spikes, Counts) else ()
     for name, array in arrays.items():
         if "unused" in (declaration[name].role, declaration[_group(name)].role):
@@ -37,7 +37,7 @@ def sort(contents: Contents, declaration: Declaration, region_column: str | None
             unused[name] = "is empty" if array.shape else "is a single value"
     left = {name: array for name, array in arrays.items() if name not in unused}
     of_bins = _bin_times(left, bins[0], declaration) if len(bins) == 1 else None
-    contents.bin_times = np.ravel(left[of_bins][:])[: bins[0]] if of_bins else None
+    contents.bin_times = np.ravel(left[of_bins][:])[: bins[0]] if of_bins else contents.bin_times
     tables = {} if len(bins) == 2 else _tables(left, declaration)
     trials = bins[0] if len(bins) == 2 else next((one.shape[0] for one in tables.get("trials", {}).values()), None)
     series, used = _signals(contents, left, declaration, bins, trials)
@@ -63,20 +63,19 @@ def sort(contents: Contents, declaration: Declaration, region_column: str | None
         contents.notes.append(f"It has no {region_column} for data.region_column, so `regions` is used.")
 
 
-def _fields(name: str, array: Array) -> Iterator[tuple[str, Array]]:
+def _fields(name: str, array: Array) -> dict[str, Array]:
     """A structured array, as `DataFrame.to_records` makes, is a struct."""
-    if not array.dtype.names or array.dtype.hasobject:
-        yield name, array
-        return
-    for field in array.dtype.names:
-        kind, read = array.dtype[field], partial(lambda field, rows: array[rows][field], field)
-        yield f"{name}/{field}", Lazy((*array.shape, *kind.shape), kind.base, read)
+
+    def field(key: str) -> Lazy:
+        return Lazy((*array.shape, *array.dtype[key].shape), array.dtype[key].base, lambda rows: array[rows][key])
+
+    return {f"{name}/{key}": field(key) for key in array.dtype.names or ()} or {name: array}
 
 
 def _bin_times(arrays: Mapping[str, Array], bins: int, declaration: Declaration) -> str | None:
     """The array that has them. It may have the bins' edges, of which there is one more."""
-    for name, array in arrays.items():
-        owner = names.clock_owner(name)
+    for name in sorted(arrays, key=lambda one: names.time_unit(one) == "frames"):
+        array, owner = arrays[name], names.clock_owner(name)
         named = BIN_PLACES.fullmatch(owner) or (names.is_clock(name) and owner in ("", "counts", "spike", "spikes"))
         fits = math.prod(array.shape) - bins in (0, 1) and array.dtype.kind in "iufmM"
         if named and fits and declaration[name].role != "signal":
@@ -154,8 +153,9 @@ def _signals(
         if (names.is_clock(name) or name in told or BIN_PLACES.fullmatch(names.clock_owner(name)))
         and array.dtype.kind in "iufmM"
         and declaration[name].role != "signal"
-        and f"{name}_timestamps" not in arrays
-        and f"{name}_timestamps_s" not in arrays
+        and not {f"{name}_timestamps", f"{name}_timestamps_s"} & arrays.keys()
+        # A `reaction_time` for each bin doesn't rise as a clock does.
+        and not (array.shape == bins and names.clock_owner(name) and np.median(np.diff(array[:]).astype(float)) <= 0)
     }
     found, used = [], set[str]()
     for name, array in arrays.items():
@@ -166,7 +166,8 @@ def _signals(
         own = [] if name in clocks or declared.times in numbered else _clocks_of(name, array, clocks, declared, trials)
         stated = any(one == declared.times or names.clock_owner(one) == names.plain_name(name) for one in own)
         binned = None if stated or declared.rate or name in clocks else _on_bins(array, bins)
-        if declared.times in numbered or (not binned and any(map(names.is_clock, columns))):
+        has_times = names.matches(columns, "time") if stated else not binned and any(map(names.is_clock, columns))
+        if declared.times in numbered or has_times:
             own = own if stated else []
             contents.columns[name] = _table({one: clocks[one] for one in own} | _split(array, numbered))
             used |= set(own)
@@ -196,12 +197,9 @@ def _clocks_of(
     plain, stated = names.plain_name(name), [one for one in clocks if re.match(rf"{re.escape(name)}_timestamps", one)]
     if stated or (trials == array.shape[0] and declared.role != "signal"):
         return stated
-    owners = {one: names.clock_owner(one) for one, clock in clocks.items() if math.prod(clock.shape) in array.shape[:2]}
-    owners = {
-        one: owner
-        for one, owner in owners.items()
-        if clocks[one].shape[0] == array.shape[0] or clocks[one].shape[0] > 16
-    }
+    # A short clock is as long as a row only by chance.
+    lengths = [size for axis, size in enumerate(array.shape[:2]) if not axis or size > 16]
+    owners = {one: names.clock_owner(one) for one, clock in clocks.items() if math.prod(clock.shape) in lengths}
     return (
         [one for one, owner in owners.items() if owner == plain]
         or [one for one, owner in owners.items() if owner and plain.startswith(owner)]

@@ -88,7 +88,7 @@ class Columns:
     names: Sequence[str]
     read: Callable[[], pd.DataFrame]
     file: str = ""
-    numbers: Callable[[pd.Series], np.ndarray] = np.asarray
+    numbers: Callable[[pd.Series], np.ndarray] = lambda cells: np.asarray(cells.values)
     rows: Callable[[], int] = int
     time_unit: str | None = None
     role: str | None = None
@@ -148,6 +148,10 @@ class Contents:
     used: set[str] = field(default_factory=set)
     other_regions: bool = False
     table_bin_size: float | None = None
+
+    @property
+    def own_clocks(self) -> bool:
+        return self.trials is not None and "clock_zero" in self.trials
 
 
 def on_bins(name: str, values: Array, bin_size: float, columns: Sequence[str] = ()) -> Series:

@@ -75,5 +75,6 @@ def _hdf5_format(path: Path) -> str:
             return "nwb"
         raise NotSpikesError(
             f"is HDF5 with no spikes in the NWB, brainsets or Neural Latents layout (it has "
-            f"{', '.join(list(file)[:10]) or 'nothing'}). Save the spikes as a table or as .npz."
+            f"{', '.join(list(file)[:10]) or 'nothing'}). Save the spikes as a table or as .npz, and "
+            "DeepLabCut's points as CSV."
         )

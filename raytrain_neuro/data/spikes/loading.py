@@ -148,11 +148,8 @@ def _activity(contents: Contents, config: SpikeDataConfig) -> SpikeTimes | Binne
 
 
 def _clock(contents: Contents, activity: SpikeTimes | BinnedCounts, config: SpikeDataConfig) -> Clock:
-    rate, own_clocks = (
-        contents.sample_rate or config.sample_rate,
-        "clock_zero" in getattr(contents.trials, "columns", ()),
-    )
-    doubt = "each trial of the spikes has a clock of its own" * own_clocks
+    rate = contents.sample_rate or config.sample_rate
+    doubt = "each trial of the spikes has a clock of its own" if contents.own_clocks else ""
     if isinstance(activity, SpikeTimes):
         unit = next((unit for unit, ticks in TICKS.items() if ticks == activity.ticks), "samples")
         return Clock(activity.span, rate, unit, doubt=doubt)

@@ -107,13 +107,14 @@ def edge(name: str) -> str | None:
     >>> edge("tStart"), edge("trial_offset_ms"), edge("Onset times"), edge("stim_start")
     ('start', 'end', 'onset', None)
     """
-    stem = re.sub(r"^(time_?|t_|t(?=st|end|beg))|(_?times?|_time_?stamps?|_ts?)$", "", _parts(name)[0])
+    stem = re.sub(r"^(t|time)_(on|off)$", r"\2set", _parts(name)[0])  # Without that, `on` is rather a flag.
+    stem = re.sub(r"^(time_?|t_|t(?=st|end|beg))|(_?times?|_time_?stamps?|_ts?)$", "", stem)
     for which, words, of_a_trial in (
         ("start", "starts?|begin|intervals_0|t0", "|onsets?|on"),
         ("end", "ends?|stops?|finish|intervals_1|t1", "|offsets?|off"),
         ("duration", "durations?|dur", "|length"),
-        ("onset", "onsets?|on", ""),
-        ("offset", "offsets?|off", ""),
+        ("onset", "onsets?", ""),
+        ("offset", "offsets?", ""),
     ):
         if re.fullmatch(f"{words}|trials?_?({words}{of_a_trial})|({words})_?trial", stem):
             return which

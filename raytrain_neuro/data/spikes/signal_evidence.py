@@ -100,7 +100,7 @@ def check_one_thing(name: str, times: np.ndarray, values: np.ndarray) -> None:
     times, values = times[:10_000], values[:10_000, :16].astype(np.float64)
     repeated = np.diff(times) == 0
     for column in np.where(np.isfinite(values), values, np.nan).T:
-        if np.isfinite(column).mean() < 0.9 or len(np.unique(column)) <= LABELS:
+        if len(np.unique(column)) <= LABELS or np.isfinite(column).mean() < 0.9:
             continue
         changes = [np.abs(column[lag:] - column[:-lag]) for lag in range(1, 9)]
         near, *later = map(np.nanmedian, changes)

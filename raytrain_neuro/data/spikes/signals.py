@@ -236,11 +236,8 @@ class Signal:
             with self._naming_errors():
                 times, values = self._ticks(timing.times, rows), self._measured(rows)
             if self.series.measured is not None:
-                values = np.where(
-                    intervals.holds(self.series.measured, times / timing.reading.ticks + timing.times.start)[:, None],
-                    values,
-                    np.nan,
-                )
+                inside = intervals.holds(self.series.measured, times / timing.reading.ticks + timing.times.start)
+                values = np.where(inside[:, None], values, np.nan)
             self._latest = dict(list(self._latest.items())[-2:])
             self._latest[number] = _in_order(timing.reading.seconds(times), values)
         return self._latest[number]
@@ -259,9 +256,7 @@ class Signal:
     def _timing_of_all(self) -> _Timing:
         """Of several clocks that it may have, the one that fits the spikes'."""
         if math.prod(self.shape) > limits.MAX_SIGNAL_VALUES:
-            raise InputError(
-                f"{self.name} has shape {self.shape}, and the limit is {limits.MAX_SIGNAL_VALUES:,} values."
-            )
+            raise InputError(f"{self.name} has shape {self.shape}. The limit is {limits.MAX_SIGNAL_VALUES:,} values.")
         clocks, wanted = self.series.clocks, self._declared.times
         if wanted is not None and wanted not in clocks:
             known = suggest(wanted, clocks) if any(clocks) else "Leave that key out."
@@ -276,7 +271,7 @@ class Signal:
                 doubts.append(doubt)
         if not found:
             raise doubts[0]
-        if any(np.abs(one.edges - found[0].edges).max() > max(0.05, one.max_gap) for one in found):
+        if any(np.abs(one.edges - found[0].edges).max() > max(0.05, one.max_gap) for one in found[1:]):
             problem = "it has several clocks that differ, and each could be the spikes'"
             raise asking(self._key, problem, *(f"times: {one.name}" for one in found))
         return found[0]

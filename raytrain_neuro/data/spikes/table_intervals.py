@@ -27,17 +27,14 @@ def role(name: str, table: Columns, declared: Variable) -> str | None:
             timed and "trial" not in name.lower() and len(table.read()) > 20 * table.read()[starts].nunique().max()
         )
         return "signal" if repeats else "intervals"
-    numbered = names.matches(table.names, "trial")
-    if numbered and (not timed or _a_row_a_trial(table)):
-        return "intervals"
-    if "trial" in name.lower() and not (timed and numbered):
-        return "intervals"
-    return "signal" if timed or declared.rate else None
+    if (numbers := _numbers_in(table)) is not None:
+        return "signal" if timed and not numbers.is_unique else "intervals"
+    return "intervals" if "trial" in name.lower() else "signal" if timed or declared.rate else None
 
 
-def _a_row_a_trial(table: Columns) -> bool:
-    numbers = trial_numbers(table.read()) if names.matches(table.names, "trial") else None
-    return numbers is not None and numbers.is_unique
+def _numbers_in(table: Columns) -> pd.Index | None:
+    """Its trial numbers. Without that column, it isn't read."""
+    return trial_numbers(table.read()) if names.matches(table.names, "trial") else None
 
 
 def trial_numbers(rows: pd.DataFrame) -> pd.Index | None:
@@ -56,12 +53,12 @@ def trial_tables(tables: Mapping[str, Columns], declaration: Declaration) -> lis
 
 def _may_be_trials(name: str, table: Columns) -> bool:
     """A table of events has the same trial in one row after another."""
-    if "trial" not in name.lower():
-        named = any("trial" in column.lower() for column in names.starts(table.names))
-        numbered = names.matches(table.names, "trial")
-        return not names.BEHAVIOUR.search(name) and (_a_row_a_trial(table) if numbered else named)
-    numbers = None if name.lower() == "trials" else trial_numbers(table.read())
-    return numbers is None or np.sum(numbers[1:] == numbers[:-1]) <= len(numbers) / 4
+    numbers = None if name.lower() == "trials" else _numbers_in(table)
+    repeats = 0 if numbers is None else np.sum(numbers[1:] == numbers[:-1]) / max(1, len(numbers))
+    if "trial" in name.lower():
+        return repeats <= 0.25
+    says_so = numbers is not None or any("trial" in column.lower() for column in names.starts(table.names))
+    return says_so and not repeats and not names.BEHAVIOUR.search(name)
 
 
 def edge_columns(name: str, table: Columns, declared: Variable) -> dict[str, str]:
@@ -126,14 +123,12 @@ def in_seconds(
 
 def _check_lengths(name: str, key: str, column: str, starts: np.ndarray, ends: np.ndarray) -> None:
     """An end or a duration that is in another unit than the starts makes rows that overlap many others, or vanish."""
-    lengths, steps = (ends - starts)[ends > starts], np.diff(np.unique(starts[np.isfinite(starts)]))
-    if len(lengths) and len(steps):
-        usual, apart = np.median(lengths), np.median(steps)
-        if usual > 20 * apart or (key == "duration" and usual < apart / 1000):
+    lengths, known = (ends - starts)[ends > starts], np.unique(starts[np.isfinite(starts)])
+    if len(lengths) and len(known) > 1:
+        usual, apart = np.median(lengths), np.ptp(known) / (len(known) - 1)
+        if usual > 20 * apart or (key == "duration" and usual < np.median(np.diff(known)) / 1000):
             problem = f"by its {column}, a row lasts {usual:g} s, which doesn't fit starts {apart:g} s apart"
-            raise asking(
-                name, f"{problem}. If the two differ in unit, end their names with it, as in _ms", f"{key}: {column}"
-            )
+            raise asking(name, f"{problem}. If their units differ, end their names so, as in _ms", f"{key}: {column}")
 
 
 def _next_starts(starts: np.ndarray) -> np.ndarray:

@@ -94,12 +94,16 @@ def _identities(rows: pd.DataFrame, clocks: list[str], numeric: list[str]) -> li
     if not clocks:
         return []
     keys = [clocks[0], *(rows.columns[n] for n in names.matches(list(rows), "trial"))]
-    first, found = rows.sort_values(keys[::-1], kind="stable")[:20_000], []
+    rows, found = rows.sort_values(keys[::-1], kind="stable"), []
+    repeats = rows.duplicated(keys).mean()
     for column in rows.columns.drop([*clocks, *keys]):
-        named, cells = IDENTITY.search(names.plain_name(column)), first[column].astype(str)
-        if (named or column not in numeric) and 1 < cells.nunique() <= min(MOST_THINGS, len(cells) / 10):
-            at_once = (cells.groupby([first[key] for key in keys]).nunique() > 1).mean()
-            found += [column] * bool(at_once > 0.05 or (named and (cells != cells.shift()).mean() > 0.3))
+        if not (named := IDENTITY.search(names.plain_name(column))) and column in numeric:
+            continue
+        if 1 < (cells := rows[column].astype(str)).nunique() <= min(MOST_THINGS, len(cells) / 10):
+            left = rows[keys].assign(_thing=cells).duplicated().mean()
+            # A second animal may be in view only briefly.
+            told_apart = repeats - left > (0 if named and not left else 0.05)
+            found += [column] * bool(told_apart or (named and (cells != cells.shift()).mean() > 0.3))
     return found
 
 

@@ -6,7 +6,7 @@ Otherwise it asks, but only when the variable is used.
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -42,7 +42,7 @@ class Variables:
     ) -> None:
         self._contents, self._declaration, self.clock, self._naming_errors = contents, declaration, clock, naming_errors
         self._unused, self._read = contents.unused, dict[str, tuple[pd.DataFrame, Reading]]()
-        self.own_clocks = contents.trials is not None and "clock_zero" in contents.trials
+        self.own_clocks = contents.own_clocks
         stated = {name: Columns(("start", "end"), read, time_unit="s") for name, read in contents.tables.items()}
         self._intervals = {name: table for name, table in stated.items() if self._is_used(name)}
         self._timed: dict[str, Columns] = {}
@@ -118,10 +118,13 @@ class Variables:
         placed = not self.own_clocks and np.isfinite(spans(rows)).any()
         if placed and not trials.lie_far(seconds, spans(rows)):
             return seconds
-        with suppress(*[DoubtError] * bool(placed)):  # That they lie far from their trials says more.
-            clock = self._trial_clock() if self.own_clocks else self.clock
+        clock = self._trial_clock() if self.own_clocks else self.clock
+        try:
             return clock.of_events(name, ticks, ticks, unit, self._declaration[name]).seconds(ticks)
-        return seconds
+        except DoubtError:
+            if placed:  # That they lie far from their trials says more.
+                return seconds
+            raise
 
     def _trial_clock(self) -> Clock:
         assert self._contents.trials is not None
@@ -171,10 +174,8 @@ class Variables:
 
     def declarable(self) -> set[str]:
         """Those on which their declaration can act. This refuses a key that doesn't fit."""
-        for name in self._intervals:
-            self._declaration[name].check_fits(
-                name, "trials" if self._declaration[name].role == "trials" else "intervals"
-            )
+        for name, declared in ((name, self._declaration[name]) for name in self._intervals):
+            declared.check_fits(name, "trials" if declared.role == "trials" else "intervals")
         found = {*self.signals, *self._timed, *self.tables, "spikes", self._contents.name}
         unused = {*self._unused, *(name.rpartition("/")[0] for name in self._unused)}
         return found | {name for name in unused if self._declaration[name].role == "unused"}
@@ -196,10 +197,8 @@ class Variables:
                 self._decide(found[name], partial(self._signal_decisions, signal, doubts), doubts)
             elif None not in found[name].values():
                 self._decide(own := dict[str, Any](), signal.decisions, doubts)
-                own = {
-                    key: own[key] for key in ("missing", "period") if own.get(key, 0) not in (0, found[name].get(key))
-                }
-                found |= {signal.name: own} if own else {}
+                differing = [key for key in ("missing", "period") if own.get(key, 0) not in (0, found[name].get(key))]
+                found |= {signal.name: {key: own[key] for key in differing}} if differing else {}
         for name in self.declarable() & self._declaration.keys():
             found[name] = found.get(name, {}) | self._declaration[name].model_dump(exclude_none=True)
         return found

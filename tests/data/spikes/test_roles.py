@@ -282,3 +282,125 @@ def test_a_target_that_is_unused_says_why():
     with pytest.raises(InputError, match="position has no times of its length"):
         prepare(data, targets="position")
     assert_follows(read(data, variables={"position": {"rate": 30}})[0].signals["position"])
+
+
+def signal_of(values, name="a", times=CLOCK):
+    return read({"s": SPIKES | {name: values, f"{name}_timestamps": times}})[0].signals[name]
+
+
+@pytest.mark.parametrize("kind", ["u1", "i2", "i8"])
+def test_integers_and_leaping_counts_are_read_as_they_are(kind):
+    counts = np.random.default_rng(0).poisson(0.3, 3600)
+    counts[99:102] = 0, 6, 0
+    for values in (counts, X):
+        signal = signal_of(values := values.astype(kind))
+        assert signal.period is None
+        np.testing.assert_array_equal(signal.resample(CLOCK - 0.01, 0.02), values)
+
+
+def test_lost_samples_that_are_rare_infinite_or_near_the_real_values():
+    heading, lost = np.degrees(np.cumsum(np.random.default_rng(0).normal(0, 0.2, 3600))) % 360, CLOCK % 10 > 9
+    for values, code in ((heading, -1), (X, np.inf)):
+        np.testing.assert_array_equal(signal_of(np.where(lost, code, values)).values, np.where(lost, np.nan, values))
+    with pytest.raises(InputError, match="missing: 0"):
+        signal_of(np.where(CLOCK == 40, 0, X)).resample(STARTS, 0.02)
+    np.testing.assert_array_equal(signal_of(speed := np.where(lost, 0, X), "speed").values, speed)
+
+
+def test_the_last_word_of_a_name_tells_a_place_from_an_angle():
+    assert [signal_of(CLOCK * 25 % 300, name).period for name in ("head_x", "position_angle")] == [None, 360]
+
+
+def test_timestamps_in_whole_seconds_are_asked_about():
+    with pytest.raises(InputError, match="too coarse"):
+        signal_of(X, times=np.floor(CLOCK)).resample(STARTS, 0.02)
+
+
+@pytest.mark.parametrize(
+    "position",
+    [
+        pd.DataFrame({"x": X, "y": Y}, CLOCK),
+        pd.DataFrame({"time": pd.to_datetime(CLOCK, unit="s", utc=True), "x": X, "y": Y}),
+        pd.DataFrame({"frame": np.arange(3600), "x": X, "y": Y}, CLOCK),
+        pd.DataFrame({"time": CLOCK, "x": X, "y": Y, "day": "Monday"}),
+        pd.DataFrame(
+            np.c_[X, Y, np.ones(3600)],
+            CLOCK,
+            pd.MultiIndex.from_product([["DLC"], ["nose"], ["x", "y", "likelihood"]], names=["scorer", "part", "axis"]),
+        ),
+    ],
+)
+def test_data_frames_of_positions(position):
+    assert_follows(read({"s": SPIKES | {"position": position}})[0].signals["position"])
+
+
+def test_nested_and_structured_arrays_are_structs(tmp_path):
+    np.savez(tmp_path / "s.npz", **SPIKES, trials=np.rec.fromarrays([START, END], names="start,end"))
+    assert_trials(read(tmp_path / "s.npz")[0])
+    (recording,) = read({"s": SPIKES | {"trials": {"start": START, "end": END}, "licks": [[1, 2], [3]]}})
+    assert_trials(recording)
+    assert list(recording.variables.unused) == ["licks"]
+
+
+def test_positions_in_a_workbook_a_parquet_index_and_a_text_clock(beside):
+    rows = pd.DataFrame({"time": CLOCK, "x": X, "y": Y})[::4]
+    data = beside(c=rows.assign(time=pd.to_timedelta(rows.time, "s"), count=np.arange(900) * 4, start=rows.time // 30))
+    rows.to_excel(data / "day1_a.xlsx", index=False)
+    rows.set_index("time").to_parquet(data / "day1_b.parquet")
+    signals = read(data)[0].signals
+    for name in "abc":
+        assert_follows(signals[name])
+
+
+def test_an_animal_that_is_seen_briefly_is_kept_apart(beside):
+    rows = [{"time": CLOCK, "track": "a", "x": X, "y": Y}, {"time": CLOCK[:50], "track": "b", "x": 200, "y": 200}]
+    assert_follows(read(beside(pose=pd.concat(map(pd.DataFrame, rows))))[0].signals["pose/a"])
+
+
+def test_trials_among_other_tables(beside, matlab):
+    events = {"trial": np.arange(40).repeat(2), "onset": START.repeat(2) + [0, 1] * 40}
+    assert_trials(read(beside(trial_events=events, task={"trial": np.arange(40) % 10, "t_on": START, "t_off": END}))[0])
+    bpod = {"TrialStartTimestamp": START, "TrialEndTimestamp": END}
+    assert_trials(read(matlab(spikes=cells(*TRAINS), SessionData=bpod))[0])
+
+
+def test_ends_that_dont_fit_their_starts(beside):
+    assert "doesn't fit starts" in refusal(beside(trials={"start": START, "end": END * 1000}))
+    assert_trials(read(beside(trials={"onset": START, "duration": 0}))[0], START[:, None] + [0, 3])
+
+
+def test_alf_trials_with_a_row_for_each_edge(tmp_path):
+    assert_trials(read(write_alf(tmp_path / "alf", TIMES, UNITS, trials_intervals=TRIALS.T))[0])
+
+
+@pytest.mark.parametrize(
+    "clock",
+    [
+        {"bin_edges": 10 + np.arange(6001) / 50},
+        {"bin_centers": 10.01 + np.arange(6000) / 50},
+        {"frame": np.arange(6000), "time": 10 + np.arange(6000)[:, None] / 50},
+        {"t_start": 10.0},
+    ],
+)
+def test_the_ways_to_say_when_bins_begin(clock):
+    arrays = {"counts": np.ones((6000, 2)), "reaction_time": np.ones(6000), "a": walk(CLOCK), "a_times": CLOCK + 10}
+    signals = read({"s": arrays | clock})[0].signals
+    assert_follows(signals["a"])
+    assert "reaction_time" in signals
+
+
+@pytest.mark.parametrize(("name", "ticks"), [("spikes_ms", 1000), ("neuron_spikes", 1)])
+def test_a_few_short_trains_are_not_units_whatever_their_name(matlab, name, ticks):
+    assert "each trial" in refusal(matlab(**{name: cells(*[np.arange(1, 20) / 10 * ticks] * 8)}))
+
+
+@pytest.mark.parametrize("version", ["5", "7.3"])
+def test_nested_cells_with_one_epoch_an_empty_day_and_the_time_last(tmp_path, version):
+    day = cells(cells(cells(*({"data": np.c_[train + 500, train], "fields": "x time"} for train in TRAINS))))
+    for name, days in {"one": [day], "two": [day, cells(cells(cells({"data": np.zeros((0, 0))})))]}.items():
+        variables = {"spikes": cells(*days), "notes": np.arange(3.0)}
+        path = str(tmp_path / f"{name}.mat")
+        hdf5storage.savemat(path, variables, format=version, store_python_metadata=False)
+        (recording,) = read(path)
+        assert recording.units.spikes.sum() == len(TIMES) and recording.observed.max() < 121
+        assert "notes" in recording.variables.unused
