@@ -49,8 +49,10 @@ def main() -> None:
                 for seed in range(SEEDS):
                     config = space.config({"train.epochs": epochs, "train.seed": seed, "train.freeze_shared": frozen})
                     loop = local_loop(space.task_class, config, data, cache, start_from=start).run()
-                    scores.append(Exam(loop.task, store, "test").score(loop.model.eval()).overall["bps"])
-                print(f"{epochs} epochs, {arm}: test BPS {np.mean(scores):.4f} +/- {np.std(scores, ddof=1):.4f}")
+                    scores.append(Exam(loop.task, store, "test").score(loop.model.eval()).overall)
+                for key in ("bps", "bps_nlb", "silent_units"):
+                    values = [one[key] for one in scores]
+                    print(f"{epochs} epochs, {arm}: {key} {np.mean(values):.4f} +/- {np.std(values, ddof=1):.4f}")
 
 
 if __name__ == "__main__":

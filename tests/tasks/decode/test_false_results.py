@@ -221,3 +221,18 @@ def test_decoding_from_an_mtm_runs_outputs_is_not_fooled_either(tmp_path, null):
     else:
         assert all(one["scores"]["balanced_accuracy"] < 0.68 for one in found["decoding"].values())
         assert found["decoding"]["smoothed spikes"]["null"]["label"]["p_value"] > 0.05
+
+
+@pytest.mark.parametrize(
+    ("path", "target"),
+    [
+        ("head-direction/A2929-200711.nwb", "ry"),
+        ("perich2018/c_20131023_center_out_reaching.h5", "cursor/vel"),
+        ("ratgps/R2192.npz", "position"),
+    ],
+)
+def test_real_effects_beat_the_null_even_with_a_small_model(real_data, tmp_path, path, target):
+    data, overrides = [real_data / path], {"data.targets": target, "train.batch_size": 16, "train.input_l2": 0}
+    run = local_run(tmp_path, calibration.SPACE, data=data, kind="train", overrides=overrides)
+    (first,) = local_evaluation(run, run.winner(), 1, None, data)[1].document["trials"]
+    assert first["null"][target]["p_value"] < 0.01
