@@ -84,7 +84,7 @@ def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
                 contents.unused[name] = "isn't spike times, clusters, or their regions or quality"
 
     if tasks := _trial_folders(folder):
-        contents.tables["trials"] = partial(alf_behaviour.trials, tasks)
+        contents.tables["trials"] = partial(alf_behaviour.trials, tasks, contents.unused)
     if len(probes) > 1:
         contents.one_clock, spans = True, np.array([_span(files["spikes.times"]) for files in probes.values()])
         apart = np.abs(spans - [spans.min(), spans.max()]) > PROBE_SILENCE * ticks_a_second(config.time_unit, config)

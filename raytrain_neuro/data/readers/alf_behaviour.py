@@ -27,7 +27,7 @@ def read_table(path: Path, wanted: tuple[str, ...]) -> pd.DataFrame:
     return tables[0].read().reset_index(drop=True) if tables else pd.DataFrame()
 
 
-def _task_trials(files: Files) -> pd.DataFrame:
+def _task_trials(files: Files, unused: dict[str, str]) -> pd.DataFrame:
     path = trials_file(files)
     assert path
     if path.suffix == ".npy":
@@ -38,12 +38,15 @@ def _task_trials(files: Files) -> pd.DataFrame:
         raise InputError(f"{path}: has no {' and '.join(EDGES)}. Download it again, or move it away.")
     arrays = {name[7:]: npy_array(f) for name, f in files.items() if name.startswith("trials.") and f.suffix == ".npy"}
     fitting = [name for name, one in arrays.items() if one.shape[:1] == (len(table),) and not one.dtype.hasobject]
+    unused |= {
+        f"trials.{name}": "has no plain value for each trial" for name in arrays.keys() - {*fitting, "intervals"}
+    }
     return table.join(frame({name: arrays[name].load() for name in fitting if name not in ("intervals", *table)}))
 
 
-def trials(folders: list[Path]) -> pd.DataFrame:
+def trials(folders: list[Path], unused: dict[str, str]) -> pd.DataFrame:
     """With a `task` column if there are several."""
-    tables = {folder.name: _task_trials(datasets(folder)) for folder in folders}
+    tables = {folder.name: _task_trials(datasets(folder), unused) for folder in folders}
     parts = [table.assign(task=name) if len(tables) > 1 else table for name, table in tables.items()]
     return pd.concat(parts, ignore_index=True)
 

@@ -9,6 +9,7 @@ from raytrain_neuro.data.spikes import limits, names
 from raytrain_neuro.data.spikes.clocks import Clock, Reading, as_numbers
 from raytrain_neuro.data.spikes.contents import Columns
 from raytrain_neuro.data.spikes.declaration import KEYS, Declaration, Variable, asking
+from raytrain_neuro.data.spikes.signal_evidence import CODES
 from raytrain_neuro.data.spikes.spelling import labels
 from raytrain_neuro.errors import InputError, suggest
 
@@ -92,6 +93,7 @@ def in_seconds(
     if not edges:
         return pd.DataFrame({"start": np.nan, "end": np.nan}, rows.index).join(others), Reading()
     ticks = {key: as_numbers(table.numbers(table.read()[column])) for key, column in edges.items()}
+    ticks |= {key: without_codes(ticks[key]) for key in ticks.keys() - {"duration"}}
     units = {
         key: "s" if rows[column].dtype.kind in "mM" else names.time_unit(column) or table.time_unit
         for key, column in edges.items()
@@ -119,6 +121,16 @@ def in_seconds(
         _check_lengths(name, key, edges[key], starts, ends)
     notes += filter(None, [reading.note])
     return pd.DataFrame({"start": starts, "end": ends}).join(others), reading
+
+
+def without_codes(times: np.ndarray) -> np.ndarray:
+    """NaN for what rigs write where an event never came: a 0 amid rising times, or a code amid positive ones."""
+    coded = np.isin(times, [code for code in CODES if code < 0])
+    later = times[times > 0]
+    if (times[~coded] < 0).any() or len(later) < 2:
+        return times
+    rising = len(later) > 3 and (np.diff(later) > 0).all()
+    return np.where(coded | (rising & (times == 0) & (np.arange(len(times)) > 0)), np.nan, times)
 
 
 def _check_lengths(name: str, key: str, column: str, starts: np.ndarray, ends: np.ndarray) -> None:

@@ -112,6 +112,7 @@ class Variables:
         ticks, unit = trials.numbers(cells, "data.align_to"), names.time_unit(str(cells.name))
         if cells.name in trials.BOOKKEEPING:
             return ticks
+        ticks = table_intervals.without_codes(ticks)
         name = self._trials[0] if table == "trials" and self._trials else table
         reading = self._read.get(name, (None, Reading()))[1]
         seconds = replace(reading, ticks=names.TICKS.get(unit or "", reading.ticks)).seconds(ticks)

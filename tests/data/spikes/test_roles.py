@@ -404,3 +404,17 @@ def test_nested_cells_with_one_epoch_an_empty_day_and_the_time_last(tmp_path, ve
         (recording,) = read(path)
         assert recording.units.spikes.sum() == len(TIMES) and recording.observed.max() < 121
         assert "notes" in recording.variables.unused
+
+
+@pytest.mark.parametrize("code", [0, -1, -999])
+def test_a_code_for_an_event_that_never_came_is_no_time(beside, code):
+    missed = np.arange(40) % 7 == 3
+    start, cue = (np.where(missed, code, times) for times in (START, START + 0.3))
+    assert_trials(read(beside(trials={"start": start, "end": END}))[0], np.c_[np.where(missed, np.nan, START), END])
+    windows = read(beside(trials={"start": START, "end": END, "cue": cue}), align_to="cue")[0].windows
+    np.testing.assert_allclose(windows[:, 0], np.where(missed, np.nan, START + 0.3))
+
+
+def test_an_alf_trial_attribute_of_another_length_is_listed(tmp_path):
+    alf = write_alf(tmp_path / "alf", TIMES, UNITS, trials_intervals=TRIALS, trials_choice=np.ones(39))
+    assert list(inspect(alf)["sessions"][0]["unused"]) == ["trials.choice"]
