@@ -50,6 +50,7 @@ def test_a_new_searcher_has_the_history_and_hands_out_unfinished_trials_first(tm
 def test_a_number_whose_record_never_reached_the_store_is_used_again(tmp_path):
     run = local_run(tmp_path, TOY, trials=[{}] * 3)
     run.files.trial(1).path.delete()
+    run.files.open_for_writing()
     records, _, study = remembered(run)
     searcher = RunSearcher(study, records, [], 4, lambda: False)
     assert [searcher.suggest(name) for name in "abc"][-1] == "FINISHED"

@@ -142,6 +142,8 @@ def test_bins_get_the_stored_splits_and_else_none_that_may_be_wrong(run, tmp_pat
         inside = np.any([(stored["time"] + 0.01 > start) & (stored["time"] + 0.01 < end) for start, end in spans], 0)
         np.testing.assert_array_equal(stored["split"] == split, inside)
     monkeypatch.setattr(session, "intervals", {})
+    np.testing.assert_array_equal(predicted(run, recording(), tmp_path)["split"], stored["split"])
+    monkeypatch.setattr(type(run), "prepared", lambda self: None)
     monkeypatch.setitem(session.rows, "val", session.rows["val"] + 1)
     assert set(predicted(run, recording(), tmp_path)["split"]) == {"none"}
 

@@ -14,7 +14,7 @@ from raytrain_neuro.data.spikes.spool import Spool
 
 def open_file(path: Path) -> h5py.File:
     """With HDF5's own small chunk cache. Slabs are read once and in order, so a larger one would only take memory."""
-    return h5py.File(path, "r", locking=False)
+    return h5py.File(path, "r")
 
 
 class StoredMatrix:
