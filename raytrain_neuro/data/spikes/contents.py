@@ -75,6 +75,11 @@ class Series:
     min_likelihood: float = 0
     table: str = ""
 
+    @property
+    def key(self) -> str:
+        """The name under which a doubt about it is settled."""
+        return self.table or self.name
+
 
 @dataclass(frozen=True)
 class Columns:

@@ -12,30 +12,18 @@ import numpy as np
 import pandas as pd
 
 from raytrain_neuro.data.spikes import intervals, limits, signal_evidence
-from raytrain_neuro.data.spikes.clocks import Clock, Extent, Reading, as_numbers
-from raytrain_neuro.data.spikes.contents import Array, Lazy, Series, Times
-from raytrain_neuro.data.spikes.declaration import Variable, asking
+from raytrain_neuro.data.spikes.clocks import Clock
+from raytrain_neuro.data.spikes.contents import Array, Lazy, Series
+from raytrain_neuro.data.spikes.declaration import Variable
 from raytrain_neuro.data.spikes.names import in_axis_order
 from raytrain_neuro.data.spikes.resampling import resampled, unwrapped
+from raytrain_neuro.data.spikes.signal_timing import Timing, ticks_of, timing_of
 from raytrain_neuro.errors import InputError, suggest
 
 # A signal of up to the first many values is one block, whose rows may be in any order.
 WHOLE_VALUES, BLOCK_VALUES = 1 << 21, 1 << 19
 # A wider signal is no tracker's, and isn't searched for codes or angles.
 TRACKED_COLUMNS = 200
-SAMPLED = 2000
-
-
-@dataclass(frozen=True)
-class _Timing:
-    """`edges` has each block's first and last second."""
-
-    name: str
-    times: Times
-    reading: Reading
-    edges: np.ndarray
-    max_gap: float
-    in_gaps: float
 
 
 @dataclass
@@ -64,7 +52,6 @@ class Signal:
     ) -> None:
         self.series, self._clock, self._declared = series, clock or Clock(), declared or Variable()
         self.name, self.unit, self._naming_errors = series.name, series.unit, naming_errors
-        self._key = series.table or series.name  # What a doubt is settled under.
         self._stored = _samples_first(series)
         self._picked = self._places()
         self.shape = self._stored.shape if self._picked is None else (self._stored.shape[0], len(self._picked))
@@ -81,7 +68,7 @@ class Signal:
     def timestamps(self) -> np.ndarray:
         """(samples,) seconds, on the spikes' clock."""
         with self._naming_errors():
-            return self._timing_of_all.reading.seconds(self._ticks(self._timing_of_all.times, self._all_rows()))
+            return self._timing_of_all.seconds(self._all_rows())
 
     @cached_property
     def values(self) -> np.ndarray:
@@ -164,7 +151,7 @@ class Signal:
 
     def notes(self) -> list[str]:
         """What was found from the evidence. This raises any doubt about the signal."""
-        timing, codes, name = self._timing, self._codes(), self._key
+        timing, codes, name = self._timing, self._codes(), self.series.key
         notes = [timing.reading.note]
         if codes and self._declared.missing is None:
             notes.append(f"{name} is taken to be missing where it is {' or '.join(f'{one:g}' for one in codes)}.")
@@ -207,12 +194,6 @@ class Signal:
             raise InputError(f"the signal {self.name} has shape {self.shape}, too large to load. Use `resample`.")
         return slice(0, self.shape[0])
 
-    @staticmethod
-    def _ticks(times: Times, rows: slice) -> np.ndarray:
-        if times.values is None:
-            return np.arange(rows.start, rows.stop, dtype=np.float64)
-        return as_numbers(np.asarray(times.values[rows]).reshape(-1))
-
     def _raw(self, rows: slice) -> np.ndarray:
         values = np.asarray(self._stored[rows]).reshape(rows.stop - rows.start, -1)
         return values if self._picked is None else values[:, self._picked]
@@ -234,7 +215,7 @@ class Signal:
         if number not in self._latest:
             timing, rows = self._timing, self._rows[number]
             with self._naming_errors():
-                times, values = self._ticks(timing.times, rows), self._measured(rows)
+                times, values = ticks_of(timing.times, rows), self._measured(rows)
             if self.series.measured is not None:
                 inside = intervals.holds(self.series.measured, times / timing.reading.ticks + timing.times.start)
                 values = np.where(inside[:, None], values, np.nan)
@@ -253,70 +234,20 @@ class Signal:
         return parts[0] if len(parts) == 1 else _in_order(*map(np.concatenate, zip(*parts, strict=True)))
 
     @cached_property
-    def _timing_of_all(self) -> _Timing:
-        """Of several clocks that it may have, the one that fits the spikes'."""
+    def _timing_of_all(self) -> Timing:
         if math.prod(self.shape) > limits.MAX_SIGNAL_VALUES:
             raise InputError(f"{self.name} has shape {self.shape}. The limit is {limits.MAX_SIGNAL_VALUES:,} values.")
-        clocks, wanted = self.series.clocks, self._declared.times
-        if wanted is not None and wanted not in clocks:
-            known = suggest(wanted, clocks) if any(clocks) else "Leave that key out."
-            raise InputError(f"data.variables gives {self.name} the times {wanted!r}, which it doesn't have. {known}")
-        if not clocks and not self._declared.rate:
-            raise asking(self._key, "it has no timestamps", "times: NAME", "rate: HZ")
-        found, doubts = [], []
-        for name, times in ({wanted: clocks[wanted]} if wanted else clocks or {"": Times()}).items():
-            try:
-                found.append(self._timed_by(name, times))
-            except InputError as doubt:
-                doubts.append(doubt)
-        if not found:
-            raise doubts[0]
-        if any(np.abs(one.edges - found[0].edges).max() > max(0.05, one.max_gap) for one in found[1:]):
-            problem = "it has several clocks that differ, and each could be the spikes'"
-            raise asking(self._key, problem, *(f"times: {one.name}" for one in found))
-        return found[0]
+        return timing_of(self.series, self._rows, self._clock, self._declared)
 
     @cached_property
-    def _timing(self) -> _Timing:
+    def _timing(self) -> Timing:
         """Resampling also needs the rows to be one series."""
         with self._naming_errors():
-            timing, latest = self._timing_of_all, -math.inf
-            for rows in self._rows if timing.times.values is not None else ():
-                times = timing.reading.seconds(self._ticks(timing.times, rows))
-                back = np.flatnonzero(np.diff(times := np.r_[latest, times[np.isfinite(times)]]) < -1)
-                if len(back) and (len(back) < len(times) / 4 or len(self._rows) > 1):
-                    raise InputError(
-                        f"the times of the signal {self.name} go back after {times[back[0]]:g} s. "
-                        "Save them in order, on the spikes' clock."
-                    )
-                latest = times[-1]
+            (timing := self._timing_of_all).check_rises(self.name, self._rows)
             if self._declared.by is None and timing.times.values is not None:
                 rows = self._rows[0]
-                times = timing.reading.seconds(self._ticks(timing.times, rows))
-                signal_evidence.check_one_thing(self._key, *_in_order(times, self._raw(rows)))
+                signal_evidence.check_one_thing(self.series.key, *_in_order(timing.seconds(rows), self._raw(rows)))
             return timing
-
-    def _timed_by(self, name: str, times: Times) -> _Timing:
-        if times.values is not None and (count := math.prod(times.values.shape)) != self.shape[0]:
-            raise InputError(f"the signal {self.name} has shape {self.shape}, but {count:,} timestamps.")
-        edges, steps, sample = list[list[float]](), [], []
-        for rows in self._rows:
-            ticks = self._ticks(times, rows if times.values is not None else slice(rows.start, rows.start + 2))
-            ticks = np.sort(ticks[np.isfinite(ticks)])
-            last = ticks[-1:] if times.values is not None else [rows.stop - 1]
-            edges.append([ticks[0], *last] if len(ticks) else edges[-1][1:] * 2 if edges else [-math.inf] * 2)
-            steps.append(np.diff(ticks[: None if len(self._rows) == 1 else SAMPLED]))
-            sample += [ticks[:: len(ticks) // SAMPLED + 1].copy(), np.array(edges[-1])]
-        waits = np.concatenate(steps)
-        step = float(np.mean(waits[waits <= np.quantile(waits, 0.98)])) if len(waits) else 0.0
-        extent = Extent.of(np.concatenate(sample), step)
-        in_seconds = times.values is not None and times.values.dtype.kind in "mM"
-        stated = Times(times.values, "s") if in_seconds else times
-        reading = self._clock.reading(self._key, extent, stated, self._declared)
-        waits = waits / reading.ticks
-        max_gap = self._declared.max_gap or (math.inf if self.series.on_change else signal_evidence.longest_step(waits))
-        in_gaps = waits[waits > max_gap].sum() / max(waits.sum(), 1e-9)
-        return _Timing(name, times, reading, reading.seconds(np.array(edges)), max_gap, in_gaps)
 
     @cached_property
     def _meaning(self) -> _Meaning:
@@ -331,7 +262,7 @@ class Signal:
                 for place, column in enumerate(self._raw(rows).T):
                     label, codes = labels[place], declared.missing
                     if codes is None:
-                        codes = signal_evidence.missing_codes(self._key, label, column)
+                        codes = signal_evidence.missing_codes(self.series.key, label, column)
                     if codes := sorted({*codes, *found.codes.get(place, ())}):
                         found.codes[place] = codes
                     known = np.isfinite(column) & ~_is_code(column, codes)

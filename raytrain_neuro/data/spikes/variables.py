@@ -190,7 +190,7 @@ class Variables:
                 found[name] = {"role": "trials" if is_trials else None if name in self._trials else "intervals"}
                 self._decide(found[name], partial(self._table_decisions, name), doubts)
         for signal in self.signals.values():
-            name = signal.series.table or signal.name
+            name = signal.series.key
             if math.prod(signal.shape) > INSPECTED_VALUES:
                 found.setdefault(name, {"role": "signal"})
             elif name not in found:
