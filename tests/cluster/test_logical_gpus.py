@@ -31,6 +31,7 @@ def cluster():
             ray.shutdown()
 
 
+@pytest.mark.slow
 def test_trials_are_packed_on_a_gpu_and_one_that_lacked_memory_gets_it_alone(cluster, tmp_path, capsys):
     overrides = calling("Crowded", folder=str(tmp_path))
     run = raytrain_neuro.tune(TOY, out=tmp_path / "run", trials=6, overrides=overrides)

@@ -203,6 +203,7 @@ def test_a_decoder_is_searched_under_a_budget_and_evaluated_by_seeds_and_folds(c
     assert folds.document["ensemble"]["scores"]["r2"]["mean"] > folds.scores.set_index("score")["mean"]["r2"]
 
 
+@pytest.mark.slow
 def test_four_workers_each_fetch_their_own_sessions_and_get_the_result_of_one(cluster, tmp_path):
     from ray.tune.logger import JsonLoggerCallback
 

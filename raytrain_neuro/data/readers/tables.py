@@ -232,6 +232,8 @@ def _from_first_row(table: Table, is_first_row: IsHeader, header: bool) -> Table
     sniffer = csv.Sniffer()
     sniffer.preferred = list(SEPARATORS)
     for number, (line, following) in enumerate(zip(lines, [*lines[1:], ""], strict=True)):
+        if header and not re.search(r"[^\W\d_]", line):  # Sniffing each row of numbers would be slow.
+            continue
         with suppress(csv.Error):
             unquoted = re.sub(r'"[^"]*"|\'', "x", line[:10_000])
             separator = sniffer.sniff(unquoted, "".join(SEPARATORS)).delimiter

@@ -227,7 +227,7 @@ def test_decoding_from_an_mtm_runs_outputs_is_not_fooled_either(tmp_path, null):
     ("path", "target"),
     [
         ("head-direction/A2929-200711.nwb", "ry"),
-        ("perich2018/c_20131023_center_out_reaching.h5", "cursor/vel"),
+        pytest.param("perich2018/c_20131023_center_out_reaching.h5", "cursor/vel", marks=pytest.mark.slow),
         ("ratgps/R2192.npz", "position"),
     ],
 )
