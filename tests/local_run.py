@@ -6,6 +6,7 @@ from raytrain_neuro.results.writer import RunWriter
 from raytrain_neuro.runner import evaluation
 from raytrain_neuro.runner.baselines import validation_baselines
 from raytrain_neuro.runner.creation import new_spec, write_run
+from raytrain_neuro.runner.ensembling import choose_ensemble  # noqa: F401
 from raytrain_neuro.runner.lineage import lineage_for_folds, lineage_of
 from raytrain_neuro.runner.request import Request, local_data
 from raytrain_neuro.runner.resolution import resolve
