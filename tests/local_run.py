@@ -2,11 +2,11 @@
 
 from raytrain_neuro.results.folder import RunFolder, write_json
 from raytrain_neuro.results.records import TrialRecord
+from raytrain_neuro.results.run import built_model
 from raytrain_neuro.results.writer import RunWriter
 from raytrain_neuro.runner import evaluation
 from raytrain_neuro.runner.baselines import validation_baselines
 from raytrain_neuro.runner.creation import new_spec, write_run
-from raytrain_neuro.runner.ensembling import choose_ensemble  # noqa: F401
 from raytrain_neuro.runner.lineage import lineage_for_folds, lineage_of
 from raytrain_neuro.runner.request import Request, local_data
 from raytrain_neuro.runner.resolution import resolve
@@ -15,8 +15,9 @@ from raytrain_neuro.runner.spec import RunSpec
 from raytrain_neuro.runner.summary import summarise, write_summary
 from raytrain_neuro.runner.trial import Trial, last_checkpoint
 from raytrain_neuro.storage import Storage
-from raytrain_neuro.training.exam import CPU
+from raytrain_neuro.training.exam import CPU, Exam
 from raytrain_neuro.training.local import local_store
+from raytrain_neuro.training.precision import weight_type
 
 
 def prepare_entries(resolved, cache):
@@ -109,3 +110,10 @@ def local_run(out, space, trials=({},), *, baselines=False, keep_all=True, **opt
     if baselines:
         write_json(run.files.baselines, validation_baselines(RunSpec.of(run), run.store()))
     return run
+
+
+def ensemble_of_all(run):
+    """The validation scores of the mean of all its trials, and that model as `best_model` would give it."""
+    task, model = built_model([(run.task(one), run.weights(one)) for one in run.ranking()])
+    exam = Exam(task, run.store(), "val", dtype=weight_type(task.config.train.precision))
+    return exam.score(model).overall, task.fitted(model)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from raytrain_neuro import load_run, predict
-from tests.local_run import choose_ensemble, local_evaluation, local_run
+from tests.local_run import ensemble_of_all, local_evaluation, local_run
 from tests.loops import TESTS, tiny
 
 PINNED = TESTS / "fixtures" / "pinned.json"
@@ -28,8 +28,8 @@ def summary(name, values):
     return {f"{name} size": flat.size, f"{name} mean": flat @ np.random.default_rng(0).random(flat.size) / flat.size}
 
 
-def model_outputs(task, run, written):
-    model, session, random = run.best_model(), run.record.sessions[0], np.random.default_rng(0)
+def model_outputs(task, run, model, written):
+    session, random = run.record.sessions[0], np.random.default_rng(0)
     if task == "mtm":
         counts = written["counts"][:95]
         hidden = random.random(counts.shape[1]) < 0.3
@@ -50,12 +50,10 @@ def measured(task, out):
     settings = {"train.precision": "float64"}
     trials = [{}, {"train.seed": 7}] if task in ("mtm", "decode") else [{}]
     run = local_run(out, tiny(task), trials, baselines=task != "decode", overrides=settings)
-    if len(trials) > 1:
-        choose_ensemble(run, None)
     run, found = load_run(out), {}
     for place, row in enumerate(run.history.to_dict("records")):
         found |= {f"row {place} {name}": one for name, one in row.items() if name.count("/") == 1 and one == one}
-    for model, entry in (run.baselines | ({"ensemble": run.ensemble} if run.ensemble else {})).items():
+    for model, entry in run.baselines.items():
         found |= {f"{model} {name}": score for name, score in entry["scores"].items()}
     _, evaluation = local_evaluation(run, run.winner(), 1)
     found |= {f"test {row.score}": row.mean for row in evaluation.scores.itertuples()}
@@ -64,7 +62,12 @@ def measured(task, out):
     found |= {f"p for {row.target}": row.p_value for row in evaluation.null.itertuples()}
     with np.load(predict(run)[0]) as file:
         written = dict(file)
-    for source, arrays in (("predict", written), ("best_model", model_outputs(task, run, written))):
+    outputs = {"predict": written, "best_model": model_outputs(task, run, run.best_model(), written)}
+    if len(trials) > 1:
+        scores, ensemble = ensemble_of_all(run)
+        found |= {f"ensemble {name}": score for name, score in scores.items()}
+        outputs["ensemble"] = model_outputs(task, run, ensemble, written)
+    for source, arrays in outputs.items():
         for name, values in arrays.items():
             found |= summary(f"{source} {name}", values)
     return {name: float(f"{value:.8g}") for name, value in found.items() if value is not None and value == value}

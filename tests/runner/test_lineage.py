@@ -10,13 +10,12 @@ from raytrain_neuro import InputError, load_run
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.runner import probing
 from raytrain_neuro.runner.changes import in_run_order
-from raytrain_neuro.runner.lineage import stored_lineage, with_lineage
+from raytrain_neuro.runner.lineage import inherited_leak, stored_lineage, with_lineage
 from raytrain_neuro.runner.progress import Progress
 from raytrain_neuro.runner.request import Request
 from raytrain_neuro.runner.resolution import resolve
 from raytrain_neuro.runner.sessions import find_sources
 from raytrain_neuro.runner.spec import RunSpec
-from raytrain_neuro.runner.transfer import inherited_leak
 from tests.local_run import local_evaluation, local_run, new_run, prepare_entries
 from tests.loops import TESTS, tiny
 from tests.tasks.vision.recordings import clips, stills

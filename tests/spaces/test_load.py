@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from raytrain_neuro import InputError
 from raytrain_neuro.spaces.assignments import parse_assignments
-from raytrain_neuro.spaces.load import built_in_spaces, load_space, with_overrides
+from raytrain_neuro.spaces.built_in import built_in_spaces
+from raytrain_neuro.spaces.load import load_space, with_overrides
 from raytrain_neuro.spaces.space import Space
 from raytrain_neuro.spaces.yaml_text import parse_yaml
 

@@ -14,9 +14,12 @@ from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.errors import InputError
 from raytrain_neuro.spaces.built_in import built_in_spaces
 from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.tasks.cells.task import CellsConfig, CellsTask
-from raytrain_neuro.tasks.snn.task import SnnConfig, SnnTask
-from raytrain_neuro.tasks.vision.task import VisionConfig, VisionTask
+from raytrain_neuro.tasks.cells.config import CellsConfig
+from raytrain_neuro.tasks.cells.task import CellsTask
+from raytrain_neuro.tasks.snn.config import SnnConfig
+from raytrain_neuro.tasks.snn.task import SnnTask
+from raytrain_neuro.tasks.vision.config import VisionConfig
+from raytrain_neuro.tasks.vision.task import VisionTask
 from tests.tasks.cells.matrices import droplets
 from tests.tasks.vision.recordings import clips, stills, write_experanto, write_pictures, write_sensorium, zipped
 

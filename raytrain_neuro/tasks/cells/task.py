@@ -26,9 +26,10 @@ from raytrain_neuro.tasks.cells.losses import cell_losses
 from raytrain_neuro.tasks.cells.methods import cells_methods
 from raytrain_neuro.tasks.cells.model import Autoencoder
 from raytrain_neuro.tasks.cells.statistics import FeatureSums, feature_sums
+from raytrain_neuro.training.objective import Direction
 from raytrain_neuro.training.outputs import Methods
 from raytrain_neuro.training.samples import Samples
-from raytrain_neuro.training.task import Data, Direction, Loss, Metrics, Phase, Task
+from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, Task
 
 COMPARABLE = {
     COUNT_LIKELIHOODS: "a probability of counts",

@@ -44,10 +44,11 @@ from raytrain_neuro.tasks.decode.timeline import timelines
 from raytrain_neuro.tasks.mtm import statistics as mtm_statistics
 from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.tasks.mtm.task import MtmTask
+from raytrain_neuro.training.objective import Direction
 from raytrain_neuro.training.outputs import Methods, OutputLayout
 from raytrain_neuro.training.samples import Samples
 from raytrain_neuro.training.spike_task import SpikeTask
-from raytrain_neuro.training.task import Data, Direction, Loss, Metrics, Phase, Task
+from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, Task
 from raytrain_neuro.training.testing import SessionResult
 
 BUILT_IN_TARGETS = ["velocity"]

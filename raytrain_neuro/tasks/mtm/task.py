@@ -29,10 +29,11 @@ from raytrain_neuro.tasks.mtm.outputs import model_outputs
 from raytrain_neuro.tasks.mtm.probe import probe_scores
 from raytrain_neuro.tasks.mtm.scores import SessionScores, summarise_modes
 from raytrain_neuro.tasks.mtm.statistics import session_statistics
+from raytrain_neuro.training.objective import Direction
 from raytrain_neuro.training.outputs import Methods, OutputLayout
 from raytrain_neuro.training.samples import Samples
 from raytrain_neuro.training.spike_task import SpikeTask
-from raytrain_neuro.training.task import Direction, Loss, Phase
+from raytrain_neuro.training.task import Loss, Phase
 
 _SCORES: dict[str, Direction] = {"bps": "max", "d2": "max", "loss": "min"}
 

@@ -21,8 +21,9 @@ from raytrain_neuro.tasks.snn.data import find_sources, in_class_order, write_se
 from raytrain_neuro.tasks.snn.fitted import FittedSnn, check_shape, keyed_uniform
 from raytrain_neuro.tasks.snn.methods import snn_methods
 from raytrain_neuro.tasks.snn.stimulus import build_stimulus, shifted
+from raytrain_neuro.training.objective import Direction
 from raytrain_neuro.training.outputs import Methods
-from raytrain_neuro.training.task import Data, Direction, Loss, Metrics, Phase, Task
+from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, Task
 
 STARTING_IMAGES = 256
 

@@ -29,8 +29,9 @@ from raytrain_neuro.tasks.vision.losses import entry_losses
 from raytrain_neuro.tasks.vision.methods import vision_methods
 from raytrain_neuro.tasks.vision.model import VisionModel
 from raytrain_neuro.tasks.vision.scales import Prediction
+from raytrain_neuro.training.objective import Direction
 from raytrain_neuro.training.outputs import Methods, OutputLayout
-from raytrain_neuro.training.task import Data, Direction, Loss, Metrics, Phase, Task
+from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, Task
 
 
 class VisionTask(Task[VisionConfig]):

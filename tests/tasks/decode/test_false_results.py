@@ -13,10 +13,10 @@ from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.spikes import holding_out, layout, unobserved
 from raytrain_neuro.data.spikes.stretches import Samples, Stretches
+from raytrain_neuro.data.spikes.targets import Target
 from raytrain_neuro.metrics.decoding import BalancedAccuracy, Regression
 from raytrain_neuro.runner import probing
 from raytrain_neuro.tasks.decode import scores, shifts
-from raytrain_neuro.tasks.decode.targets import Target
 from raytrain_neuro.training.exam import Exam
 from tests import simulated
 from tests.local_run import local_evaluation, local_run
