@@ -14,8 +14,8 @@ from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.tasks.mtm.transformer import Layer
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.models.transformer import Layer
 
 SEEDS, WINDOWS = 4, 24
 

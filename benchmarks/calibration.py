@@ -20,9 +20,9 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from raytrain_neuro.data.autocorrelation import LEAST_VARIANCE
 from raytrain_neuro.data.keys import keyed_generator
-from raytrain_neuro.results.records import TrialRecord
+from raytrain_neuro.data.spikes.autocorrelation import LEAST_VARIANCE
+from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.tasks.decode.chance import Chance
 from raytrain_neuro.tasks.decode.task import DecodeTask
 from tests import simulated

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 from ray.tune.schedulers import ASHAScheduler
 
-from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.config.load import load_space
 
 ORDERS, TRIALS = 200, 32
 Curve = list[tuple[float, float]]

@@ -8,16 +8,16 @@ validation data, and is scored on the test split. The pretraining's own cost isn
 
 import argparse
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import raytrain_neuro
-from raytrain_neuro.runner.transfer import start_from_weights, starting_weights
 from raytrain_neuro.training.exam import Exam
-from raytrain_neuro.training.local import local_loop, local_store
+from raytrain_neuro.training.loop import local_loop
+from raytrain_neuro.training.preparation import local_store
+from raytrain_neuro.training.transfer import starting_weights
 
 EPOCHS, SEEDS = (10, 40), 3
 
@@ -36,8 +36,10 @@ def main() -> None:
         if store.sessions[0].id in {session.id for session in run.record.sessions}:
             raise SystemExit(f"{options.run} was trained on {store.sessions[0].id}.")
         task = space.task_class(space.config(), store.sessions)
-        weights = starting_weights(*run.trained(run.winner()), task, task.build_model(), other_task=False)
-        pretrained = partial(start_from_weights, weights)
+        weights = starting_weights(
+            (best := run.predictor(ensemble=False)).task, best.module, task, task.build_model(), other_task=False
+        )
+        pretrained = weights
         arms = {
             "from scratch": (None, False),
             "fine-tuned": (pretrained, False),
@@ -48,7 +50,7 @@ def main() -> None:
                 scores = []
                 for seed in range(SEEDS):
                     config = space.config({"train.epochs": epochs, "train.seed": seed, "train.freeze_shared": frozen})
-                    loop = local_loop(space.task_class, config, data, cache, start_from=start).run()
+                    loop = local_loop(space.task_class, config, data, cache, start_weights=start).run()
                     scores.append(Exam(loop.task, store, "test").score(loop.model.eval()).overall)
                 for key in ("bps", "bps_nlb", "silent_units"):
                     values = [one[key] for one in scores]

@@ -22,7 +22,7 @@ import torch
 
 import raytrain_neuro
 from raytrain_neuro.data.store import CacheFiles, Store
-from raytrain_neuro.runner.progress import Progress
+from raytrain_neuro.search.progress import Progress
 from raytrain_neuro.training.loop import Loop
 from raytrain_neuro.training.memory import keep_freed_memory
 

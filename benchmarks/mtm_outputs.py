@@ -13,11 +13,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from raytrain_neuro.spaces.assignments import parse_assignments
-from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.training.blending import joined, predict_spans
-from raytrain_neuro.training.local import local_store
+from raytrain_neuro.config.keys import parse_assignments
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.inference.blending import joined
+from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.training.loop import Loop
+from raytrain_neuro.training.preparation import local_store
 
 
 def main() -> None:
@@ -41,7 +42,7 @@ def main() -> None:
                 print(f"  from {source}:", ", ".join(f"{name} {value:.3f}" for name, value in scores.items()))
             edges, window = data.row_edges("train"), data.session.window
             longest = np.diff(edges).argmax()
-            rows = joined(predict_spans(task, model, data, "train", edges[None, longest : longest + 2]))
+            rows = joined(Predictor(task, model).by_bin(data, "train", edges[None, longest : longest + 2]))
             for name in ("rates", "denoised", "latents"):
                 steps = np.abs(np.diff(rows[name], axis=0)).mean(1)
                 print(

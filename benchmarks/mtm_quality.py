@@ -14,9 +14,9 @@ import pandas as pd
 from scipy import stats
 
 import raytrain_neuro
-from raytrain_neuro.tasks.mtm.config import MODES
+from raytrain_neuro.models.config import MODES
 from raytrain_neuro.training.exam import Exam, Scores
-from raytrain_neuro.training.local import local_store
+from raytrain_neuro.training.preparation import local_store
 
 GLM = "smoothing + GLM"
 
@@ -66,12 +66,12 @@ def main() -> None:
         )
 
     run = raytrain_neuro.load_run(out / "run")
-    task, model = run.delivered()
+    task, model = (best := run.predictor()).task, best.module
     exam = Exam(task, local_store(type(task), task.config, [out / "held"], out / "cache", whole=True), "test")
     sums: dict[str, dict] = {}
     for data in run.store():
         for name, candidate in (task.baselines(data) | {"MtM": model}).items():
-            sums.setdefault(name, {})[data.session.id] = exam.sums(candidate, data.session.id)[0]
+            sums.setdefault(name, {})[data.session.id] = exam.blocks(candidate, data.session.id)[0]
     scores = {name: exam.scores_from(by_session) for name, by_session in sums.items()}
     print(f"{len(run.trials)} trials, and an ensemble of {len(run.ensemble['trials']) if run.ensemble else 'none'}")
     for score in ("bps", "bps_nlb"):

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.tasks.mtm.config import MODES, MtmConfig
+from raytrain_neuro.models.config import MODES
+from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.tasks.mtm.loss import TYPICAL_SHARE
 
 # (counts, hidden, session, mode) -> log-rates for every bin and unit

@@ -10,17 +10,17 @@ Target: the same score from half the labels.
 
 import argparse
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import raytrain_neuro
-from raytrain_neuro.runner.transfer import start_from_weights, starting_weights
-from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.training.exam import Exam
-from raytrain_neuro.training.local import local_loop, local_store
+from raytrain_neuro.training.loop import local_loop
+from raytrain_neuro.training.preparation import local_store
+from raytrain_neuro.training.transfer import starting_weights
 
 SHARES, STEPS = (0.1, 0.3, 1.0), 400
 
@@ -73,8 +73,8 @@ def main() -> None:
                     ours, start = task(config, local_store(task, config, study, cache).sessions), None
                     if earlier:
                         weights = starting_weights(*earlier, ours, ours.build_model(), other_task=bool(inherited))
-                        start = partial(start_from_weights, weights)
-                    loop = local_loop(task, config, study, cache, start_from=start).run()
+                        start = weights
+                    loop = local_loop(task, config, study, cache, start_weights=start).run()
                     scores.append(Exam(loop.task, tested, "train").score(loop.model.eval()).overall["d2"])
                 print(
                     f"{share:.0%} of the labels, {arm}: {np.mean(scores):.3f} +/- {np.std(scores, ddof=1):.3f}",

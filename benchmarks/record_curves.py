@@ -16,10 +16,10 @@ from pathlib import Path
 import optuna
 import torch
 
-from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.training.local import local_store
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.training.loop import DivergedError, Loop
 from raytrain_neuro.training.memory import keep_freed_memory
+from raytrain_neuro.training.preparation import local_store
 
 # A few sessions need a larger validation sample than the space's, to tell scores 2% apart.
 SETTINGS = {"data.val_fraction": 0.2, "exam.masks_per_mode": None, "train.patience": None, "search.starts": []}

@@ -32,13 +32,13 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 from sklearn.model_selection import cross_val_predict
 
-from raytrain_neuro.cluster.pruning import RunASHA
+from raytrain_neuro.cluster.tuning import RunASHA
+from raytrain_neuro.config.keys import parse_assignments
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.config.space import SearchConfig
 from raytrain_neuro.data.keys import keyed_generator, keyed_seed
-from raytrain_neuro.runner.confidence import interval
+from raytrain_neuro.metrics.confidence import interval
 from raytrain_neuro.search.study import Study
-from raytrain_neuro.spaces.assignments import parse_assignments
-from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.spaces.space import SearchConfig
 
 SPACE, SHIPPED, GRID = load_space("mtm", SETTINGS), load_space("mtm"), np.linspace(0.05, 1, 20)
 WORKERS, UNPRUNED_TRIALS, AVERAGE_TRIALS, WITHIN = 2, 32, 15, 0.02
@@ -87,7 +87,7 @@ class Ours:
         self._first = dict(enumerate(SHIPPED.first_trials() if defaults else []))
         settings |= {"search.starts": SHIPPED.search.starts} if defaults else {}
         space = load_space("mtm", SETTINGS | {"train.seed": seed} | settings)
-        self._study = Study(space, space.objective, [], {})
+        self._study = Study(space, space.objective, {}, {})
         self._asha = RunASHA(SimpleNamespace(stored_space=space, objective=space.objective), {}, {})
 
     def seconds(self, training: float) -> float:
@@ -97,7 +97,7 @@ class Ours:
         return self._study.ask(number, self._first.get(number)).params
 
     def ends(self, number: int, row: dict[str, float]) -> bool:
-        self._study.report(number, row)
+        self._study.report(number, [row])
         status = "completed" if row["progress"] == 1 else "pruned" if self._asha.decide(number, row) == "STOP" else None
         if status:
             self._study.tell(

@@ -7,7 +7,7 @@ import time
 import torch
 
 # A search's driver has loaded these before its last trial ends.
-ALREADY_LOADED = ("optuna.samplers", "raytrain_neuro.runner.trial", "raytrain_neuro.results.run")
+ALREADY_LOADED = ("optuna.samplers", "raytrain_neuro.commands.tune", "raytrain_neuro.runs.run")
 
 
 def main() -> None:

@@ -18,22 +18,22 @@ import optuna
 import torch
 from record_curves import SETTINGS
 
-from raytrain_neuro.cluster.pruning import RunASHA
+from raytrain_neuro.cluster.tuning import RunASHA
+from raytrain_neuro.config.keys import parse_assignments
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.runner.confidence import interval
+from raytrain_neuro.metrics.confidence import interval
 from raytrain_neuro.search.study import Study
-from raytrain_neuro.spaces.assignments import parse_assignments
-from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.spaces.space import Space
-from raytrain_neuro.training.local import local_store
 from raytrain_neuro.training.loop import DivergedError, Loop
+from raytrain_neuro.training.preparation import local_store
 
 SAMPLERS = ("tpe", "gp", "random")
 
 
 def search(space: Space, store: Store, seconds: float) -> tuple[float, int, float]:
     """The best validation score, the number of trials, and the sampler's seconds."""
-    name, study = space.objective.name, Study(space, space.objective, [], {})
+    name, study = space.objective.name, Study(space, space.objective, {}, {})
     asha = RunASHA(SimpleNamespace(stored_space=space, objective=space.objective), {}, {})
     best, trained, sampling = -np.inf, 0.0, 0.0
     for number in itertools.count():
@@ -51,7 +51,7 @@ def search(space: Space, store: Store, seconds: float) -> tuple[float, int, floa
             if name in row:
                 score = loop.best_row[name]
                 best = max(best, score)
-                study.report(number, row | {"best": score})
+                study.report(number, [row | {"best": score}])
                 if asha.decide(number, row | {"best": score}) == "STOP" and not loop.finished:
                     status = "pruned"
             if trained + time.process_time() - started > seconds:

@@ -16,15 +16,15 @@ GLM = "smoothing + GLM"
 
 def score(data: Path, folder: Path | None, cache: Path) -> None:
     # Not at the top: torch's import would hold up Ray's start, which it overlaps for a user.
-    from raytrain_neuro.runner.baselines import baseline_sums
-    from raytrain_neuro.spaces.load import load_space
+    from raytrain_neuro.commands.scoring import baseline_scores
+    from raytrain_neuro.config.load import load_space
     from raytrain_neuro.training.exam import Exam
-    from raytrain_neuro.training.local import local_store
     from raytrain_neuro.training.loop import Loop
+    from raytrain_neuro.training.preparation import local_store
 
     if folder:
         run = raytrain_neuro.load_run(folder)
-        store, default = run.store(), run.task(run.files.trial(0).read())
+        store, default = run.store(), run.task(run.files.trial(0).read().params)
         models = {"single": run.best_model(ensemble=False).module, "delivered": run.best_model().module}
         print(f"{len(run.trials)} trials, and an ensemble of {len(run.ensemble['trials']) if run.ensemble else 'none'}")
     else:
@@ -32,7 +32,7 @@ def score(data: Path, folder: Path | None, cache: Path) -> None:
         store = local_store(space.task_class, space.config(), [data.absolute()], cache)
         default = space.task_class(space.config(), store.sessions)
     exam = Exam(default, store, "test")
-    glm = exam.scores_from({name: sums.sum(0) for name, sums in baseline_sums(default, store, "test")[GLM].items()})
+    glm = baseline_scores(default, store, "test")[GLM]
     # A run keeps only its best trials' weights, and the same seed gives the first one's again.
     models = {"defaults": Loop(default, store).run().model.eval()} | models
     scores = {"GLM": glm.overall} | {name: exam.score(model).overall for name, model in models.items()}

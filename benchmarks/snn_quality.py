@@ -9,11 +9,11 @@ import math
 import tempfile
 from pathlib import Path
 
-from raytrain_neuro.results.run import load_run
-from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.runs.run import load_run
 from raytrain_neuro.training.exam import Exam
-from raytrain_neuro.training.local import local_store
 from raytrain_neuro.training.loop import Loop
+from raytrain_neuro.training.preparation import local_store
 
 
 def trained(space_name, description, cache):
@@ -25,7 +25,7 @@ def trained(space_name, description, cache):
     arguments = parser.parse_args()
     if arguments.run:
         run = load_run(arguments.run)
-        return *run.trained(run.winner()), run.store(), arguments.split
+        return (best := run.predictor(ensemble=False)).task, best.module, run.store(), arguments.split
     space = load_space(space_name)
     store = local_store(space.task_class, space.config(), [path.resolve() for path in arguments.data], cache)
     task = space.task_class(space.config(), store.sessions)

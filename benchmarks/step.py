@@ -21,15 +21,16 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.plan import Planner
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.tasks.mtm.config import MODES, MtmConfig
+from raytrain_neuro.models.config import MODES
+from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.tasks.mtm.task import MtmTask
-from raytrain_neuro.training.local import local_store
 from raytrain_neuro.training.loop import Loop
 from raytrain_neuro.training.memory import keep_freed_memory
+from raytrain_neuro.training.preparation import local_store
 
 
 class PlainMtm(nn.Module):

@@ -17,9 +17,8 @@ os.environ.update(WORKER)  # Before torch is loaded, as in a worker.
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.training.local import local_loop
-from raytrain_neuro.training.loop import Loop
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.training.loop import Loop, local_loop
 from raytrain_neuro.training.memory import keep_freed_memory
 
 CASES = [("mtm", {}), ("mtm", {"model.width": 128}), ("mtm", {"model.width": 256, "model.layers": 2})]

@@ -21,8 +21,8 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 
 import raytrain_neuro
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.spaces.load import load_space
 from raytrain_neuro.training.loop import Loop
 from raytrain_neuro.training.memory import keep_freed_memory
 

@@ -44,7 +44,7 @@ def main() -> None:
         keep_freed_memory()
         store, training = run.store(), []
         for record in run.files.trial_records():
-            loop = Loop(run.task(record), store)
+            loop = Loop(run.task(record.params), store)
             start = time.perf_counter()
             loop.run()
             training.append(time.perf_counter() - start)

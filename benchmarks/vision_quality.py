@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_neuro import Task, load_run
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.spaces.load import load_space
 from raytrain_neuro.training.exam import Exam
-from raytrain_neuro.training.local import local_store
 from raytrain_neuro.training.loop import Loop
+from raytrain_neuro.training.preparation import local_store
 
 TARGET_MARGIN = 0.05
 
@@ -35,7 +35,7 @@ def compare(task: Task, model: Any, store: Sequence[SessionData], split: Split) 
     print(f"{'':22}{'all units':>12}" + "".join(f"{session[-12:]:>14}" for session in exam.data))
     means = {}
     for name, models in entrants.items():
-        scores = exam.scores_from({session: exam.sums(one, session)[0] for session, one in models.items()})
+        scores = exam.scores_from({session: exam.blocks(one, session)[0] for session, one in models.items()})
         means[name] = scores.overall["correlation"]
         each = "".join(f"{one['correlation']:14.3f}" for one in scores.by_session.values())
         print(f"{name:22}{means[name]:12.3f}{each}")
@@ -53,7 +53,7 @@ def main() -> bool:
     options = parser.parse_args()
     if options.run:
         run = load_run(options.run)
-        return compare(*run.trained(run.winner()), run.store(), options.split)
+        return compare((best := run.predictor(ensemble=False)).task, best.module, run.store(), options.split)
     space = load_space(options.space)
     config = space.config()
     with tempfile.TemporaryDirectory() as cache:

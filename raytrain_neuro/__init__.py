@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from raytrain_neuro import font_cache
+from raytrain_neuro.figures import font_cache
 
 font_cache.keep_out_of_home()
 
@@ -12,13 +12,15 @@ _PUBLIC = {
     "api": ("tune", "train", "evaluate", "predict", "report", "read", "inspect"),
     "data.spikes.recording": ("Recording",),
     "training.spike_task": ("SpikeTask", "SpikeTaskConfig"),
-    "results.run": ("load_run",),
-    "results.comparison": ("compare_runs",),
-    "errors": ("InputError", "RunError"),
-    "section": ("Section",),
+    "runs.run": ("load_run",),
+    "report.comparison": ("compare_runs",),
+    "messages": ("InputError", "RunError"),
+    "data.config": ("Section", "DataConfig"),
     "training.task": ("Task", "Phase", "Loss"),
+    "inference.predictor": ("Predictor",),
+    "training.outputs": ("OutputLayout", "Methods"),
     "training.config": ("TaskConfig",),
-    "training.callbacks": ("Callback",),
+    "training.plugins": ("Callback",),
     "data.source": ("Source",),
     "metrics.sums": ("Mean",),
     "metrics.poisson": ("BitsPerSpike", "PoissonD2"),

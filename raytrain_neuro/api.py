@@ -4,19 +4,19 @@ import logging
 from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.runner.failures import naming_urls
-from raytrain_neuro.runner.progress import Progress, progress_for
-from raytrain_neuro.runner.request import Compute, Request, check_count, local_data, normalised_data
-from raytrain_neuro.storage import PathLike
-from raytrain_neuro.wording import printable
+from raytrain_neuro.cluster.plan import Compute, ComputeOptions, check_count
+from raytrain_neuro.commands.request import Destination, EarlierRuns, Request
+from raytrain_neuro.data.folders import as_list, local_data, normalised_data
+from raytrain_neuro.data.storage import PathLike, naming_urls
+from raytrain_neuro.messages import InputError, printable
+from raytrain_neuro.search.progress import Progress, progress_for
 
 if TYPE_CHECKING:
     from raytrain_neuro.data.spikes.recording import Recording
-    from raytrain_neuro.results.evaluation import Evaluation
-    from raytrain_neuro.results.run import Run
+    from raytrain_neuro.runs.evaluation import Evaluation
+    from raytrain_neuro.runs.run import Run
 
 PLOT_SUFFIXES, PLOTTED_SESSIONS = (".png", ".pdf", ".svg"), 8
 
@@ -37,7 +37,7 @@ def tune(
     callbacks: Sequence[Any] = (),
     log_to: str | Sequence[str] | None = None,
     progress: bool | Progress = True,
-    **compute: Any,
+    **compute: Unpack[ComputeOptions],
 ) -> "Run":
     """Search a space, and return the run. The options are the command line's, by the same names.
 
@@ -56,8 +56,9 @@ def tune(
         InputError: For a mistake in a file or an option.
         RunError: If no trial gave a model.
     """
-    options = {name: value for name, value in locals().items() if name not in ("progress", "compute")}
-    return _launch(Request(kind="tune", compute=Compute(**compute), **options), progress)
+    earlier = EarlierRuns(init_from=init_from, warm_start=warm_start, trusted=trusted)
+    request = Request("tune", space, data, overrides, trials, time_budget, seed, earlier)
+    return _launch(request, Destination(out, resume, callbacks, as_list(log_to)), Compute(**compute), progress)
 
 
 def train(
@@ -76,20 +77,21 @@ def train(
     callbacks: Sequence[Any] = (),
     log_to: str | Sequence[str] | None = None,
     progress: bool | Progress = True,
-    **compute: Any,
+    **compute: Unpack[ComputeOptions],
 ) -> "Run":
     """Train one configuration: the space's defaults, or with `from_run` that run's winner. Otherwise as `tune`."""
-    options = {name: value for name, value in locals().items() if name not in ("progress", "compute")}
-    return _launch(Request(kind="train", compute=Compute(**compute), **options), progress)
+    earlier = EarlierRuns(from_run=from_run, init_from=init_from, trusted=trusted)
+    request = Request("train", space, data, overrides, trials, time_budget, seed, earlier)
+    return _launch(request, Destination(out, resume, callbacks, as_list(log_to)), Compute(**compute), progress)
 
 
-def _launch(request: Request, progress: bool | Progress) -> "Run":
+def _launch(request: Request, destination: Destination, compute: Compute, progress: bool | Progress) -> "Run":
     from raytrain_neuro.cluster.connection import started_early
 
-    with progress_for(progress) as reporter, started_early(request.compute) as private:
-        from raytrain_neuro.cluster.launch import launch
+    with progress_for(progress) as reporter, started_early(compute) as private:
+        from raytrain_neuro.commands.tune import TuneCommand
 
-        return launch(request, reporter, private)
+        return TuneCommand(request, destination, compute, reporter).run(private)
 
 
 def evaluate(
@@ -102,7 +104,7 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
     trusted: bool = False,
     progress: bool | Progress = True,
-    **compute: Any,
+    **compute: Unpack[ComputeOptions],
 ) -> "Evaluation":
     """Retrain a run's winner on fresh seeds, and score it and the baselines on the test split.
 
@@ -114,9 +116,8 @@ def evaluate(
         runner_up: Do the same for the second-best trial.
         data: The run's recordings, if they have moved and its cache is gone.
     """
-    from raytrain_neuro.cluster.evaluating import evaluate_run
-    from raytrain_neuro.results.run import opened
-    from raytrain_neuro.runner.evaluation_request import EvaluationRequest
+    from raytrain_neuro.commands.evaluate import EvaluateCommand
+    from raytrain_neuro.runs.run import opened
 
     check_count("--seeds", seeds)
     check_count("--folds", folds, 2)
@@ -124,9 +125,10 @@ def evaluate(
     if damage := found.damage():
         raise InputError(" ".join(damage))
     seeds = seeds or (5 if not folds else 2 if found.ensemble else 1)
-    request = EvaluationRequest(seeds, folds, runner_up, data, overrides or {}, Compute(**compute))
     with progress_for(progress) as reporter:
-        return evaluate_run(found, request, reporter)
+        return EvaluateCommand(
+            found, seeds, folds, runner_up, data, overrides or {}, Compute(**compute), reporter
+        ).run()
 
 
 def predict(
@@ -150,17 +152,17 @@ def predict(
         format: "nwb" writes one NWB file for each session instead.
         ensemble: False uses the best single model, even if the run has an ensemble.
     """
-    from raytrain_neuro.results.run import opened
-    from raytrain_neuro.runner.prediction import command
+    from raytrain_neuro.commands.predict import PredictCommand
+    from raytrain_neuro.runs.run import opened
 
     with naming_urls():
-        return command.predict(opened(run, trusted=trusted), data, out, overrides or {}, format, ensemble=ensemble)
+        return PredictCommand(opened(run, trusted=trusted), data, overrides or {}, format).write(out, ensemble=ensemble)
 
 
 def report(run: "Run | PathLike", *, trusted: bool = False) -> Path | str:
     """Write the run's report.html, which is returned, and its trials and history as CSV and Parquet."""
-    from raytrain_neuro.results.report import write_report_and_tables
-    from raytrain_neuro.results.run import opened
+    from raytrain_neuro.report import write_report_and_tables
+    from raytrain_neuro.runs.run import opened
 
     found = opened(run, trusted=trusted)
     path = write_report_and_tables(found)
@@ -175,9 +177,9 @@ def read(data: Any, **settings: Any) -> list["Recording"]:
     Args:
         settings: The `data.` keys that say how to read and which part, such as `sample_rate=30000, epochs="wake"`.
     """
+    from raytrain_neuro.config.keys import section_from
     from raytrain_neuro.data.spikes.config import SpikeDataConfig
     from raytrain_neuro.data.spikes.sessions import read_recordings
-    from raytrain_neuro.spaces.assignments import section_from
 
     config = section_from(SpikeDataConfig, "data", {f"data.{key}": value for key, value in settings.items()})
     with naming_urls():
@@ -189,9 +191,9 @@ def inspect(data: Any, *, overrides: Mapping[str, Any] | None = None, plot: str 
 
     `plot` is a .png, .pdf or .svg file that gets their spikes, trials and signals on one time axis.
     """
+    from raytrain_neuro.config.keys import section_from
     from raytrain_neuro.data.spikes.config import SpikeDataConfig
     from raytrain_neuro.data.spikes.summary import inspect_sessions
-    from raytrain_neuro.spaces.assignments import section_from
 
     config = section_from(SpikeDataConfig, "data", overrides or {})
     if plot is not None and (Path(plot).suffix.lower() not in PLOT_SUFFIXES or not Path(plot).parent.is_dir()):

@@ -3,10 +3,15 @@
 A run that doesn't hold what a figure shows raises InputError, with the reason.
 """
 
-from raytrain_neuro.results.plots.outputs import predictions
-from raytrain_neuro.results.plots.scores import scores_by_mode, scores_by_session
-from raytrain_neuro.results.plots.search import best_score, compare, learning_curves, score_against_cost
-from raytrain_neuro.results.plots.settings import importances, slices
+from raytrain_neuro.report.search_plots import (
+    best_score,
+    compare,
+    importances,
+    learning_curves,
+    score_against_cost,
+    slices,
+)
+from raytrain_neuro.report.winner_plots import predictions, scores_by_mode, scores_by_session
 
 __all__ = [
     "best_score",

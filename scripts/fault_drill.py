@@ -24,8 +24,8 @@ from pathlib import Path
 import psutil
 
 from raytrain_neuro import load_run
-from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.runner.ensembling import choose_ensemble
+from raytrain_neuro.commands.ensembling import choose_ensemble
+from raytrain_neuro.runs.records import TrialRecord
 from tests.averaged_toy import SIGNAL_VARIABLE
 from tests.cluster.live import alive, family, kill, records, wait_for
 from tests.cluster.servers import Cluster, S3Server, s3_server

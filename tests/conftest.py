@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from raytrain_neuro.storage import Storage
+from raytrain_neuro.data.storage import Storage
 from tests.cluster.servers import WEED, s3_server
 
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # The tests' Ray listens on loopback alone.

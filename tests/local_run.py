@@ -1,62 +1,68 @@
-"""Makes real run folders in this process, without Ray."""
+"""Makes real run folders in this process, without starting Ray."""
 
-from raytrain_neuro.results.folder import RunFolder, write_json
-from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.results.run import built_model
-from raytrain_neuro.results.writer import RunWriter
-from raytrain_neuro.runner import evaluation
-from raytrain_neuro.runner.baselines import validation_baselines
-from raytrain_neuro.runner.creation import new_spec, write_run
-from raytrain_neuro.runner.lineage import lineage_for_folds, lineage_of
-from raytrain_neuro.runner.request import Request, local_data
-from raytrain_neuro.runner.resolution import resolve
-from raytrain_neuro.runner.sessions import without_duplicates
-from raytrain_neuro.runner.spec import RunSpec
-from raytrain_neuro.runner.summary import summarise, write_summary
-from raytrain_neuro.runner.trial import Trial, last_checkpoint
-from raytrain_neuro.storage import Storage
-from raytrain_neuro.training.exam import CPU, Exam
-from raytrain_neuro.training.local import local_store
-from raytrain_neuro.training.precision import weight_type
+from raytrain_neuro.cluster.plan import Compute
+from raytrain_neuro.cluster.sessions import without_duplicates
+from raytrain_neuro.cluster.worker import Trial
+from raytrain_neuro.commands.creation import new_spec
+from raytrain_neuro.commands.request import EarlierRuns, Request
+from raytrain_neuro.commands.resolution import resolve
+from raytrain_neuro.commands.retraining import evaluation_document, fresh_seeds, seed_run, write_summary
+from raytrain_neuro.commands.scoring import score_baselines_on_test, score_on_test, validation_baselines
+from raytrain_neuro.data.folders import local_data
+from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.inference.predictor import Predictor
+from raytrain_neuro.runs.folder import RunFolder, write_json
+from raytrain_neuro.runs.lineage import lineage_for_folds
+from raytrain_neuro.runs.records import TrialRecord
+from raytrain_neuro.runs.run import last_checkpoint
+from raytrain_neuro.runs.spec import RunSpec, write_run
+from raytrain_neuro.runs.writer import RunWriter
+from raytrain_neuro.training.exam import CPU
+from raytrain_neuro.training.preparation import local_store
+
+
+def request_for(space=None, *, kind="tune", **options):
+    """From the arguments of `tune`."""
+    earlier = {
+        name: options.pop(name) for name in ("from_run", "init_from", "warm_start", "trusted") if name in options
+    }
+    return Request(kind, space, earlier=EarlierRuns(**earlier), **options)
 
 
 def prepare_entries(resolved, cache):
-    store = local_store(
-        resolved.space.task_class,
-        resolved.space.config(),
-        local_data(resolved.data),
-        cache.local,
-        lineage=lineage_of(resolved.space),
-    )
+    task, config = resolved.space.task_class, resolved.space.config()
+    store = local_store(task, config, local_data(resolved.data), cache.local, lineage=resolved.lineage)
     cache.upload()
     return without_duplicates([cache / folder.name for folder in store.folders], print)
 
 
 def new_run(out, space, **options):
-    request = Request(**{"kind": "tune", "space": space, "out": out, **options})
-    resolved, folder = resolve(request, None), RunFolder(Storage.of(out))
-    return write_run(folder, new_spec(folder, request, resolved, prepare_entries(resolved, folder.cache)))
+    request, folder = request_for(space, **options), RunFolder(Storage.of(out))
+    resolved, command = resolve(request, None), request.command(folder.path, Compute())
+    return write_run(folder, new_spec(folder, request, resolved, prepare_entries(resolved, folder.cache), command))
+
+
+class StoredTrial(Trial):
+    """A trial whose every update is stored at once, by its `writer`."""
+
+    def advance(self, interrupted=lambda: False):
+        self._store(super().advance(self._store, interrupted))
+
+    def _store(self, update):
+        self.writer.update(update)
+        if update.record.status == "interrupted":
+            self.writer.finish(self.record.number, "interrupted")
+        self.writer.flush()
 
 
 def open_trial(run, params=None, number=None, *, keep_all=True):
-    """A trial whose every update is stored at once, by its `writer`."""
-    writer = RunWriter(run, keep_all=keep_all)
+    writer, state = RunWriter(run, keep_all=keep_all), None
     if number is None:
-        record, state = (
-            TrialRecord(number=len(writer.records), params=run.stored_space.defaults() | (params or {})),
-            None,
-        )
+        record = TrialRecord(number=len(writer.records), params=run.stored_space.defaults() | (params or {}))
         run.files.trial(record.number).write(record)
     else:
         record, state = writer.records[number], last_checkpoint(run.files.trial(number))
-
-    def send(update, last):
-        writer.update(update)
-        if update.record.status == "interrupted":
-            writer.finish(record.number, "interrupted")
-        writer.flush()
-
-    trial = Trial(RunSpec.of(run), record, state, run.store(), send)
+    trial = StoredTrial(RunSpec.of(run), record, state, run.store())
     trial.writer = writer
     return trial
 
@@ -90,15 +96,15 @@ def local_evaluation(run, trial, seeds, folds=None, data=()):
                 run.space.task_class, config, data, run.files.cache.local, lineage=lineage_for_folds(run)
             ).folders,
         )
-    child = evaluation.seed_run(run, trial, seeds, entries, folds)
-    for seed in evaluation.fresh_seeds(run, trial, seeds, folds):
+    child = seed_run(run, trial, seeds, entries, folds)
+    for seed in fresh_seeds(run, trial, seeds, folds):
         finish(child, open_trial(child, seed))
     spec, store = RunSpec.of(child), child.store()
 
     def scored(_, models):
-        return [evaluation.score_on_test(spec, store, members, CPU) for members in models]
+        return [score_on_test(spec, store, CPU, members) for members in models]
 
-    document = summarise(run, [(trial, child)], seeds, evaluation.score_baselines_on_test(spec, store), scored)
+    document = evaluation_document(run, [(trial, child)], seeds, score_baselines_on_test(spec, store), scored)
     return child, write_summary(run, document)
 
 
@@ -114,6 +120,22 @@ def local_run(out, space, trials=({},), *, baselines=False, keep_all=True, **opt
 
 def ensemble_of_all(run):
     """The validation scores of the mean of all its trials, and that model as `best_model` would give it."""
-    task, model = built_model([(run.task(one), run.weights(one)) for one in run.ranking()])
-    exam = Exam(task, run.store(), "val", dtype=weight_type(task.config.train.precision))
-    return exam.score(model).overall, task.fitted(model)
+    predictor = Predictor.of([(run.task(one.params), run.weights(one)) for one in run.ranking()])
+    return predictor.exam(run.store(), "val").score(predictor.module).overall, predictor.task.fitted(predictor.module)
+
+
+def trained(run, trial=None):
+    """A trial's task and network, by default the winner's."""
+    trial = trial or run.winner()
+    predictor = Predictor.of([(run.task(trial.params), run.weights(trial))])
+    return predictor.task, predictor.module
+
+
+def shared_weights(task, model):
+    own = {
+        id(one)
+        for session in task.sessions
+        for part in task.session_modules(model, session)
+        for one in part.parameters()
+    }
+    return {name: one.detach() for name, one in model.named_parameters() if id(one) not in own}

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.training.local import local_loop
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.training.loop import local_loop
 
 TESTS = Path(__file__).parent
 TOY = TESTS / "toy.yaml"

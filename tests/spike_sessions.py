@@ -15,7 +15,7 @@ from raytrain_neuro.data.spikes.sessions import design_session
 from raytrain_neuro.data.spikes.summary import inspect_sessions
 from raytrain_neuro.data.spikes.writing import write_session
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from tests.spike_files import reference_counts
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from nbclient import NotebookClient
 
-from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.config.load import load_space
 from tests.local_run import local_run
 
 TESTS = Path(__file__).parent

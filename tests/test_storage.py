@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import raytrain_neuro
 from raytrain_neuro import InputError, api, load_run
-from raytrain_neuro.storage import Storage, downloads
+from raytrain_neuro.data.storage import Storage, downloads
 from tests.cluster.servers import SECRET
 from tests.local_run import local_evaluation, local_run
 from tests.loops import TOY, same_weights, tiny

@@ -3,9 +3,9 @@
 import argparse
 from typing import NoReturn
 
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.runner.request import FORMATS, LOGGERS
-from raytrain_neuro.spaces.built_in import built_in_spaces
+from raytrain_neuro.commands.request import FORMATS, LOGGERS
+from raytrain_neuro.config import built_in_spaces
+from raytrain_neuro.messages import InputError
 
 
 class _Parser(argparse.ArgumentParser):

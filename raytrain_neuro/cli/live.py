@@ -9,9 +9,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from raytrain_neuro.runner.progress import PlainProgress, Progress, SearchStatus
-from raytrain_neuro.storage import with_urls
-from raytrain_neuro.wording import brief, duration, printable
+from raytrain_neuro.data.storage import with_urls
+from raytrain_neuro.messages import brief, duration, printable
+from raytrain_neuro.search.progress import PlainProgress, Progress, SearchStatus
 
 
 def make_console() -> Console:

@@ -12,14 +12,13 @@ from typing import Any, NoReturn
 from raytrain_neuro import api
 from raytrain_neuro.cli.arguments import build_parser
 from raytrain_neuro.cli.live import make_console, terminal_progress
-from raytrain_neuro.errors import InputError, InterruptedRun, RunError
-from raytrain_neuro.runner.stopping import exit_when_stuck
-from raytrain_neuro.wording import printable
+from raytrain_neuro.messages import InputError, InterruptedRun, RunError, printable
+from raytrain_neuro.search.stopping import exit_when_stuck
 
 
 def run_program(*command: str) -> NoReturn:
     """The entry point of a process that does nothing else."""
-    import raytrain_neuro.collector  # noqa: F401
+    import raytrain_neuro.cluster.collector  # noqa: F401
 
     status = main([*command, *sys.argv[1:]], owns_process=True)
     gc.freeze()  # Collecting torch's and Ray's objects would delay the exit by seconds.
@@ -37,7 +36,7 @@ def main(arguments: Sequence[str] | None = None, *, owns_process: bool = False) 
     except RunError as error:
         return _fail(f"error: {error}", 1)
     except InterruptedRun as stopped:
-        from raytrain_neuro.cli.summary import show_run
+        from raytrain_neuro.cli.output import show_run
 
         if stopped.run:
             show_run(stopped.run, make_console())
@@ -60,17 +59,17 @@ def _fail(message: str, status: int) -> int:
 def _run(command: str, options: dict[str, Any]) -> None:
     console = make_console()
     if "overrides" in options:
-        from raytrain_neuro.spaces.assignments import parse_assignments
+        from raytrain_neuro.config.keys import parse_assignments
 
         options["overrides"] = parse_assignments(options["overrides"])
     if command in ("tune", "train"):
         run = getattr(api, command)(**options, progress=terminal_progress(console))
-        from raytrain_neuro.cli.summary import show_run
+        from raytrain_neuro.cli.output import show_run
 
         show_run(run, console)
     elif command == "evaluate":
         evaluation = api.evaluate(**options, progress=terminal_progress(console))
-        from raytrain_neuro.cli.summary import show_evaluation
+        from raytrain_neuro.cli.output import show_evaluation
 
         show_evaluation(evaluation, console)
     elif command == "inspect":
@@ -80,7 +79,7 @@ def _run(command: str, options: dict[str, Any]) -> None:
         summary = api.inspect(options["data"], overrides=options["overrides"], plot=options["plot"])
         print(json.dumps(summary, indent=1)) if options["json"] else show_inspection(summary, console)
     elif command == "check":
-        from raytrain_neuro.cli.checking import run_check
+        from raytrain_neuro.cli.check import run_check
 
         run_check(options["device"], console, as_json=options["json"])
     elif command == "predict":

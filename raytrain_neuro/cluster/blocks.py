@@ -17,7 +17,7 @@ from ray.data.block import BlockMetadata
 
 from raytrain_neuro.data.blocks import read_block, write_block
 from raytrain_neuro.data.store import MANIFEST, STATISTICS, CacheFiles, Store
-from raytrain_neuro.errors import RunError, describe
+from raytrain_neuro.messages import RunError, describe
 
 # Past this share of a node's object store, Ray would spill blocks and copy them back at each use.
 OBJECT_STORE_SHARE = 0.4

@@ -1,13 +1,15 @@
 """Joins a Ray cluster, or starts a private one."""
 
 import importlib
+import io
+import logging
 import os
 import socket
 import sys
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,16 +18,15 @@ from raytrain_neuro.cluster.environment import (
     WORKER,
     driver_environment,
     environment,
+    job_working_folder,
     private_connection,
 )
+from raytrain_neuro.cluster.plan import Compute
 from raytrain_neuro.cluster.private_ray import PrivateRay, private_ray, scratch_folder
-from raytrain_neuro.cluster.ray_log import output_to
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.runner.progress import Progress
-from raytrain_neuro.runner.request import Compute
-from raytrain_neuro.runner.run_location import job_working_folder
-from raytrain_neuro.runner.stopping import OutOfTime, Stop
-from raytrain_neuro.storage import Storage
+from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.messages import InputError
+from raytrain_neuro.search.progress import Progress
+from raytrain_neuro.search.stopping import OutOfTime, Stop
 
 JOIN_SECONDS = 90
 # What an HTTP/2 client says first: the preface, and empty settings.
@@ -152,3 +153,36 @@ def _reenter(job_folder: Path) -> None:
         ray.wait([unpacked.options(label_selector={"ray.io/node-id": node}).remote()], timeout=JOIN_SECONDS / 3)
     os.chdir(job_folder)
     importlib.invalidate_caches()
+
+
+class _Log(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        with suppress(OSError, ValueError):  # A full disk is reported where it matters.
+            super().write(text)
+        return len(text)
+
+
+@contextmanager
+def output_to(log: Path) -> Iterator[None]:
+    # Importing these sets up their loggers, which would undo ours if it came later.
+    import optuna  # noqa: F401
+    import ray.data
+    import ray.train
+    import ray.tune  # noqa: F401
+
+    log.parent.mkdir(parents=True, exist_ok=True)
+    file = _Log(log.open("ab", buffering=0), "utf-8", write_through=True)
+    handler = logging.StreamHandler(file)
+    handler.setLevel(logging.INFO)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    names = [name for name in logging.root.manager.loggerDict if name.partition(".")[0] in ("ray", "optuna")]
+    loggers = [logger for logger in map(logging.getLogger, names) if logger.handlers]
+    before = [(logger.handlers, logger.propagate) for logger in loggers]
+    for logger in loggers:
+        logger.handlers, logger.propagate = [handler], False
+    try:
+        with file, redirect_stdout(file), redirect_stderr(file):
+            yield
+    finally:
+        for logger, (handlers, propagate) in zip(loggers, before, strict=True):
+            logger.handlers, logger.propagate = handlers, propagate

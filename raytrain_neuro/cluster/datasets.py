@@ -14,16 +14,16 @@ import ray
 from raytrain_neuro.cluster import nodes
 from raytrain_neuro.cluster.blocks import SharedData, dataset, delete_copies
 from raytrain_neuro.cluster.connection import Connection
+from raytrain_neuro.cluster.environment import allocated_cores
+from raytrain_neuro.cluster.plan import Plan
+from raytrain_neuro.cluster.sessions import as_in_a_task, download_entry, raw_bytes, try_to_prepare, without_duplicates
+from raytrain_neuro.config.own_code import importable, relocated, unpacked
+from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.config import SKIP_HINT, SKIP_KEY
 from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.errors import InputError, RunError
-from raytrain_neuro.results.source_copy import importable, relocated, unpacked
-from raytrain_neuro.runner.allocation import allocated_cores
-from raytrain_neuro.runner.plan import Plan
-from raytrain_neuro.runner.sessions import as_in_a_task, download_entry, raw_bytes, try_to_prepare, without_duplicates
-from raytrain_neuro.spaces.space import Space
-from raytrain_neuro.storage import Storage
+from raytrain_neuro.messages import InputError, RunError
 
 # Importing torch takes a process as long as preparing about this much. Less is prepared by the driver itself.
 SESSIONS_FOR_A_PROCESS, BYTES_FOR_A_PROCESS = 16, 30e6

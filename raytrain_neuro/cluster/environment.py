@@ -1,6 +1,8 @@
-"""The environments of Ray's processes. This must be usable before Ray is imported."""
+"""What a process is given: its variables, cores and memory. This must be usable before Ray is imported."""
 
+import math
 import os
+import re
 import secrets
 import site
 import sys
@@ -44,7 +46,7 @@ LOCAL_HEAD = {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # Else it lists the log folder ten times a second.
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
-    "RAY_preload_python_modules": "raytrain_neuro.collector",
+    "RAY_preload_python_modules": "raytrain_neuro.cluster.collector",
 }
 
 
@@ -91,3 +93,35 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def job_working_folder() -> Path | None:
+    """The copy of the working folder that `ray job submit` runs in, which is deleted after the job."""
+    here = Path.cwd()
+    return next((path for path in (here, *here.parents) if path.parent.name == "working_dir_files"), None)
+
+
+def allocated_cores(current: Mapping[str, str], cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that the affinity mask, Slurm and a container's quota all allow."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    limits += _number(current.get("SLURM_CPUS_PER_TASK") or current.get("SLURM_CPUS_ON_NODE"))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        words = " ".join((cgroup / file).read_text() for file in files if (cgroup / file).is_file()).split()
+        if len(words) == 2 and words[0].isdigit():
+            limits.append(math.floor(int(words[0]) / int(words[1])))
+    return max(1, min(limits))
+
+
+def allocated_memory(current: Mapping[str, str], cores: int, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The same for memory, in bytes."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits += [megabytes << 20 for megabytes in _number(current.get("SLURM_MEM_PER_NODE"))]
+    limits += [cores * megabytes << 20 for megabytes in _number(current.get("SLURM_MEM_PER_CPU"))]
+    for file in (cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes"):
+        limits += _number(file.read_text() if file.is_file() else None)
+    return min(limits)
+
+
+def _number(text: str | None) -> list[int]:
+    match = re.match(r"[1-9]\d*", text or "")
+    return [int(match[0])] if match else []

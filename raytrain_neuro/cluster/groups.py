@@ -21,15 +21,13 @@ from ray.util.placement_group import PlacementGroup
 from raytrain_neuro.cluster import nodes
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.controller import OwnProcessGroup, RegisterController
-from raytrain_neuro.cluster.environment import SILENCE_VARIABLE
+from raytrain_neuro.cluster.environment import SILENCE_VARIABLE, allocated_cores
+from raytrain_neuro.cluster.installation import installed
+from raytrain_neuro.cluster.plan import Plan
+from raytrain_neuro.cluster.pool import IDLE, GroupStatus, WorkerPool
 from raytrain_neuro.cluster.worker import work
-from raytrain_neuro.errors import RunError
-from raytrain_neuro.results.records import TrialUpdate
-from raytrain_neuro.runner.allocation import allocated_cores
-from raytrain_neuro.runner.installation import installed
-from raytrain_neuro.runner.plan import Plan
-from raytrain_neuro.runner.pool import IDLE, GroupStatus, WorkerPool
-from raytrain_neuro.wording import count, duration
+from raytrain_neuro.messages import RunError, count, duration
+from raytrain_neuro.runs.records import TrialUpdate
 
 MOST_FAILED_STARTS = 3
 SHORTEST_TIME_TO_START = 180.0
@@ -40,7 +38,7 @@ logger = logging.getLogger("ray.raytrain_neuro")
 
 
 @dataclass
-class _Group:
+class _Trainer:
     name: str
     thread: threading.Thread
     error: Exception | None = None
@@ -58,7 +56,7 @@ class WorkerGroups:
         self._config = {"pool": self.pool, "packages": installed()}
         self._patience = float(os.environ[SILENCE_VARIABLE])
         self._time_to_start = max(SHORTEST_TIME_TO_START, self._patience)
-        self._groups: dict[int, _Group] = {}
+        self._groups: dict[int, _Trainer] = {}
         self._wanted: float = plan.concurrent
         self._threads: list[threading.Thread] = []
         self._closed, self._earlier_placements = False, set(ray.util.placement_group_table())
@@ -139,7 +137,7 @@ class WorkerGroups:
                 raise ray.exceptions.GetTimeoutError
         return ray.get(reference)
 
-    def _cause(self, group: _Group, status: GroupStatus, elapsed: float) -> str | None:
+    def _cause(self, group: _Trainer, status: GroupStatus, elapsed: float) -> str | None:
         group.silence = group.silence + elapsed if status.heard == group.heard else 0
         group.heard = status.heard
         if status.cause or not group.thread.is_alive():
@@ -165,7 +163,7 @@ class WorkerGroups:
         elif not self._connection.stop():
             self._progress.notice(f"A group of workers is being started again, because {cause}.")
 
-    def _end(self, group: _Group, cause: str, timeout: float) -> None:
+    def _end(self, group: _Trainer, cause: str, timeout: float) -> None:
         handles = ray.get(self.pool.retire.remote(group.name, cause), timeout=timeout)
         if placement := handles.get("placement"):  # This kills even a frozen worker.
             ray.util.remove_placement_group(placement)
@@ -227,7 +225,7 @@ class WorkerGroups:
             except Exception as error:
                 group.error = error
 
-        group = self._groups[slot] = _Group(name, threading.Thread(target=fit, daemon=True))
+        group = self._groups[slot] = _Trainer(name, threading.Thread(target=fit, daemon=True))
         self._threads = [*filter(threading.Thread.is_alive, self._threads), group.thread]
         group.thread.start()
 

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.results.folder import RunFolder
+from raytrain_neuro.messages import InputError
+from raytrain_neuro.runs.folder import RunFolder
 
 
 def logger_for(name: str, folder: RunFolder) -> Any:

@@ -12,11 +12,9 @@ import ray
 import torch
 
 from raytrain_neuro.cluster.connection import Connection
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.runner.installation import installed, mismatch
-from raytrain_neuro.runner.plan import Node, Plan, make_plan
-from raytrain_neuro.runner.request import Compute
-from raytrain_neuro.wording import count
+from raytrain_neuro.cluster.installation import installed, mismatch
+from raytrain_neuro.cluster.plan import Compute, Node, Plan, make_plan
+from raytrain_neuro.messages import InputError, count
 
 PROBE_SECONDS = 60
 UNKNOWN_MEMORY = 4e12
@@ -94,7 +92,7 @@ def check_nodes(written: Path | None = None, read: Sequence[Path] = ()) -> list[
     # A local function travels by value, so it also runs where the package is missing.
     def probe(paths: list[Path]) -> tuple[dict[str, str], bool]:
         try:
-            from raytrain_neuro.runner.installation import installed
+            from raytrain_neuro.cluster.installation import installed
         except ImportError:
             return {"raytrain-neuro": "missing or older"}, False
         return installed(), all(path.exists() for path in paths)

@@ -16,9 +16,14 @@ from typing import Any
 
 import psutil
 
-from raytrain_neuro.cluster.environment import LOCAL_HEAD, driver_environment, private_environment
-from raytrain_neuro.errors import InputError, RunError
-from raytrain_neuro.runner.allocation import allocated_cores, allocated_memory
+from raytrain_neuro.cluster.environment import (
+    LOCAL_HEAD,
+    allocated_cores,
+    allocated_memory,
+    driver_environment,
+    private_environment,
+)
+from raytrain_neuro.messages import InputError, RunError
 
 # Ray's sockets go about 80 characters below our choice of folder, and a socket's path may have 103.
 LONGEST_TEMP_PATH = 21
@@ -98,7 +103,7 @@ def _serve() -> None:
     """Answer with the port or the error, and keep Ray up until the input is closed."""
     answer = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    import raytrain_neuro.collector  # noqa: F401, I001
+    import raytrain_neuro.cluster.collector  # noqa: F401, I001
     import ray
 
     cores = allocated_cores(os.environ)

@@ -11,7 +11,7 @@ import ray.train.collective
 import torch
 import torch.distributed as dist
 
-from raytrain_neuro.errors import RunError, describe
+from raytrain_neuro.messages import RunError, describe
 from raytrain_neuro.training.collective import Collective, ProcessGroup
 
 MEETING_TIME = timedelta(seconds=30)

@@ -14,8 +14,8 @@ import wandb
 from ray.air.integrations.wandb import WandbLoggerCallback
 from ray.tune.logger import LoggerCallback
 
-from raytrain_neuro.cluster.searcher import NotPickled
-from raytrain_neuro.errors import describe
+from raytrain_neuro.cluster.tuning import NotPickled
+from raytrain_neuro.messages import describe
 
 UPLOAD_SECONDS = 60.0
 

@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,13 +15,18 @@ import torch
 import torch.distributed as dist
 
 from raytrain_neuro.cluster.blocks import FetchedBlocks, NodeError
+from raytrain_neuro.cluster.installation import installed, mismatch
+from raytrain_neuro.cluster.pool import Order, Result
 from raytrain_neuro.cluster.process_group import join_ranks
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.errors import RunError, describe
-from raytrain_neuro.results.records import TrialRecord, TrialUpdate
-from raytrain_neuro.runner.installation import installed, mismatch
-from raytrain_neuro.runner.pool import Order, Result
-from raytrain_neuro.runner.trial import Trial
+from raytrain_neuro.messages import RunError, describe
+from raytrain_neuro.runs.folder import state_name
+from raytrain_neuro.runs.records import BestCheckpoint, TrialRecord, TrialUpdate
+from raytrain_neuro.runs.spec import RunSpec
+from raytrain_neuro.training import checkpoint
+from raytrain_neuro.training.collective import Collective
+from raytrain_neuro.training.exam import CPU
+from raytrain_neuro.training.loop import DivergedError, Loop, Row
 from raytrain_neuro.training.memory import keep_freed_memory
 
 HEARTBEAT_SECONDS = 1.0
@@ -54,7 +60,6 @@ class _Worker:
         elif config["use_gpu"]:
             print("Ray gave this worker a GPU that torch can't use, so it trains on the CPU.")
         self._trial: Trial | None = None
-        self._update: TrialUpdate | None = None
         # The first optimiser imports much of torch. Done now, that is start-up and not the first trial's time,
         # and once frozen, the modules' objects don't slow the collection after each trial.
         torch.optim.SGD([torch.zeros(1, requires_grad=True)])
@@ -79,10 +84,8 @@ class _Worker:
             if order.start or not order.turn:
                 self._forget_trial()
             if order.turn:
-                done, result = order.turn, self._train(order)
-                if self._collective.rank == 0:
-                    ray.get(self._pool.report.remote(self._name, self._update, result))
-                self._update = None
+                done = order.turn
+                self._send(*self._train(order))
         self._forget_trial()
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -99,21 +102,19 @@ class _Worker:
         known = trial.record.model_dump(include={"number", "params", "objective", "seconds"})
         return TrialRecord(**known, epochs=trial.loop.epoch, steps=trial.record.steps, progress=trial.record.progress)
 
-    def _send(self, update: TrialUpdate, with_result: bool) -> None:
-        if with_result:
-            self._update = update
-        else:
-            ray.get(self._pool.report.remote(self._name, update))
+    def _send(self, update: TrialUpdate | None, result: Result | None = None) -> None:
+        if self._collective.rank == 0:
+            ray.get(self._pool.report.remote(self._name, update, result))
 
-    def _train(self, order: Order) -> Result:
+    def _train(self, order: Order) -> tuple[TrialUpdate | None, Result]:
         try:
             if order.shared and order.shared != self._shared:  # `evaluate` has gone on to other settings.
                 self._shared, self._spec = order.shared, ray.get(order.shared[0])
             if order.start:
-                options: dict[str, Any] = {"device": self._device, "collective": self._collective}
-                self._trial = Trial(self._spec, order.start, order.state, self._store, self._send, **options)
+                self._trial = Trial(self._spec, order.start, order.state, self._store, self._device, self._collective)
             assert self._trial
-            return self._result(self._trial, self._trial.advance(self._stop.done))
+            update = self._trial.advance(self._send, self._stop.done)
+            return update, self._result(update)
         except (NodeError, ray.exceptions.RayError):
             raise
         except Exception as error:
@@ -129,14 +130,16 @@ class _Worker:
                 ray.get(self._pool.retire.remote(self._name, cause, failed=not lost))
                 raise
         self._forget_trial()
-        return {"status": "failed", "cause": cause}
+        return None, {"status": "failed", "cause": cause}
 
-    def _result(self, trial: Trial, row: dict[str, float]) -> Result:
+    def _result(self, update: TrialUpdate) -> Result:
+        """What Tune is shown of an update: the validation that it ends with, if any, and the trial's status."""
+        row = next((one for one in update.rows[-1:] if "best" in one and one["step"] == update.record.steps), {})
         # Each session's score stays in the history. MLflow refuses many a session's id as a metric's name.
-        by_session = f"{trial.loop.objective.name}/"
+        by_session = f"{self._spec.record.objective.name}/"
         result: Result = {name: value for name, value in row.items() if not name.startswith(by_session)}
         result["fetched_bytes"] = max(self._collective.gather(self._blocks.bytes))
-        return result | trial.record.model_dump(include={"status", "cause"}, exclude_none=True)
+        return result | update.record.model_dump(include={"status", "cause"}, exclude_none=True)
 
     def _forget_trial(self) -> None:
         if trial := self._trial:
@@ -156,3 +159,131 @@ def _peer_died(error: Exception) -> bool:
     return isinstance(error, dist.DistError) or (
         isinstance(error, RuntimeError) and any("distributed_c10d" in frame.filename for frame in frames)
     )
+
+
+class Trial:
+    """One search trial: its loop, its record, and what its folder should hold. It reads and writes no storage itself.
+
+    Args:
+        record: Its number and values.
+        state: The checkpoint to go on from.
+    """
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        record: TrialRecord,
+        state: bytes | None,
+        store: Store,
+        device: torch.device = CPU,
+        collective: Collective | None = None,
+    ) -> None:
+        self._clock = self._saved_at = time.monotonic()
+        self.record = TrialRecord(number=record.number, params=record.params, repeats=record.repeats)
+        objective, data = spec.stored_space.search.objective, spec.data_for(record.params, store)
+        self.loop = Loop(
+            spec.task(record.params),
+            data,
+            objective=objective,
+            device=device,
+            collective=collective,
+            start_weights=spec.start_weights,
+        )
+        self._update = TrialUpdate(self.record, restarts=True)
+        if state:
+            self._restore(state)
+        self._saved_step = self.loop.step
+        self._tick()
+
+    def advance(
+        self, send: Callable[[TrialUpdate], None], interrupted: Callable[[], bool] = lambda: False
+    ) -> TrialUpdate:
+        """Train until the next validation, the end or an interruption. The record's status then says which.
+
+        Every rank calls this. The last update is returned, and `send` gets those of any checkpoints before it.
+        """
+        loop, validated = self.loop, False
+        self._clock = time.monotonic()
+        self.record.status = "running"
+        while not loop.finished:
+            try:
+                row = loop.advance(lambda: interrupted() or self._checkpoint_due())
+            except DivergedError as error:
+                self.record.status, self.record.cause = "diverged", str(error)
+                break
+            self._tick()
+            if row is not None:
+                row |= {"seconds": self.record.seconds, "time": time.time()}
+                self._update.rows.append(row)
+                if validated := loop.monitor.name in row:
+                    self._note_validation(row)
+            stopping, due = loop.collective.any(interrupted(), self._checkpoint_due())
+            if (stopping or due) and not loop.finished:
+                self._save_state()
+            if stopping:
+                self.record.status = "interrupted"
+                loop.end()
+            if stopping or validated:
+                break
+            if due:
+                send(self._take_update())
+        if loop.finished:
+            self.record.status = "completed"
+        self._tick()
+        return self._take_update()
+
+    def _tick(self) -> None:
+        now, loop, record = time.monotonic(), self.loop, self.record
+        record.seconds += now - self._clock
+        record.epochs, record.steps, record.progress = loop.epoch, loop.step, loop.step / loop.total_steps
+        self._clock = now
+
+    def _take_update(self) -> TrialUpdate:
+        update, self._update = self._update, TrialUpdate(self.record)
+        update.record = self.record.model_copy()
+        return update
+
+    def _note_validation(self, row: Row) -> None:
+        loop, record = self.loop, self.record
+        if row is loop.best_row:
+            record.objective = row[loop.objective.name]
+            record.scores = {**loop.scores.overall}
+            record.by_session = {session: {**scores} for session, scores in loop.scores.by_session.items()}
+        if record.objective is not None:
+            row["best"] = record.objective
+        self._keep_if_among_best(row)
+
+    def _keep_if_among_best(self, row: Row) -> None:
+        loop, step = self.loop, int(row["step"])
+        score = loop.monitor.signed(row[loop.monitor.name])
+        new = BestCheckpoint(
+            file=f"weights-{step:09}.safetensors", step=step, score=score, objective=row[loop.objective.name]
+        )
+        others = [kept for kept in self.record.checkpoints if kept.step != step]
+        best = sorted(
+            [*others, new], key=lambda kept: (loop.standing(kept.step, kept.score), -kept.step), reverse=True
+        )[: loop.config.train.keep_best]
+        if new in best and loop.is_main:
+            weights = loop.best_weights if row == loop.best_row else loop.validated_weights
+            self._update.files[new.file] = checkpoint.dumps(weights)
+        self.record.checkpoints = best
+
+    def _checkpoint_due(self) -> bool:
+        train, step = self.loop.config.train, self.loop.step
+        by_steps = train.checkpoint_every_steps is not None and step % train.checkpoint_every_steps == 0
+        by_time = time.monotonic() - self._saved_at >= train.checkpoint_every_seconds
+        return step != self._saved_step and (by_steps or by_time)
+
+    def _save_state(self) -> None:
+        state = {"loop": self.loop.state_dict(), "record": self.record.model_dump()}
+        if self.loop.is_main:
+            self._update.files[state_name(self.loop.step)] = checkpoint.dumps(state)
+        self._saved_at, self._saved_step = time.monotonic(), self.loop.step
+
+    def _restore(self, content: bytes) -> None:
+        state = checkpoint.loads(content)
+        self.loop.load_state_dict(state["loop"])
+        self.record = TrialRecord.model_validate(state["record"])
+        self._update.rows = list(self.loop.history)
+        if self.loop.best_row:  # Its file may have been replaced since this checkpoint.
+            self._keep_if_among_best(self.loop.best_row)

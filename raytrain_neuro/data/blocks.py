@@ -13,7 +13,7 @@ import pyarrow as pa
 from raytrain_neuro.data.session import Column
 
 
-def describe(values: Any) -> Column:
+def column_of(values: Any) -> Column:
     """The layout of an array, a sparse matrix or a list of (bins, ...) arrays."""
     if isinstance(values, list):
         return Column(kind="timed", shape=values[0].shape[1:])

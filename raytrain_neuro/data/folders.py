@@ -2,11 +2,16 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
+from typing import Any
 
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.messages import InputError
+
+# What `--data` or `data=` gave: files and folders, or arrays by session id.
+GivenData = list[Storage] | Mapping[str, Any]
 
 MAX_DEPTH = 12
 LITTER = (".*", "~$*", "__macosx", "__pycache__")
@@ -58,3 +63,40 @@ def walk(top: Path, sessions_of: Callable[[Path], Sequence[Path]] = lambda folde
                     yield from () if is_litter(child.name) else visit(child, depth + 1)
 
     return visit(top, 0)
+
+
+def search(
+    given: Path, depth: int, is_leaf: Callable[[Path], object] = lambda folder: False
+) -> Iterator[tuple[Path, Path]]:
+    """Each match of `given`, with each file under it. Leaves, and folders `depth` levels down, aren't entered."""
+    for top in expand(given):
+        yield from ((top, path) for path in _under(top, len(top.parts) + depth, is_leaf))
+
+
+def _under(top: Path, deepest: int, is_leaf: Callable[[Path], object]) -> Iterator[Path]:
+    return walk(top, lambda folder: [folder] if len(folder.parts) >= deepest or is_leaf(folder) else [])
+
+
+def as_list(paths: Any) -> list[Any]:
+    return [] if paths is None else [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+
+
+def normalised_data(data: Any) -> GivenData:
+    """Files and folders, or arrays by session id. A lone array, or object of spikes, is one session."""
+    if hasattr(data, "shape") or type(data).__module__.startswith(("pynapple", "spikeinterface")):
+        return {"session": data}
+    if isinstance(data, Mapping):
+        return data
+    if not all(isinstance(path, str | os.PathLike) and str(path) for path in as_list(data)):
+        raise InputError("data must be a path, a list of paths, or a dict of arrays by session id.")
+    return [Storage.of(path) for path in as_list(data)]
+
+
+def local_data(data: GivenData) -> list[Path] | Mapping[str, Any]:
+    """The data as a task takes it. What is in an object store is downloaded first."""
+    if isinstance(data, Mapping):
+        return data
+    for given in data:
+        for match in given.glob() if given.scheme else []:
+            match.download()
+    return [given.local for given in data]

@@ -29,7 +29,7 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class Piece:
+class SessionBatch:
     """Some rows of one session, each with a window offset in bins.
 
     A piece may be a part of a batch: then it begins at `start` of the `whole` rows that `key` names.
@@ -45,14 +45,14 @@ class Piece:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def cut(self, start: int, stop: int) -> "Piece":
+    def cut(self, start: int, stop: int) -> "SessionBatch":
         return replace(self, rows=self.rows[start:stop], offsets=self.offsets[start:stop], start=self.start + start)
 
-    def parts(self, size: int | None) -> list["Piece"]:
+    def parts(self, size: int | None) -> list["SessionBatch"]:
         return [self] if size is None else [self.cut(start, start + size) for start in range(0, len(self), size)]
 
 
-Step = list[Piece]
+Step = list[SessionBatch]
 
 
 def _windows(counts: np.ndarray, first: np.ndarray, window: int) -> tuple[np.ndarray, np.ndarray]:
@@ -129,7 +129,7 @@ class Planner:
             step = []
             for place, session in enumerate(sessions):
                 rows, offsets = next(streams[session])
-                step.append(Piece(session, rows, offsets, (self.seed, epoch, number, place), 0, len(rows)))
+                step.append(SessionBatch(session, rows, offsets, (self.seed, epoch, number, place), 0, len(rows)))
             steps.append(step)
         return steps
 

@@ -1,5 +1,6 @@
 """What is known of a prepared session, apart from its rows."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -17,6 +18,36 @@ class Column(BaseModel):
 
     kind: Literal["fixed", "timed", "sparse", "text"]
     shape: tuple[int, ...]
+
+
+class InfoFields:
+    """Typed fields over a session's `info`, which stays a plain dict for a lab's task. Setting one sets it there."""
+
+    def __init__(self, info: dict[str, Any]) -> None:
+        self.__dict__ = info
+
+
+class SpikeInfo(InfoFields):
+    """What is known of a session of spikes. Any other session has the defaults."""
+
+    unit_ids: Sequence[str] = ()  # The units that are kept, and `regions` theirs.
+    regions: Sequence[str] = ()
+    file_unit_ids: Sequence[str] = ()  # All of the file's.
+    bin_size: float = 0.0  # In seconds.
+    trials: bool = False  # Each row is a whole trial.
+    within_trials: bool = False  # No row reaches outside a trial.
+    trial_bins: int | None = None  # Of each trial, so many are decoded.
+    unit_profile: Mapping[str, Any] = {}  # The units' firing in training, by which they are known again.
+    targets: Mapping[str, Mapping[str, Any]] = {}  # By name, the fields of each `Target`.
+    targets_digest: int = 0  # A hash of their values.
+    conditions: Mapping[str, Any] = {}  # Training trials by condition, for the figure of trial averages.
+    # A task's `statistics` adds these, from the training split.
+    mean_counts: Sequence[float] = ()
+    training_bins: int = 0
+    observed_share: float = 1.0
+    # Only a session that was read to be predicted has these.
+    stretches: Sequence[int] = ()  # The rows that don't continue the one before.
+    trial_count: int = 0
 
 
 class Session(BaseModel):
@@ -49,6 +80,23 @@ class Session(BaseModel):
     intervals: dict[Split, list[tuple[float, float]]] = {}
     lineage: str = ""
     same_as: list[str] = []
+
+    @property
+    def spikes(self) -> SpikeInfo:
+        return SpikeInfo(self.info)
+
+    @property
+    def unit_ids(self) -> Sequence[str]:
+        return self.spikes.unit_ids
+
+    @property
+    def regions(self) -> Sequence[str]:
+        return self.spikes.regions
+
+    @property
+    def bin_size(self) -> float:
+        """In seconds, and 0 for data without bins."""
+        return self.spikes.bin_size
 
     def sample_count(self, split: Split) -> int:
         return (self.windows or self.rows)[split]

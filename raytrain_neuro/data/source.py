@@ -1,16 +1,24 @@
 """Where one session's raw data is."""
 
+import errno
 import hashlib
 import json
-from collections.abc import Mapping
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from raytrain_neuro.data.seen import Lineage
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.config import DataConfig
+from raytrain_neuro.data.lineage import Lineage
+from raytrain_neuro.messages import InputError
+
+# What the readers' libraries raise for a damaged file.
+READ_ERRORS = (OSError, EOFError, ValueError, LookupError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -69,3 +77,44 @@ def check_unique_ids(sources: list[Source]) -> None:
                 f"Two sessions have the id {source.id!r}: {first[source.id]} and {source}. "
                 "Rename one, or leave it out of --data."
             )
+
+
+@dataclass(frozen=True)
+class CheckedSource(Source):
+    """`config` has the settings that it was found with, and `idle` is what finding it has shown of them."""
+
+    config: DataConfig | None = field(default=None, kw_only=True)
+    idle: frozenset[str] = field(default=frozenset(), kw_only=True)
+
+    def idle_settings(self) -> Collection[str]:
+        """Keys of `config.idle_causes`. Override this where the session must be opened to tell."""
+        return self.idle
+
+
+def idle_keys(**is_idle: object) -> frozenset[str]:
+    return frozenset(key for key, idle in is_idle.items() if idle)
+
+
+def idle_split_keys(config: DataConfig, own: Collection[str | None] = ()) -> frozenset[str]:
+    """For a session that keeps its `own` splits, and draws only those that it lacks."""
+    drawn = (config.val_fraction and "val" not in own) or (config.test_fraction and "test" not in own)
+    return idle_keys(val_fraction="val" in own, test_fraction="test" in own, split_seed=not drawn)
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Turn a failure into an InputError that starts with `name`."""
+    try:
+        yield
+    except InputError as error:
+        if str(error).startswith(str(name)):
+            raise
+        raise type(error)(f"{name}: {error}") from error
+    except PermissionError as error:
+        raise InputError(f"{name}: can't be read ({error}). Check its permissions.") from error
+    except READ_ERRORS as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(
+            f"{name}: can't be read ({error}). It may be truncated or damaged: copy or save it again."
+        ) from error

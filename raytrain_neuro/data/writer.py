@@ -60,7 +60,7 @@ class SessionWriter:
             raise ValueError(f"Every column needs the same number of rows, but they have {sizes}.")
         if not any(sizes.values()):
             return
-        columns = {name: blocks.describe(rows) for name, rows in values.items()}
+        columns = {name: blocks.column_of(rows) for name, rows in values.items()}
         if self._columns and columns != self._columns:
             raise ValueError(f"The columns changed within a session, from {self._columns} to {columns}.")
         self._columns = self._columns or columns

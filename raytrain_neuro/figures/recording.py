@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.signals import Signal
 from raytrain_neuro.data.spikes.variables import INSPECTED_VALUES
-from raytrain_neuro.errors import InputError
 from raytrain_neuro.figures.style import BROKEN, INK, SERIES, label, new_figure, styled
+from raytrain_neuro.messages import InputError
 
 SIGNALS, COLUMNS, POINTS, RASTER_BINS = 8, 4, 1500, 500
 

@@ -9,8 +9,7 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.wording import printable
+from raytrain_neuro.messages import InputError, printable
 
 INK, MUTED, RULE = "#1c2530", "#5d6b7a", "#e6eaef"
 WINNER, COMPLETED, PRUNED, BROKEN = "#1257c4", "#7c9cc6", "#e3a03c", "#cc3b3b"

@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from raytrain_neuro.metrics.correlation import ROUNDING
+from raytrain_neuro.metrics.per_unit import ROUNDING
 from raytrain_neuro.metrics.sums import SumMetric
 
 

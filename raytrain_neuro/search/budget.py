@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.keys import keyed_seed
-from raytrain_neuro.results.records import TrialRecord, ranked
-from raytrain_neuro.spaces.space import Space
-from raytrain_neuro.training.objective import Objective
+from raytrain_neuro.runs.ranking import ranked
+from raytrain_neuro.runs.records import TrialRecord
+from raytrain_neuro.training.config import Objective
 
 # A trial may take this share of the time spent so far, or else a few times what the cheapest took.
 GROWTH, START = 0.35, 3.0

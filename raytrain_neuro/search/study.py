@@ -2,21 +2,22 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import optuna
+from optuna.samplers import BaseSampler
 from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
 from optuna.trial import TrialState
 
+from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.keys import keyed_seed
-from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.results.widening import widened
+from raytrain_neuro.runs.ranking import widened
+from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.search.budget import shortened
-from raytrain_neuro.search.samplers import AdjustedSampler
-from raytrain_neuro.spaces.space import Space
-from raytrain_neuro.training.objective import Objective
+from raytrain_neuro.training.config import Objective
 
 NAME = "raytrain-neuro"
 # Optuna's steps are whole numbers, so progress is reported in thousandths.
@@ -42,16 +43,17 @@ class Study:
     """Knows trials by their number in the run.
 
     Attributes:
+        records: The run's own, which its writer keeps up to date. The study adds each trial that it suggests.
         space: With its ranges as they are now.
         longest_trial: In seconds. A suggestion that would take longer gets fewer steps, where those are searched.
     """
 
-    def __init__(self, space: Space, objective: Objective, records: Sequence[TrialRecord], curves: Curves) -> None:
+    def __init__(self, space: Space, objective: Objective, records: dict[int, TrialRecord], curves: Curves) -> None:
         self._written, self.objective = space, objective
-        self.records = {record.number: record for record in records}
-        self._curves = {record.number: list(curves[record.number]) for record in records}
+        self.records = records
+        self._curves = {number: list(curves[number]) for number in records}
         self.longest_trial = math.inf
-        self._rebuild(widened(space, records, objective))
+        self._rebuild(widened(space, list(records.values()), objective))
 
     def _rebuild(self, space: Space) -> None:
         """Optuna's samplers drop a key whose range has changed, so they get a study in which it never did."""
@@ -65,7 +67,7 @@ class Study:
             direction="maximize" if self.objective.direction == "max" else "minimize",
         )
         self._open: dict[int, tuple[optuna.Trial, set[int]]] = {}
-        for number, record in self.records.items():
+        for number, record in list(self.records.items()):
             self._start(number, record.params)
             for row in self._curves[number]:
                 self._report(number, row)
@@ -100,9 +102,13 @@ class Study:
                 values[key] = dimension.suggest(trial, key)
         return {key: values[key] for key in self.space.searched}
 
-    def report(self, number: int, row: Mapping[str, float]) -> None:
-        self._curves[number].append({"progress": row["progress"], "best": row["best"]})
-        self._report(number, row)
+    def report(self, number: int, rows: Sequence[Mapping[str, float]], *, restarts: bool = False) -> None:
+        """Tell Optuna of the validations in a running trial's new rows, which are all its rows if it `restarts`."""
+        rows = [row for row in rows if "best" in row]
+        if number in self._open:
+            self._curves[number] = [*([] if restarts else self._curves[number]), *rows]
+            for row in rows:
+                self._report(number, row)
 
     def _report(self, number: int, row: Mapping[str, float]) -> None:
         trial, reported = self._open[number]
@@ -123,3 +129,29 @@ class Study:
     def journal(self) -> bytes:
         """In the format of Optuna's `JournalFileBackend`."""
         return "".join(json.dumps(log) + "\n" for log in self._journal.logs).encode()
+
+
+def _named(space: Space, seed: int) -> BaseSampler:
+    name, random_trials = space.search.sampler, space.search.random_trials
+    if name == "tpe":
+        return optuna.samplers.TPESampler(seed=seed, n_startup_trials=random_trials, multivariate=True)
+    if name == "gp":
+        return optuna.samplers.GPSampler(seed=seed, n_startup_trials=random_trials)
+    return optuna.samplers.RandomSampler(seed)
+
+
+class AdjustedSampler(BaseSampler):
+    """A space's sampler, whose suggestions pass through `adjust`."""
+
+    def __init__(self, space: Space, seed: int, adjust: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            self._sampler, self._adjust = _named(space, seed), adjust
+
+    def infer_relative_search_space(self, *arguments: Any) -> dict[str, Any]:
+        return self._sampler.infer_relative_search_space(*arguments)
+
+    def sample_relative(self, *arguments: Any) -> dict[str, Any]:
+        return self._adjust(self._sampler.sample_relative(*arguments))
+
+    def sample_independent(self, *arguments: Any) -> Any:
+        return self._sampler.sample_independent(*arguments)

@@ -10,7 +10,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from raytrain_neuro.storage import Storage
+from raytrain_neuro.data.storage import Storage
 
 
 class DamagedCheckpointError(OSError):

@@ -1,12 +1,13 @@
-"""The settings that every task shares."""
+"""The settings that every task shares, and the objective that they name."""
 
-from typing import Literal, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from raytrain_neuro.data.config import DataConfig
+from raytrain_neuro.data.config import DataConfig, Section
 from raytrain_neuro.data.plan import Schedule
-from raytrain_neuro.section import Section
+from raytrain_neuro.messages import InputError, suggest
 from raytrain_neuro.training.plugins import NamedPlugin
 
 
@@ -80,3 +81,38 @@ class TaskConfig(Section):
     data: DataConfig = DataConfig()
     exam: ExamConfig = ExamConfig()
     train: TrainConfig = TrainConfig()
+
+
+if TYPE_CHECKING:
+    from raytrain_neuro.training.task import Task
+
+Direction = Literal["max", "min"]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A column of the history and its direction, which always comes from the task."""
+
+    name: str
+    direction: Direction
+
+    @classmethod
+    def of(cls, task: "type[Task]", name: str | None = None, *, key: str = "search.objective") -> "Objective":
+        """The task's objective of that name, with or without `val/`, or its default one."""
+        short = (name or next(iter(task.objectives))).removeprefix("val/")
+        if short not in task.objectives:
+            raise InputError(f"{key}: {task.__name__} has no score {name!r}. {suggest(short, task.objectives)}")
+        return cls(f"val/{short}", task.objectives[short])
+
+    @property
+    def score_name(self) -> str:
+        """The name among a task's scores, which don't say their split."""
+        return self.name.partition("/")[2]
+
+    def signed(self, value: float) -> float:
+        """The value, signed so that higher is better."""
+        return value if self.direction == "max" else -value
+
+
+# What a training run watches when it has no validation data.
+TRAINING_LOSS = Objective("train/loss", "min")

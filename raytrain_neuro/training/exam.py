@@ -1,23 +1,23 @@
 """Scores a model on a split. The samples and their random draws depend on the data and `exam` settings alone."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.data.on_device import Batches
-from raytrain_neuro.data.plan import Piece, tile
-from raytrain_neuro.data.session import Split
+from raytrain_neuro.data.batch import Batch, Batches
+from raytrain_neuro.data.keys import Key
+from raytrain_neuro.data.plan import SessionBatch, tile
+from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.metrics.sums import pack, unpack
+from raytrain_neuro.metrics.sums import MetricState, SessionMetrics
 from raytrain_neuro.training.collective import Collective
-from raytrain_neuro.training.precision import full_precision
-from raytrain_neuro.training.task import Metrics, Task
-from raytrain_neuro.training.transforms import Transforms
+from raytrain_neuro.training.plugins import Transforms
+from raytrain_neuro.training.precision import full_precision, weight_type
+from raytrain_neuro.training.task import Task
 
 CPU = torch.device("cpu")
 
@@ -26,6 +26,11 @@ CPU = torch.device("cpu")
 class Scores:
     overall: dict[str, float]
     by_session: dict[str, dict[str, float]]
+
+
+def exam_key(task: Task, session: Session, split: Split) -> Key:
+    """Names the random draws for a split's samples, in scoring and in predicting alike."""
+    return "exam", task.config.exam.seed, session.id, split
 
 
 class Exam:
@@ -38,7 +43,7 @@ class Exam:
         split: Split,
         *,
         device: torch.device = CPU,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
         collective: Collective | None = None,
         owners: Sequence[int] | None = None,
     ) -> None:
@@ -49,70 +54,75 @@ class Exam:
         self.data = {one.session.id: one for one in data if len(tile(one.extent(split))[0])}
         # Made at once on every rank, so that one which sees no data still has the same sums to reduce.
         self._metrics = self._new_metrics(device)
-        # Scores are worked out on the CPU, so that an exam waits for the device once.
+        # Scores are worked out on the CPU, so that scoring waits for the device once.
         self._totals = self._metrics if device == CPU else self._new_metrics(CPU)
-        self._batches = Batches(device, dtype)
+        self._batches = Batches(device, dtype or weight_type(task.config.train.precision))
+        self._samples: dict[str, SessionBatch] = {}
 
-    def _new_metrics(self, device: torch.device) -> dict[str, Metrics]:
-        return {
-            name: {key: metric.to(device) for key, metric in self._task.metrics(one.session).items()}
-            for name, one in self.data.items()
-        }
+    def _new_metrics(self, device: torch.device) -> dict[str, SessionMetrics]:
+        return {name: SessionMetrics(self._task.metrics(one.session), device) for name, one in self.data.items()}
 
-    def piece(self, session: str) -> Piece:
-        """All of a session's samples, in order."""
-        data = self.data[session]
-        rows, offsets = tile(data.extent(self._split), overlap=self._task.exam_context(data.session))
-        key = ("exam", self._task.config.exam.seed, session, self._split)
-        return Piece(data.session.index, rows, offsets, key, 0, len(rows))
+    def samples(self, session: str) -> SessionBatch:
+        """All of a session's, in order."""
+        if session not in self._samples:
+            known = self.data[session].session
+            rows, offsets = tile(
+                self.data[session].extent(self._split), overlap=self._task.output_layout(known).overlap
+            )
+            key = exam_key(self._task, known, self._split)
+            self._samples[session] = SessionBatch(known.index, rows, offsets, key, 0, len(rows))
+        return self._samples[session]
 
-    def batches(self, session: str, piece: Piece) -> Iterator[Batch]:
-        for part in piece.parts(self._task.config.exam.batch_size):
-            yield self._batch(session, part)
+    def batches(self, session: str, samples: SessionBatch) -> Iterator[Batch]:
+        for part in samples.parts(self._task.config.exam.batch_size):
+            yield self._transforms(self._batches.gather(self.data[session], self._split, part))
 
-    def score(self, model: Any) -> Scores:
+    def _examine(self, model: Any, session: str, samples: SessionBatch) -> None:
+        for batch in self.batches(session, samples):
+            self._metrics[session].begin_batch(samples.start)
+            self._task.examine(model, batch, self._metrics[session].updated)
+
+    def score(self, model: Any, before_batch: Callable[[], None] = lambda: None) -> Scores:
         """Every rank calls this, with the model in evaluation mode, and gets the same scores."""
-        size = self._task.config.exam.batch_size
-        parts = [(session, part) for session in self.data for part in self.piece(session).parts(size)]
-        metrics = [metric for session in self._metrics.values() for metric in session.values()]
-        for metric in metrics:
-            metric.reset()
-        rank, ranks, owners = self._collective.rank, self._collective.ranks, self._owners
-        mine = [one for one in parts if owners[one[1].session] == rank] if owners else parts[rank::ranks]
+        size, collective, owners = self._task.config.exam.batch_size, self._collective, self._owners
+        parts = [(session, part) for session in self.data for part in self.samples(session).parts(size)]
+        if owners:
+            mine = [(session, part) for session, part in parts if owners[part.session] == collective.rank]
+        else:
+            mine = parts[collective.rank :: collective.ranks]
+        for metrics in self._metrics.values():
+            metrics.reset()
         with torch.no_grad(), full_precision(self._device):
             for session, part in mine:
-                self._task.examine(model, self._batch(session, part), self._metrics[session])
-        totals = [metric for session in self._totals.values() for metric in session.values()]
-        unpack(totals, self._collective.add(pack(metrics).cpu()))
-        return self._scores()
+                before_batch()
+                self._examine(model, session, part)
+        states = self._over_ranks([metrics.state() for metrics in self._metrics.values()])
+        return self.scores_from(dict(zip(self.data, states, strict=True)))
 
-    def sums(self, model: Any, session: str, groups: int = 1) -> torch.Tensor:
-        """(groups, states) packed sums, for runs of a session's samples. Rows stay whole if they are enough."""
-        piece, metrics = self.piece(session), self._metrics[session]
-        rows = self.data[session].session.rows[self._split]
-        group = piece.rows * groups // rows if rows >= groups else np.arange(len(piece)) * groups // len(piece)
-        edges = [0, *((group[1:] != group[:-1]).nonzero()[0] + 1).tolist(), len(piece)]
-        packed = []
-        for start, stop in itertools.pairwise(edges):
-            for metric in metrics.values():
-                metric.reset()
+    def _over_ranks(self, states: Sequence[MetricState]) -> list[MetricState]:
+        sums = self._collective.add(torch.cat([one.sums for one in states]).cpu())
+        own = [one.gathered for one in states]
+        ranks = self._collective.gather(own) if any(own) else [own]
+        return [
+            MetricState(part, {name: [one for rank in ranks for one in rank[place][name]] for name in own[place]})
+            for place, part in enumerate(sums.split([len(one.sums) for one in states]))
+        ]
+
+    def blocks(self, model: Any, session: str, count: int = 1) -> list[MetricState]:
+        """For so many blocks of a session's consecutive samples. Rows stay whole if they are enough."""
+        samples, rows = self.samples(session), self.data[session].session.rows[self._split]
+        block = samples.rows * count // rows if rows >= count else np.arange(len(samples)) * count // len(samples)
+        states = []
+        for start, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(block)) + 1).tolist(), len(samples)]):
+            self._metrics[session].reset()
             with torch.no_grad(), full_precision(self._device):
-                for batch in self.batches(session, piece.cut(start, stop)):
-                    self._task.examine(model, batch, metrics)
-            packed.append(pack(metrics.values()).cpu())
-        return torch.stack(packed)
+                self._examine(model, session, samples.cut(start, stop))
+            state = self._metrics[session].state()
+            states.append(replace(state, sums=state.sums.cpu()))
+        return states
 
-    def scores_from(self, sums: Mapping[str, torch.Tensor]) -> Scores:
-        """The scores of the given sessions' packed sums."""
-        for session, vector in sums.items():
-            unpack(self._totals[session].values(), vector)
-        return self._scores(list(sums))
-
-    def _batch(self, session: str, part: Piece) -> Batch:
-        return self._transforms(self._batches.gather(self.data[session], self._split, part))
-
-    def _scores(self, sessions: Sequence[str] | None = None) -> Scores:
-        chosen = {name: self._totals[name] for name in sessions or self._totals}
+    def scores_from(self, states: Mapping[str, MetricState]) -> Scores:
+        chosen = {name: self._totals[name].holding(state) for name, state in states.items()}
         by_session = {name: self._task.summarise({name: metrics}) for name, metrics in chosen.items()}
         overall = self._task.summarise(chosen) if len(chosen) > 1 else next(iter(by_session.values()))
         return Scores(overall, by_session)

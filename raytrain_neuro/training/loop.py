@@ -5,29 +5,30 @@ import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from raytrain_neuro.data.batch import Batches
 from raytrain_neuro.data.keys import keyed_seed
-from raytrain_neuro.data.on_device import Batches
 from raytrain_neuro.data.plan import Planner, assign_sessions, shard
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.store import SessionData, prefetch
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.training import modules
-from raytrain_neuro.training.callbacks import Callback
 from raytrain_neuro.training.collective import Collective
+from raytrain_neuro.training.config import TRAINING_LOSS, Objective, TaskConfig
 from raytrain_neuro.training.exam import CPU, Exam, Scores
-from raytrain_neuro.training.objective import TRAINING_LOSS, Objective
+from raytrain_neuro.training.plugins import Callback, Transforms
 from raytrain_neuro.training.precision import Precision
-from raytrain_neuro.training.rates import Rates
+from raytrain_neuro.training.preparation import local_store
+from raytrain_neuro.training.schedule import Rates, Stopping
 from raytrain_neuro.training.step import Stepper
-from raytrain_neuro.training.stopping import Stopping
-from raytrain_neuro.training.task import Task
-from raytrain_neuro.training.transforms import Transforms
+from raytrain_neuro.training.task import Data, Task
+from raytrain_neuro.training.transfer import shared_modules, start_from_weights
 
 Row = dict[str, float]
 # Looking for divergence makes a GPU finish its queue, so there it isn't done at every step.
@@ -56,7 +57,7 @@ class Loop:
         samples: Trained on by all ranks since this loop was made.
         history: A row for each epoch and each validation.
         best_row: The row with the best monitored score, whose weights are `best_weights`.
-        scores: The latest validation, by session too, and `judged_weights` the weights that it scored.
+        scores: The latest validation, by session too, and `validated_weights` the weights that it scored.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Loop:
         objective: str | None = None,
         device: torch.device = CPU,
         collective: Collective | None = None,
-        start_from: Callable[[Task, nn.Module], None] | None = None,
+        start_weights: bytes | None = None,
     ) -> None:
         self.task, self.config, self.device, self._data = task, task.config, device, data
         self.collective = collective or Collective()
@@ -90,24 +91,17 @@ class Loop:
         self._owners = self._shard_data()
 
         self._precision = Precision(train.precision, device)
-        self.model, self._frozen_norms = self._build(start_from)
+        self.model, self._frozen_norms = self._build(start_weights)
         self._batches = Batches(device, self._precision.dtype)
         if train.compile:
-            modules.compile_methods(task.compiled_methods(self.model), train.compile)
+            modules.compile_methods(self.model, task.compiled, train.compile)
+        task.total_steps, task.steps_per_epoch = self.total_steps, self.steps_per_epoch
         self._stepper = Stepper(task.phases(self.model), self._precision, train.clip_norm, self.collective)
         self._optimisers = [phase.optimiser for phase in self._stepper.phases]
-        self._rates = Rates(self._optimisers, train, self.total_steps)
+        self._rates = Rates(self._stepper.phases, train, self.total_steps)
         self._transforms = Transforms(train.transforms)
         self._callbacks: list[Callback] = [plugin.build() for plugin in train.callbacks]
-        self._exam = Exam(
-            task,
-            data,
-            "val",
-            device=device,
-            dtype=self._precision.dtype,
-            collective=self.collective,
-            owners=self._owners,
-        )
+        self._exam = Exam(task, data, "val", device=device, collective=self.collective, owners=self._owners)
         if self._exam.data:
             self.objective = Objective.of(type(task), objective)
             self.monitor = Objective.of(type(task), train.monitor or objective, key="train.monitor")
@@ -115,11 +109,12 @@ class Loop:
             self.objective = self.monitor = TRAINING_LOSS
 
         self.step = self.samples = 0
+        self._rate = 0.0
         self.finished = False
         self.history: list[Row] = []
         self.best_row: Row | None = None
         self.best_weights: modules.Weights = {}
-        self.judged_weights: modules.Weights = {}
+        self.validated_weights: modules.Weights = {}
         self.scores = Scores({}, {})
         self._stopping = Stopping()
         self._stop_requested = self._started = False
@@ -134,15 +129,15 @@ class Loop:
         prefetch((one, split) for split in SPLITS[:2] for one in mine)
         return owners
 
-    def _build(self, start_from: Callable[[Task, nn.Module], None] | None) -> tuple[nn.Module, list[nn.Module]]:
+    def _build(self, start_weights: bytes | None) -> tuple[nn.Module, list[nn.Module]]:
         train = self.config.train
         seed_everything(self.device, train.seed, "model")
         model = self.task.build_model().to(dtype=self._precision.dtype)
         with torch.no_grad():
             self.task.initialise(model, self._data)
-            if start_from:
-                start_from(self.task, model)
-        frozen = set(modules.shared_modules(self.task, model)) if train.freeze_shared else set()
+            if start_weights:
+                start_from_weights(start_weights, self.task, model)
+        frozen = set(shared_modules(self.task, model)) if train.freeze_shared else set()
         for module in frozen:
             for parameter in module.parameters(recurse=False):
                 parameter.requires_grad_(False)
@@ -227,6 +222,7 @@ class Loop:
         step = self._plan[1][place]
         seed_everything(self.device, train.seed, "step", self.step, collective.rank)
         self._rates.apply(self.step, self._stopping.cuts)
+        self._rate = float(self._optimisers[-1].param_groups[0]["lr"])
         batches = []
         for piece in shard(step, collective.rank, collective.ranks, self._owners):
             for part in piece.parts(train.micro_batch):
@@ -235,6 +231,9 @@ class Loop:
                 batches.append(self._transforms(batch))
         self._stepper.step(batches, [self._data[index].session for index in sorted({p.session for p in step})])
         self.step, self.samples = self.step + 1, self.samples + sum(map(len, step))
+        self._rates.after("step")
+        if place == self.steps_per_epoch - 1:
+            self._rates.after("epoch")
         for callback in self._callbacks:
             callback.on_step(self)
 
@@ -257,14 +256,14 @@ class Loop:
         row: Row = {"epoch": self.epoch, "step": self.step, "progress": self.step / self.total_steps}
         if self._logging_due():
             row |= {f"step/{name}": mean for name, mean in self._stepper.losses.recent_means(self.collective).items()}
-            row["step/lr"] = self._optimisers[-1].param_groups[0]["lr"]
+            row["step/lr"] = self._rate
         return row
 
     def _report(self, *, validate: bool) -> Row:
         row = self._new_row()
         row |= {f"train/{name}": mean for name, mean in self._stepper.losses.take_means(self.collective).items()}
         if self.step:
-            row["train/lr"] = self._optimisers[-1].param_groups[0]["lr"]
+            row["train/lr"] = self._rate
         if validate and self._exam.data:
             self.scores = self.validate()
             row |= {f"val/{name}": value for name, value in self.scores.overall.items()}
@@ -276,32 +275,33 @@ class Loop:
         for callback in self._callbacks:
             callback.on_report(self, row)
         self.history.append(row)
-        stop = self._judge(row) if self.monitor.name in row else False
+        stop = self._note_score(row) if self.monitor.name in row else False
         stopping = validate and self.collective.any(self._stop_requested)[0]
         self.finished = stop or stopping or self.step == self.total_steps
         if self.finished and self.best_weights and self.config.train.restore_best:
             self.model.load_state_dict(self.best_weights)
         return row
 
-    def standing(self, step: float, merit: float) -> tuple[bool, float]:
+    def standing(self, step: float, score: float) -> tuple[bool, float]:
         """Orders checkpoints. One from the burn-in only stands in until there is a later one."""
         burn_in = self.config.train.burn_in
-        return not burn_in or step > burn_in * self.steps_per_epoch, merit
+        return not burn_in or step > burn_in * self.steps_per_epoch, score
 
-    def _judge(self, row: Row) -> bool:
+    def _note_score(self, row: Row) -> bool:
         """Keep the best weights, follow the stopping rules, and say whether to stop."""
         for name in (self.objective.name, self.monitor.name):
             if not math.isfinite(row[name]):
                 raise DivergedError(f"{name} was {row[name]} at step {self.step}")
-        merit = self.monitor.merit(row[self.monitor.name])
-        self.judged_weights = modules.copy_weights(self.model)
-        if modules.has_nan(self.judged_weights):
+        score = self.monitor.signed(row[self.monitor.name])
+        self.validated_weights = modules.copy_weights(self.model)
+        if modules.has_nan(self.validated_weights):
             raise DivergedError(f"a weight was NaN at step {self.step}")
-        if self.best_row is None or self.standing(self.step, merit) > self.standing(
-            self.best_row["step"], self.monitor.merit(self.best_row[self.monitor.name])
+        if self.best_row is None or self.standing(self.step, score) > self.standing(
+            self.best_row["step"], self.monitor.signed(self.best_row[self.monitor.name])
         ):
-            self.best_row, self.best_weights = row, self.judged_weights
-        verdict = self._stopping.observe(merit, self.epoch, self.config.train)
+            self.best_row, self.best_weights = row, self.validated_weights
+        self._rates.after("validation", row[self.monitor.name])
+        verdict = self._stopping.observe(score, self.epoch, self.config.train)
         if verdict == "restore":
             self.model.load_state_dict(self.best_weights)
         return verdict == "stop"
@@ -313,6 +313,7 @@ class Loop:
             "finished": self.finished,
             "model": self.model.state_dict(),
             "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
+            "schedulers": self._rates.state_dict(),
             "scaler": self._precision.scaler.state_dict(),
             "stopping": asdict(self._stopping),
             "tally": self._stepper.losses.totals(self.collective),
@@ -329,6 +330,7 @@ class Loop:
         self.model.load_state_dict(state["model"])
         for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
+        self._rates.load_state_dict(state.get("schedulers", []))
         if state["scaler"]:
             self._precision.scaler.load_state_dict(state["scaler"])
         self._stopping = Stopping(**state["stopping"])
@@ -336,3 +338,9 @@ class Loop:
         self._stepper.losses.logged = state.get("logged", {})
         for callback, saved in zip(self._callbacks, state["callbacks"], strict=True):
             callback.load_state_dict(saved)
+
+
+def local_loop(task: type[Task], config: TaskConfig, data: Data, cache: Path, **options: Any) -> Loop:
+    """Prepares the data and builds the loop in this process, with the Loop's own `options`: for tests and debuggers."""
+    store = local_store(task, config, data, cache)
+    return Loop(task(config, store.sessions), store, **options)

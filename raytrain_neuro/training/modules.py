@@ -1,6 +1,7 @@
 """What the loop does to a network as a whole: copying, freezing and averaging."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,6 @@ import torch
 from torch import nn
 
 from raytrain_neuro.training.collective import Collective
-from raytrain_neuro.training.task import Task
 
 Weights = dict[str, torch.Tensor]
 
@@ -30,14 +30,6 @@ def running_norms(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if getattr(module, "track_running_stats", False)]
 
 
-def shared_modules(task: Task, model: nn.Module) -> list[nn.Module]:
-    """Every module that is in no session's own part."""
-    own = {
-        inner for session in task.sessions for part in task.session_modules(model, session) for inner in part.modules()
-    }
-    return [module for module in model.modules() if module not in own]
-
-
 def average_running_statistics(model: nn.Module, collective: Collective) -> None:
     """Give every rank the same statistics, weighted by passes, since a rank may never have used a layer."""
     if collective.ranks == 1:
@@ -50,8 +42,14 @@ def average_running_statistics(model: nn.Module, collective: Collective) -> None
             buffer.copy_(average)
 
 
-def compile_methods(methods: Iterable[tuple[nn.Module, str]], backend: bool | str) -> None:
+def compile_methods(model: nn.Module, patterns: Sequence[str], backend: bool | str) -> None:
     """torch keeps what it compiles with a method's code, so a worker's later trials reuse it. Exams stay eager."""
+    methods = [
+        (module, name)
+        for where, _, name in (pattern.rpartition(".") for pattern in patterns)
+        for path, module in model.named_modules()
+        if path.count(".") == where.count(".") and fnmatchcase(path, where)
+    ]
     for module, name in methods:
         eager = getattr(module, name)
         compiled = torch.compile(eager, backend=backend if isinstance(backend, str) else "inductor", dynamic=True)

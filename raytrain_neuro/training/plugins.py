@@ -1,17 +1,19 @@
-"""Imports a lab's own classes, named as `module:Class` or `file.py:Class`."""
+"""A lab's own classes, named as `module:Class` or `file.py:Class`: importing them, transforms and callbacks."""
 
 import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from raytrain_neuro.errors import InputError, suggest
-from raytrain_neuro.section import Section
+from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.config import Section
+from raytrain_neuro.messages import InputError, suggest
 
 
 class Plugin(Section):
@@ -73,3 +75,49 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+class Transforms:
+    """Callables applied in order. Each changes the batch in place, or returns another."""
+
+    def __init__(self, plugins: Sequence[Plugin]) -> None:
+        self._transforms = [plugin.build() for plugin in plugins]
+
+    def __call__(self, batch: Batch) -> Batch:
+        for transform in self._transforms:
+            changed = transform(batch)
+            batch = batch if changed is None else changed
+        return batch
+
+
+if TYPE_CHECKING:
+    from raytrain_neuro.training.loop import Loop
+
+
+class Callback:
+    """Runs on every worker of a trial.
+
+    It may read the loop's `model`, `config`, `epoch`, `step` and `is_main`, and call `loop.request_stop()`.
+    """
+
+    def on_start(self, loop: "Loop") -> None:
+        """Before the first step on this worker, which is later than step 0 if the trial was resumed."""
+
+    def on_end(self, loop: "Loop") -> None:
+        """When the trial has ended, was pruned or is interrupted, but not after an exception."""
+
+    def on_exception(self, loop: "Loop", error: BaseException) -> None:
+        """When training raised an error or diverged. The error goes on afterwards."""
+
+    def on_step(self, loop: "Loop") -> None:
+        """After each optimiser step."""
+
+    def on_report(self, loop: "Loop", row: dict[str, float]) -> None:
+        """After each epoch and each validation. Numbers added to `row` go into the history."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and JSON values to keep in checkpoints."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` gave."""

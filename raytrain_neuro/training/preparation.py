@@ -13,15 +13,24 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from raytrain_neuro.data import seen_rows
-from raytrain_neuro.data.seen import SEEN, Lineage
+from raytrain_neuro.data.config import DataConfig
+from raytrain_neuro.data.lineage import SEEN, Lineage
+from raytrain_neuro.data.row_splits import (
+    UNSEEN,
+    earlier_places,
+    fold_places,
+    inherited_places,
+    leaks,
+    move_rows,
+    seen_rows,
+)
 from raytrain_neuro.data.session import Manifest, Session
-from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.source import Source, check_unique_ids
+from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import MANIFEST, STATISTICS, Store
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.storage import Storage
 from raytrain_neuro.training.config import TaskConfig
-from raytrain_neuro.training.task import Task
+from raytrain_neuro.training.task import Data, Task
 
 
 def cache_key(
@@ -58,7 +67,7 @@ def prepare(
         manifest = writer.close(source.id, digest)
         manifest.session.extra_digest = extra
         if not whole:
-            _store_splits(source, scratch, manifest)
+            _store_splits(source, config.data, scratch, manifest)
         (scratch / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
         data = Store([scratch], capacity=64 << 20)[0]
         estimates = task.statistics(data, config) if data.session.rows["train"] and not whole else {}
@@ -72,7 +81,7 @@ def prepare(
     return folder
 
 
-def _store_splits(source: Source, folder: Path, manifest: Manifest) -> None:
+def _store_splits(source: Source, config: DataConfig, folder: Path, manifest: Manifest) -> None:
     """Record what each split has. Spikes were laid out with the earlier runs in mind, and other rows are moved now."""
     session, lineage = manifest.session, source.lineage
     if (folder / SEEN).exists():
@@ -80,13 +89,16 @@ def _store_splits(source: Source, folder: Path, manifest: Manifest) -> None:
         splits = {name: np.reshape(part, (-1, 2)) for name, part in session.intervals.items()}
         seen, session.same_as = replace(seen, digest=session.digest, splits=splits, same_as=[]), seen.same_as
     else:
-        seen = seen_rows.seen_rows(folder, manifest)
+        seen = seen_rows(folder, manifest)
+        earlier = np.full(sum(session.rows.values()), UNSEEN)
         if lineage:
             real = bool(source.files or source.arrays)
-            earlier, session.same_as = seen_rows.earlier_places(seen, session, lineage, real=real)
-            if seen_rows.leaks(session, earlier):
-                seen_rows.move_rows(folder, manifest, earlier)
-                seen = seen_rows.seen_rows(folder, manifest)
+            earlier, session.same_as = earlier_places(seen, session, lineage, real=real)
+        folds = isinstance(config, DataConfig) and config.folds  # A lab may have a `data` section of its own.
+        if folds or leaks(session, earlier):
+            places = inherited_places(session, earlier)
+            move_rows(folder, manifest, fold_places(places, earlier, config.fold, folds) if folds else places)
+            seen = seen_rows(folder, manifest)
     session.lineage = lineage.digest if lineage else ""
     Storage.of(folder / SEEN).write_bytes(Lineage.of([seen]).stored)
 
@@ -135,3 +147,17 @@ def _reader_identity(task: type[Task]) -> list[object]:
             # A lab edits its own reader often, and won't think of the cache each time.
             identity.append(Path(inspect.getfile(method)).read_text(encoding="utf-8"))
     return identity
+
+
+def local_store(
+    task: type[Task],
+    config: TaskConfig,
+    data: Data,
+    cache: Path,
+    *,
+    whole: bool = False,
+    lineage: Lineage | None = None,
+) -> Store:
+    sources = [source.inheriting(lineage) for source in task.sources(data, config)]
+    check_unique_ids(sources)
+    return Store([prepare(task, config, source, cache, whole=whole) for source in sources])

@@ -18,10 +18,10 @@ class SpikeTaskConfig(TaskConfig):
     data: SpikeDataConfig = SpikeDataConfig()
 
 
-ConfigT = TypeVar("ConfigT", bound=SpikeTaskConfig)
+SpikeConfigT = TypeVar("SpikeConfigT", bound=SpikeTaskConfig)
 
 
-class SpikeTask(Task[ConfigT]):
+class SpikeTask(Task[SpikeConfigT]):
     """A task that gets every spike format, the folder search and the splits.
 
     A batch has `counts` (windows, bins, units), each of `data.signals` as (windows, bins, ...) with NaN where it is
@@ -37,21 +37,15 @@ class SpikeTask(Task[ConfigT]):
     masks_unobserved: ClassVar[bool] = False
 
     @classmethod
-    def sources(cls, data: Data, config: ConfigT) -> list[Source]:
+    def sources(cls, data: Data, config: SpikeConfigT) -> list[Source]:
         return find_sources(data, config.data)
 
     @classmethod
-    def read(cls, source: Source, config: ConfigT, writer: SessionWriter) -> None:
+    def read(cls, source: Source, config: SpikeConfigT, writer: SessionWriter) -> None:
         write_session(source, config.data, writer, masked=cls.masks_unobserved)
 
-    def needed_columns(self, session: Session) -> dict[str, bool]:
-        answers = {
-            "true_rates",
-            "recorded",
-            *(["observed"] if self.masks_unobserved else []),
-            *session.info.get("targets", ()),
-        }
-        return {name: name == "counts" for name in super().needed_columns(session) if name not in answers}
-
     def output_layout(self, session: Session) -> OutputLayout:
-        return replace(super().output_layout(session), carried=["counts"], units={"counts": "spikes"})
+        layout = super().output_layout(session)
+        answers = {"true_rates", "recorded", *["observed"] * self.masks_unobserved, *session.spikes.targets}
+        inputs = {name: name == "counts" for name in layout.inputs if name not in answers}
+        return replace(layout, inputs=inputs, carried=["counts"], units={"counts": "spikes"})

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -16,15 +18,13 @@ from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.training.config import TaskConfig
-from raytrain_neuro.training.objective import Direction
+from raytrain_neuro.messages import InputError
+from raytrain_neuro.training.config import Direction, TaskConfig
 from raytrain_neuro.training.outputs import Methods, OutputLayout, Rows
-from raytrain_neuro.training.testing import NullTest, SessionResult
 
 if TYPE_CHECKING:
-    from raytrain_neuro.figures.outputs import TaskFigure
-    from raytrain_neuro.training.samples import Samples
+    from raytrain_neuro.figures.predictions import TaskFigure
+    from raytrain_neuro.inference.samples import Samples
 
 ConfigT = TypeVar("ConfigT", bound=TaskConfig)
 Metrics = Mapping[str, Metric]
@@ -48,40 +48,59 @@ class Loss:
 class Phase:
     """One optimiser's turn in a step. Each parameter group's `lr` is its peak rate.
 
-    `penalty` gets the step's sessions and returns named terms, which are added once a step.
+    Attributes:
+        penalty: Gets the step's sessions and returns named terms, which are added once a step.
+        scheduler: Any of torch's, in place of `train.lr_schedule`. It steps after each "step" or "epoch", as `interval`
+            says. A `ReduceLROnPlateau` steps after each validation instead, with the monitored score.
     """
 
     optimiser: torch.optim.Optimizer
     loss: Callable[[Batch], Loss]
     penalty: Callable[[Sequence[Session]], Mapping[str, torch.Tensor]] | None = None
     name: str = "loss"
+    scheduler: torch.optim.lr_scheduler.LRScheduler | None = None
+    interval: Literal["step", "epoch"] = "step"
 
 
 class Task(ABC, Generic[ConfigT]):
     """A kind of model: how to read its data, build it, train it and score it.
 
+    Write the five abstract methods, and `predict` or `examine`. All the rest have defaults.
+
     Attributes:
         Config: The task's settings, which a space file fills in.
         objectives: The scores that may rank trials, each with its direction. The first is the default.
         data_version: Raise this when `read` or `statistics` changes, so that cached sessions are made again.
-        resizable: Shared weights whose first axis follows the data. Transfer copies the rows that both models have.
         score_names: What a score's short name stands for.
         also_compared: Beside the objective, the scores whose gains over the baselines `evaluate` gives.
         shown_with: For a score, others that stand beside it wherever its test value is shown.
+        averaging: How an ensemble averages its members' outputs, or None if they can't be averaged.
+        resizable: Patterns of shared weights whose first axis follows the data. Transfer copies the common rows.
+        pretrained_module: The part of the network that takes another task's weights.
+        compiled: Patterns of the network's methods that `train.compile` compiles, such as "layers.*.forward".
+        classes: The labels of a classifier, which name the columns of its outputs.
+        total_steps, steps_per_epoch: For a scheduler. The loop sets them before it calls `phases`.
     """
 
     Config: ClassVar[type[TaskConfig]] = TaskConfig
     objectives: ClassVar[Mapping[str, Direction]]
     data_version: ClassVar[int] = 1
-    resizable: ClassVar[tuple[str, ...]] = ()
     score_names: ClassVar[Mapping[str, str]] = {}
     also_compared: ClassVar[tuple[str, ...]] = ()
     shown_with: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    averaging: ClassVar[Literal["mean", "log_mean_exp"] | None] = "mean"
+    resizable: ClassVar[tuple[str, ...]] = ()
+    pretrained_module: ClassVar[str] = ""
+    compiled: Sequence[str] = ("forward",)
+    classes: Sequence[str] = ()
+    total_steps = steps_per_epoch = 0
 
     def __init__(self, config: ConfigT, sessions: Sequence[Session]) -> None:
         """Raise InputError here for sessions that don't suit the settings, or each other."""
         self.config = config
         self.sessions = sessions
+
+    # The data.
 
     @classmethod
     @abstractmethod
@@ -97,17 +116,11 @@ class Task(ABC, Generic[ConfigT]):
     def statistics(cls, data: SessionData, config: ConfigT) -> dict[str, np.ndarray]:
         """Estimates from the training split, made once beside `read`, for `initialise`.
 
-        Small ones that the exam needs can be added to `data.session.info` here.
+        Small ones that scoring needs can be added to `data.session.info` here.
         """
         return {}
 
-    @classmethod
-    def check_search(cls, searched: Mapping[str, Sequence[Any]], config: ConfigT) -> None:
-        """Raise InputError if trials couldn't be compared. `searched` has each key's choices, or its two ends."""
-
-    @classmethod
-    def check_objective(cls, name: str, config: ConfigT) -> None:
-        """Raise InputError if these settings can't give the score `name`, which is one of `objectives`."""
+    # Training.
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -120,33 +133,115 @@ class Task(ABC, Generic[ConfigT]):
     def phases(self, model: Any) -> list[Phase]:
         """The optimisers and their losses, in the order that each step runs them."""
 
+    # Predicting and scoring.
+
+    def predict(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
+        """The model's outputs by name, each (samples, ...)."""
+        raise InputError(f"{type(self).__name__} has no `predict` method.")
+
     @abstractmethod
     def metrics(self, session: Session) -> Metrics:
-        """Fresh metrics for one session. Their states must be sums of a fixed shape."""
+        """Fresh torchmetrics metrics for one session."""
 
-    @abstractmethod
     def examine(self, model: Any, batch: Batch, metrics: Any) -> None:
-        """Update the session's metrics with one batch."""
+        """Update the session's metrics with one batch.
 
-    def exam_context(self, session: Session) -> int:
-        """Bins by which the exam's windows overlap, so that `examine` needn't score a bin that has no past."""
-        return 0
-
-    def test(self, model: Any, data: SessionData, blocks: int) -> SessionResult | None:
-        """The test split's result in so many blocks, where that is to be more than the sums of `examine`."""
-        return None
-
-    def null_test(self, folds: Sequence[Sequence[SessionData]]) -> NullTest | None:
-        """What tests the estimates of `test` against chance."""
-        return None
+        By default each gets the output of `predict` that is named like a column, and that column: a row for each
+        sample or bin, without those in which the column is NaN.
+        """
+        outputs = self.predict(model, batch)
+        if len(names := [name for name in outputs if name in batch.tensors]) != 1:
+            raise InputError(
+                f"{type(self).__name__}.predict gives {', '.join(outputs)}, and the columns are "
+                f"{', '.join(batch.tensors)}. Name exactly one output like the column it predicts, or write `examine`."
+            )
+        axes = 1 + (batch.session.columns[names[0]].kind == "timed")
+        made, true = (
+            one.flatten(0, axes - 1).squeeze(-1 if one.ndim > axes else ())
+            for one in (outputs[names[0]], batch[names[0]])
+        )
+        known = ~true.reshape(len(true), -1).isnan().any(1)
+        for metric in metrics.values() if known.any() else ():
+            classifies = ".classification." in type(getattr(metric, "metric", metric)).__module__
+            metric.update(made[known], true[known].to(torch.int64 if classifies else made.dtype))
 
     def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
-        """Scores from the metrics of any set of sessions, by id. By default, each metric's mean over them."""
+        """Scores from the metrics of any set of sessions, by id. By default, the mean of each."""
         values: dict[str, list[float]] = {}
         for session_metrics in metrics.values():
             for name, metric in session_metrics.items():
-                values.setdefault(name, []).append(float(metric.compute()))
+                values.setdefault(name, []).append(float(torch.as_tensor(metric.compute()).double().mean()))
         return {name: float(np.mean(scores)) for name, scores in values.items()}
+
+    def baselines(self, data: SessionData) -> dict[str, Any]:
+        """Simple models of one session, by name, that `examine` takes in place of the network.
+
+        Fit them on the training split, and choose their settings on the validation split.
+        """
+        return {}
+
+    def output_layout(self, session: Session) -> OutputLayout:
+        """How the outputs are blended, named and written. By default, their columns are named by unit or by class."""
+        lists = {"unit_ids": session.unit_ids, "regions": session.regions, "classes": self.classes}
+        about = {name: np.array(values, str) for name, values in lists.items() if len(values)}
+        columns = {name: column for name, column in session.columns.items() if column.kind != "text"}
+
+        def finish(rows: Rows) -> Rows:
+            named = "classes" in about and "class" in rows
+            return rows | {"class_name": about["classes"][rows["class"]]} if named else rows
+
+        inputs = {name: column.shape == (len(session.unit_ids),) for name, column in columns.items()}
+        return OutputLayout(inputs, list(session.unit_ids or self.classes), about=about, finish=finish)
+
+    def fitted(self, model: Any) -> Any:
+        """What `run.best_model()` returns for a trained network: by default, the network."""
+        return model
+
+    # Transfer.
+
+    def session_modules(self, model: Any, session: Session) -> list[nn.Module]:
+        """The parts of the network that belong to one session. Transfer keeps the rest.
+
+        By default, its entry in each `ModuleList` or `ModuleDict` that would grow by one with one more session.
+        """
+        containers = [model.get_submodule(name) for name in self._session_containers]
+        return [
+            one[session.id]
+            if isinstance(one, nn.ModuleDict) and session.id in one
+            else list(one.children())[session.index]
+            for one in containers
+        ]
+
+    @cached_property
+    def _session_containers(self) -> list[str]:
+        def lengths(task: Task) -> dict[str, int]:
+            modules = task.build_model().named_modules()
+            return {name: len(one) for name, one in modules if isinstance(one, nn.ModuleList | nn.ModuleDict)}
+
+        count, last = len(self.sessions), self.sessions[-1]
+        more = [*self.sessions, last.model_copy(update={"id": f"{last.id}_next", "index": count})]
+        with suppress(LookupError), torch.random.fork_rng(devices=[]):  # A task may know its sessions by name.
+            ours, larger = lengths(self), lengths(type(self)(self.config, more))
+            return [name for name, length in ours.items() if length == count and larger.get(name) == count + 1]
+        return []
+
+    @classmethod
+    def pretrained_settings(cls, pretrained: "Task") -> dict[str, Any]:
+        """The settings with which this task can take that one's weights. Without any, only its own kind's will do.
+
+        From its own kind, the `model.` keys are kept anyway.
+        """
+        return {}
+
+    # Checks, and what the user is told.
+
+    @classmethod
+    def check_search(cls, searched: Mapping[str, Sequence[Any]], config: ConfigT) -> None:
+        """Raise InputError if trials couldn't be compared. `searched` has each key's choices, or its two ends."""
+
+    @classmethod
+    def check_objective(cls, name: str, config: ConfigT) -> None:
+        """Raise InputError if these settings can't give the score `name`, which is one of `objectives`."""
 
     def cannot_score(self, name: str) -> str | None:
         """Why these sessions can't give the objective `name`, if they can't."""
@@ -156,74 +251,36 @@ class Task(ABC, Generic[ConfigT]):
         """Sentences for the user on how these sessions will be trained."""
         return []
 
-    def baselines(self, data: SessionData) -> dict[str, Any]:
-        """Simple models of one session, by name, that `examine` takes in place of the network.
-
-        Fit them on the training split, and choose their settings on the validation split.
-        """
-        return {}
-
-    def compiled_methods(self, model: Any) -> list[tuple[nn.Module, str]]:
-        """What `train.compile` compiles, as modules and their methods' names."""
-        return [(model, "forward")]
-
-    def session_modules(self, model: Any, session: Session) -> list[nn.Module]:
-        """The parts of the network that belong to one session. Transfer keeps the rest."""
-        return []
-
-    @classmethod
-    def inherited_settings(cls, pretrained: "Task") -> dict[str, Any] | None:
-        """The settings that let a run of another task give its weights to this one, or None if none can."""
-        return None
-
-    def kept_settings(self) -> dict[str, Any]:
-        """Beyond the `model.` keys, what a run of this task must keep to start from this model's weights."""
-        return {}
-
-    def pretrained_part(self, model: Any) -> tuple["Task", nn.Module]:
-        """Where another task's weights go: that task on these sessions, and its network inside `model`."""
-        raise NotImplementedError
-
-    def ensemble(self, models: Sequence[Any]) -> nn.Module:
-        """The average of networks that may differ in their settings, for `examine`, `predict` and `fitted`."""
-        raise NotImplementedError
-
-    def probe(self, model: Any, data: Sequence[SessionData]) -> dict[str, Any]:
-        """For `evaluate`: how well `data.targets` are decoded on the test split, by what they are decoded from."""
-        return {}
-
-    def predict(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
-        """The outputs that the `predict` command writes, each (samples, ...)."""
-        raise InputError(f"{type(self).__name__} has no `predict` method.")
-
-    def needed_columns(self, session: Session) -> dict[str, bool]:
-        """The columns that new data needs for `predict`, and whether each has a value for every unit."""
-        units = (len(session.info.get("unit_ids", [])),)
-        return {name: column.shape == units for name, column in session.columns.items() if column.kind != "text"}
-
-    def output_layout(self, session: Session) -> OutputLayout:
-        """By default, columns are named by unit, or else by the task's `classes`, if it has them."""
-        units, classes = session.info.get("unit_ids", []), list(getattr(self, "classes", []))
-        lists = {"unit_ids": units, "regions": session.info.get("regions"), "classes": classes}
-        about = {name: np.array(values, str) for name, values in lists.items() if values}
-
-        def finish(rows: Rows) -> Rows:
-            return rows | {"class_name": about["classes"][rows["class"]]} if classes and "class" in rows else rows
-
-        return OutputLayout(units or classes, about=about, finish=finish)
-
     def figures(self, samples: "Samples") -> dict[str, "TaskFigure"]:
         """The report's figures of the outputs, by kind. By default one, chosen by the outputs' names."""
-        from raytrain_neuro.figures.outputs import TaskFigure, by_output_names
+        from raytrain_neuro.figures.predictions import TaskFigure, by_output_names
 
-        classes = getattr(self, "classes", [])
         caption = "Evenly spread validation samples, from the session with the median score."
-        return {"predictions": TaskFigure("Predictions", caption, lambda: by_output_names(samples.spread(), classes))}
+        return {
+            "predictions": TaskFigure("Predictions", caption, lambda: by_output_names(samples.spread(), self.classes))
+        }
 
     def methods(self) -> Methods:
-        """The model and its score, for the report's methods paragraph."""
-        return Methods()
+        """The model and its training, for the report's methods paragraph. By default, what the code itself shows."""
+        self.total_steps = self.steps_per_epoch = self.total_steps or 1000  # Only the scheduler's name is wanted.
+        with torch.random.fork_rng(devices=[]):
+            phases = self.phases(model := self.build_model())
+        size = sum(parameter.numel() for parameter in model.parameters())
+        optimisers = " and ".join(
+            f"{type(one.optimiser).__name__} at a learning rate of {one.optimiser.defaults['lr']:.3g}"
+            + (f" under {type(one.scheduler).__name__}" if one.scheduler else "")
+            for one in phases
+        )
+        scored = ", ".join(f"{name} ({type(one).__name__})" for name, one in self.metrics(self.sessions[0]).items())
+        return Methods(
+            f"We trained our own network ({type(model).__name__}, {size:,} parameters) with {optimisers}. "
+            f"Each session was scored by {scored}."
+        )
 
-    def fitted(self, model: Any) -> Any:
-        """What `run.best_model()` returns for a trained network: by default, the network."""
-        return model
+
+def can_predict(task: type[Task]) -> bool:
+    return task.predict is not Task.predict
+
+
+def can_ensemble(task: type[Task]) -> bool:
+    return can_predict(task) and task.averaging is not None

@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
-from raytrain_neuro.cli import checking as command
+from raytrain_neuro.cli import output as command
 from raytrain_neuro.cli.main import main
-from raytrain_neuro.runner import checking
+from raytrain_neuro.commands import check as checking
 
 
 @pytest.fixture(autouse=True)

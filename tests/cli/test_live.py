@@ -4,9 +4,9 @@ import time
 from rich.console import Console
 
 from raytrain_neuro.cli.live import LiveProgress
-from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.runner.progress import SearchStatus
-from raytrain_neuro.training.objective import TRAINING_LOSS
+from raytrain_neuro.runs.records import TrialRecord
+from raytrain_neuro.search.progress import SearchStatus
+from raytrain_neuro.training.config import TRAINING_LOSS
 
 
 def test_a_terminal_shows_running_trials_and_a_cause_stays_text():

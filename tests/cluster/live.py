@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from raytrain_neuro.results.folder import RunFolder
-from raytrain_neuro.storage import Storage
+from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.runs.folder import RunFolder
 from tests.loops import TESTS
 
 RAY = str(Path(sys.executable).with_name("ray"))

@@ -51,7 +51,7 @@ class Cluster:
             enter(environment({name: variables[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}))
             self._env = os.environ | variables | {"RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
             self._env |= {
-                "RAY_preload_python_modules": "raytrain_neuro.collector",
+                "RAY_preload_python_modules": "raytrain_neuro.cluster.collector",
                 "RAY_enable_metrics_collection": "0",
             }
             if self.isolated:

@@ -102,7 +102,7 @@ def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, TESTS.parent], check=True, **PIPES)
     subprocess.run([*pip, "--target", tmp_path / "site", *tmp_path.glob("*.whl")], check=True, **PIPES)
     env = without_cluster() | {"PYTHONPATH": f"{tmp_path}/site:{os.environ.get('PYTHONPATH', tmp_path)}"}
-    where = "from raytrain_neuro.spaces.load import BUILT_IN_FOLDER as f; print(f)"
+    where = "from raytrain_neuro.config import BUILT_IN_FOLDER as f; print(f)"
     assert str(tmp_path) in subprocess.check_output([sys.executable, "-c", where], cwd=tmp_path, env=env, text=True)
     command = [tmp_path / "site/bin/raytrain-neuro", "tune", "--space", tiny("mtm"), "--concurrent", "1"]
     scratch = tmp_path / ("too long for a socket " * 4)

@@ -6,20 +6,18 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
-from raytrain_neuro.cluster.pruning import RunASHA
-from raytrain_neuro.cluster.searcher import RunSearcher
-from raytrain_neuro.runner.request import Request
-from raytrain_neuro.runner.resolution import resolve
+from raytrain_neuro.cluster.tuning import RunASHA, RunSearcher
+from raytrain_neuro.commands.resolution import resolve
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.search.study import Study
-from raytrain_neuro.spaces.load import load_space
-from tests.local_run import finish, local_run, new_run, open_trial
+from tests.local_run import finish, local_run, new_run, open_trial, request_for
 from tests.loops import TOY, tiny
 
 
 def remembered(run):
     records = run.files.trial_records()
     curves = {number: [row for row in rows if "best" in row] for number, rows in run.files.histories(records).items()}
-    return records, curves, Study(run.stored_space, run.objective, records, curves)
+    return records, curves, Study(run.stored_space, run.objective, {one.number: one for one in records}, curves)
 
 
 def asha(run):
@@ -31,14 +29,14 @@ def test_a_new_searcher_has_the_history_and_hands_out_unfinished_trials_first(tm
     run = local_run(tmp_path, TOY, trials=[{}], overrides={"search.trials": 5})
     finish(run, open_trial(run, {"train.base_lr": 1e-3}), prune_after=2)
     open_trial(run, {"train.base_lr": 2e-3}).advance()
-    records, _, study = remembered(run)
+    study = remembered(run)[2]
     trials = study.optuna.trials
     assert [trial.state for trial in trials] == [TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING]
     assert trials[0].value == run.trials.objective[0] and len(trials[1].intermediate_values) == 2
-    searcher = RunSearcher(study, records, [], 5, lambda: False)
+    searcher = RunSearcher(study, [], 5, lambda: False)
     first, *others, last = (searcher.suggest(name) for name in "abcd")
     assert (first, last) == ({"train.base_lr": 2e-3}, "FINISHED") and others[0] != others[1]
-    assert [record.number for record in searcher.running.values()] == [2, 3, 4]
+    assert [searcher.record_of(name).number for name in "abc"] == [2, 3, 4]
 
     (tmp_path / "optuna.log").write_bytes(study.journal())
     stored = optuna.load_study(
@@ -51,10 +49,10 @@ def test_a_number_whose_record_never_reached_the_store_is_used_again(tmp_path):
     run = local_run(tmp_path, TOY, trials=[{}] * 3)
     run.files.trial(1).path.delete()
     run.files.open_for_writing()
-    records, _, study = remembered(run)
-    searcher = RunSearcher(study, records, [], 4, lambda: False)
+    study = remembered(run)[2]
+    searcher = RunSearcher(study, [], 4, lambda: False)
     assert [searcher.suggest(name) for name in "abc"][-1] == "FINISHED"
-    assert [record.number for record in searcher.running.values()] == [1, 3]
+    assert [searcher.record_of(name).number for name in "ab"] == [1, 3]
 
 
 def test_asha_keeps_its_rungs_and_waits_for_the_first(tmp_path):
@@ -78,17 +76,18 @@ def test_the_default_trial_is_never_pruned(tmp_path):
     assert [decision(n, 0.5, error) for n, error in ((1, 0), (0, 9), (2, 9))] == ["CONTINUE", "CONTINUE", "STOP"]
 
 
-@pytest.mark.parametrize(("status", "goes_on"), [("running", True), ("failed", False)])
+@pytest.mark.parametrize(("status", "goes_on"), [("pruned", True), ("failed", False)])
 def test_a_search_with_no_total_goes_on_only_once_a_trial_has_worked(tmp_path, status, goes_on):
-    searcher = RunSearcher(remembered(new_run(tmp_path, TOY))[2], [], [], 1, lambda: False, open_ended=True)
+    searcher = RunSearcher(remembered(new_run(tmp_path, TOY))[2], [], 1, lambda: False, open_ended=True)
     assert searcher.suggest("a") and searcher.suggest("b") is None
-    searcher.on_trial_complete("a", {"status": status})
+    searcher.study.tell(searcher.record_of("a").model_copy(update={"status": status}))
+    searcher.on_trial_complete("a")
     assert (searcher.suggest("b") != "FINISHED") == goes_on
 
 
 def test_a_budget_replaces_only_a_built_in_spaces_number_of_trials():
     def total(space, **options):
-        return resolve(Request(kind="tune", space=space, **options), None).trials
+        return resolve(request_for(space=space, **options), None).trials
 
     assert total("mtm", time_budget=60) is None
     assert total("mtm") == load_space("mtm").search.trials
@@ -98,9 +97,9 @@ def test_a_budget_replaces_only_a_built_in_spaces_number_of_trials():
 
 def test_the_sampler_hears_of_a_running_trials_scores(tmp_path):
     study = remembered(new_run(tmp_path, TOY))[2]
-    searcher = RunSearcher(study, [], [], 5, lambda: False)
+    searcher = RunSearcher(study, [], 5, lambda: False)
     searcher.suggest("a")
-    searcher.on_trial_result("a", {"progress": 0.25, "best": 3.0})
+    study.report(searcher.record_of("a").number, [{"progress": 0.2}, {"progress": 0.25, "best": 3.0}])
     assert study.optuna.trials[0].intermediate_values == {250: 3.0}
 
 

@@ -20,11 +20,11 @@ import raytrain_neuro
 from raytrain_neuro import InputError, RunError, load_run
 from raytrain_neuro.cli.main import main
 from raytrain_neuro.cluster.environment import WORKER
-from raytrain_neuro.errors import InterruptedRun
-from raytrain_neuro.results.evaluation import Evaluation
-from raytrain_neuro.runner.installation import installed
-from raytrain_neuro.runner.stopping import Stop
-from raytrain_neuro.storage import Storage
+from raytrain_neuro.cluster.installation import installed
+from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.messages import InterruptedRun
+from raytrain_neuro.runs.evaluation import Evaluation
+from raytrain_neuro.search.stopping import Stop
 from scripts.fault_drill import run_drill, send
 from tests.averaged_toy import SIGNAL_VARIABLE
 from tests.cluster.live import alive, family, is_mid_trial, kill, records, running, wait_for

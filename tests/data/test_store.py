@@ -7,7 +7,7 @@ import scipy.sparse
 import torch
 
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.data.plan import Piece
+from raytrain_neuro.data.plan import SessionBatch
 from raytrain_neuro.data.store import MANIFEST, Store
 from raytrain_neuro.data.writer import SessionWriter
 
@@ -83,7 +83,7 @@ def test_columns_of_unequal_length_are_refused(tmp_path):
 
 
 def test_a_part_of_a_batch_gets_the_same_draws_as_the_whole(folder):
-    piece = Piece(0, np.arange(7), np.zeros(7, int), (1, 2), 0, 7)
+    piece = SessionBatch(0, np.arange(7), np.zeros(7, int), (1, 2), 0, 7)
     whole, part = (
         Batch.gather(Store([folder])[0], "train", p, torch.device("cpu"), torch.float64)
         for p in (piece, piece.cut(3, 6))

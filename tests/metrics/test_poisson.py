@@ -1,10 +1,12 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 import torchmetrics
 
 from raytrain_neuro import BitsPerSpike, Mean, PoissonD2
-from raytrain_neuro.metrics.sums import pack, unpack
+from raytrain_neuro.metrics.sums import MetricState, SessionMetrics
 
 
 def scored(metric, log_rates, counts):
@@ -68,7 +70,8 @@ def test_packed_sums_add_up_and_an_unused_metric_has_the_same_shape(spikes):
     halves = [BitsPerSpike(spikes[1].shape[1]) for _ in range(3)]
     halves[0].update(spikes[0][:50], spikes[1][:50])
     halves[1].update(spikes[0][50:], spikes[1][50:])
-    unpack([halves[2]], sum(pack([metric]) for metric in halves))
+    each = [SessionMetrics({"bps": metric}) for metric in halves]
+    each[2].holding(MetricState.total([one.state() for one in each]))
     assert float(halves[2].compute()) == pytest.approx(scored(BitsPerSpike(spikes[1].shape[1]), *spikes), abs=1e-12)
 
 
@@ -78,16 +81,27 @@ def test_a_non_finite_value_is_not_averaged_away():
     assert mean.compute().isnan()
 
 
-@pytest.mark.parametrize("kind", [torchmetrics.MaxMetric, torchmetrics.CatMetric, torchmetrics.PearsonCorrCoef])
-def test_a_metric_that_is_not_a_sum_is_refused(kind):
-    with pytest.raises(TypeError, match="isn't a sum"):
-        pack([kind()])
-
-
-def test_a_stock_metric_gives_the_unpacked_score_and_not_its_cached_one():
-    one, other = torchmetrics.MeanSquaredError(), torchmetrics.MeanSquaredError()
-    one.update(torch.tensor([1.0]), torch.tensor([0.0]))
-    other.update(torch.tensor([3.0]), torch.tensor([0.0]))
-    assert one.compute() == 1
-    unpack([one], pack([one]) + pack([other]))
-    assert one.compute() == 5
+@pytest.mark.parametrize(
+    "make",
+    [
+        torchmetrics.MeanSquaredError,
+        partial(torchmetrics.R2Score, multioutput="raw_values"),
+        partial(torchmetrics.PearsonCorrCoef, num_outputs=2),
+        partial(torchmetrics.SpearmanCorrCoef, num_outputs=2),
+        partial(torchmetrics.AUROC, "binary"),
+        lambda: torchmetrics.MultioutputWrapper(torchmetrics.MeanAbsoluteError(), 2),
+        lambda: torchmetrics.MeanSquaredError() ** 0.5,
+    ],
+)
+def test_any_torchmetrics_metric_gives_its_own_score_from_the_states_of_parts(make):
+    generator = torch.Generator().manual_seed(0)
+    guesses, truths = torch.rand(30, 2, generator=generator), torch.rand(30, 2, generator=generator)
+    truths = (truths > 0.5).long() if "AUROC" in repr(make()) else truths
+    whole, parts = make(), [SessionMetrics({"score": make()}) for _ in range(4)]
+    whole.update(guesses, truths)
+    for place, part in enumerate(parts[:3]):  # The last sees no data.
+        part.begin_batch(place)
+        part.updated["score"].update(guesses[10 * place :][:10], truths[10 * place :][:10])
+    states = [part.state() for part in reversed(parts)]
+    parts[0].holding(states[-1])["score"].compute()  # This mustn't stay cached.
+    torch.testing.assert_close(parts[0].holding(MetricState.total(states))["score"].compute(), whole.compute())

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from raytrain_neuro import InputError, RunError
-from raytrain_neuro.results import claim
-from raytrain_neuro.results.claim import CLAIMS, Claim
+from raytrain_neuro.runs import lock as claim
+from raytrain_neuro.runs.lock import CLAIMS, RunLock
 
 
 @pytest.fixture(autouse=True)
@@ -16,11 +16,11 @@ def quickly(monkeypatch):
 
 
 def test_a_second_command_is_refused_until_the_first_has_ended(place):
-    with Claim(place) as first:
-        with pytest.raises(InputError, match="being written by another command"), Claim(place):
+    with RunLock(place) as first:
+        with pytest.raises(InputError, match="being written by another command"), RunLock(place):
             pass
         first.check()
-    with Claim(place):
+    with RunLock(place):
         assert len((place / CLAIMS).files()) == 1
     assert not place.files()
 
@@ -28,7 +28,7 @@ def test_a_second_command_is_refused_until_the_first_has_ended(place):
 def test_of_commands_that_start_together_no_two_hold_the_folder(place):
     def held_from_to(_):
         try:
-            with Claim(place):
+            with RunLock(place):
                 start = time.monotonic()
                 time.sleep(0.5)
                 return [(start, time.monotonic())]
@@ -43,24 +43,24 @@ def test_of_commands_that_start_together_no_two_hold_the_folder(place):
 def test_a_claim_from_another_machine_expires(place, monkeypatch, caplog):
     monkeypatch.setattr(claim, "EXPIRY_SECONDS", 2)
     (place / CLAIMS / "elsewhere.1-77-abcdef01").write_bytes(b"")
-    with Claim(place):
+    with RunLock(place):
         assert "elsewhere" not in str((place / CLAIMS).files()) and "expires" in caplog.text
 
 
 def test_a_killed_commands_claim_is_taken_at_once_on_its_machine(tmp_path, caplog):
-    code = "from raytrain_neuro.results.claim import *; Claim(Storage.of(input())).__enter__(); os._exit(0)"
+    code = "from raytrain_neuro.runs.lock import *; RunLock(Storage.of(input())).__enter__(); os._exit(0)"
     subprocess.run([sys.executable, "-c", code], input=bytes(tmp_path), check=True)
     assert list((tmp_path / CLAIMS).iterdir())
-    with Claim(claim.Storage.of(tmp_path)):
+    with RunLock(claim.Storage.of(tmp_path)):
         assert not caplog.text
 
 
 def test_a_command_that_was_frozen_past_its_claim_writes_no_more(place, monkeypatch):
     monkeypatch.setattr(claim, "EXPIRY_SECONDS", 2)
     with monkeypatch.context() as frozen:
-        frozen.setattr(Claim, "_keep_renewing", lambda self: None)
-        first = Claim(place).__enter__()
-    with Claim(place) as second:
+        frozen.setattr(RunLock, "_keep_renewing", lambda self: None)
+        first = RunLock(place).__enter__()
+    with RunLock(place) as second:
         with pytest.raises(RunError, match="took"):
             first.check()
         first.release()

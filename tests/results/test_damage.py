@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from raytrain_neuro import InputError, evaluate, load_run, predict, report
-from raytrain_neuro.results.folder import json_bytes
-from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.runner.ensembling import choose_ensemble
-from raytrain_neuro.runner.trial import last_checkpoint
+from raytrain_neuro.commands.ensembling import choose_ensemble
+from raytrain_neuro.runs.folder import json_bytes
+from raytrain_neuro.runs.records import TrialRecord
+from raytrain_neuro.runs.run import last_checkpoint
 from tests.local_run import local_run, new_run, open_trial
 from tests.loops import TESTS, TOY
 

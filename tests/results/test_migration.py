@@ -9,16 +9,16 @@ import pytest
 
 from raytrain_neuro import InputError, load_run, predict, report
 from raytrain_neuro.cli.arguments import build_parser
-from raytrain_neuro.results.evaluation import Evaluation
-from raytrain_neuro.results.folder import write_json
-from raytrain_neuro.results.records import FORMAT_VERSION
-from raytrain_neuro.runner.changes import in_run_order, keeps_prepared_data
-from raytrain_neuro.runner.ensembling import choose_ensemble
-from raytrain_neuro.runner.request import Request
-from raytrain_neuro.runner.resolution import resolve
-from raytrain_neuro.storage import Storage
+from raytrain_neuro.commands.ensembling import choose_ensemble
+from raytrain_neuro.commands.resolution import resolve
+from raytrain_neuro.commands.resuming import in_run_order
+from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.runs.evaluation import Evaluation
+from raytrain_neuro.runs.folder import write_json
+from raytrain_neuro.runs.migration.resuming import keeps_prepared_data
+from raytrain_neuro.runs.records import FORMAT_VERSION
 from tests.data.readers.test_misread_files import with_units_tables
-from tests.local_run import local_run, new_run, prepare_entries
+from tests.local_run import local_run, new_run, prepare_entries, request_for
 from tests.loops import TESTS, tiny
 from tests.tasks.decode.behaviour import running
 
@@ -53,13 +53,13 @@ def test_a_format_1_run_that_format_2_rewrote_opens(tmp_path):
 def test_the_original_command_resumes_whatever_its_built_in_space_has_become(tmp_path, name):
     run, task = stored(name, tmp_path), name.partition("/")[2]
     for space in (task, tiny(task)):
-        resumed = resolve(Request(kind="tune", space=space), run).space
+        resumed = resolve(request_for(space=space), run).space
         assert resumed.searched == run.stored_space.searched
         assert resumed.values | run.stored_space.values == resumed.values
     with pytest.raises(InputError, match=r"train\.epochs was 2 and is 8"):
-        resolve(Request(kind="tune", space=task, overrides={"train.epochs": 8}), run)
+        resolve(request_for(space=task, overrides={"train.epochs": 8}), run)
     with pytest.raises(InputError, match="space differs"):
-        resolve(Request(kind="tune", space="mtm_10m"), run)
+        resolve(request_for(space="mtm_10m"), run)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_the_prepared_data_is_used_where_todays_reading_gives_other_data(tmp_pat
     counts = np.random.default_rng(0).poisson([0.1, 1, 1, 1], (40, 10, 4))
     np.savez(file := tmp_path / "a.npz", counts=counts, bin_size=0.02)
     run = as_format_2(new_run(tmp_path / "run", tiny("mtm"), data=file))
-    today = resolve(Request(kind="tune", space=tiny("mtm"), data=file, overrides=reading), None)
+    today = resolve(request_for(space=tiny("mtm"), data=file, overrides=reading), None)
     entries = prepare_entries(today, Storage.of(tmp_path / "today"))
     assert keeps_prepared_data(run, today.data) and not keeps_prepared_data(run, [Storage.of(tmp_path)])
     assert in_run_order(run, entries) == run.cache_entries()

@@ -5,13 +5,13 @@ import shutil
 import pytest
 
 from raytrain_neuro import InputError, load_run, predict, report
-from raytrain_neuro.runner.changes import in_run_order
-from raytrain_neuro.runner.creation import resumed_spec, write_run
-from raytrain_neuro.runner.request import Request
-from raytrain_neuro.runner.resolution import resolve
-from raytrain_neuro.storage import Storage
+from raytrain_neuro.commands.creation import resumed_spec
+from raytrain_neuro.commands.resolution import resolve
+from raytrain_neuro.commands.resuming import in_run_order
+from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.runs.spec import write_run
 from raytrain_neuro.training.exam import Exam
-from tests.local_run import finish, open_trial, prepare_entries
+from tests.local_run import finish, open_trial, prepare_entries, request_for, trained
 from tests.loops import TESTS
 
 STORED = sorted(f"{run.parent.name}/{run.name}" for run in (TESTS / "fixtures").glob("format-*/*"))
@@ -31,7 +31,7 @@ def test_it_opens_reports_and_predicts(run):
 
 
 def test_its_weights_still_get_their_score_and_its_checkpoint_resumes(run, cache):
-    resolved = resolve(Request(kind="tune"), run)
+    resolved = resolve(request_for(), run)
     entries = prepare_entries(resolved, Storage.of(cache))
     if run.record.migrated_from and run.stored_space.task == "decode":  # Its splits can't be made again.
         with pytest.raises(InputError, match=r"other.* splits.*prepared data is gone.*train --from-run"):
@@ -41,7 +41,7 @@ def test_its_weights_still_get_their_score_and_its_checkpoint_resumes(run, cache
     run = write_run(run.files, resumed_spec(run, resolved, entries))
     store = run.store()
     whole, interrupted = run.files.trial_records()
-    task, model = run.trained(whole)
+    task, model = trained(run, whole)
     score = Exam(task, store, "val").score(model).overall[run.objective.score_name]
     assert score == pytest.approx(whole.objective, abs=1e-4)
 

@@ -15,11 +15,11 @@ import pytest
 
 import raytrain_neuro
 from raytrain_neuro.cli.main import main
-from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.results.report import page, write_report
-from raytrain_neuro.results.report.cautions import cautions, edge
-from raytrain_neuro.results.snapshot import Snapshot
-from raytrain_neuro.spaces.dimension import Dimension
+from raytrain_neuro.config.dimension import Dimension
+from raytrain_neuro.report import Snapshot, page, write_report
+from raytrain_neuro.report.overview import cautions
+from raytrain_neuro.report.tables import edge
+from raytrain_neuro.runs.records import TrialRecord
 from tests.browser import visit
 from tests.local_run import end_at_once, local_evaluation, local_run, new_run, open_trial
 

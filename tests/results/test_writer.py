@@ -1,20 +1,20 @@
 import threading
 
-from raytrain_neuro.errors import StorageError
-from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.results.writer import RunWriter
-from raytrain_neuro.runner.spec import RunSpec
-from raytrain_neuro.runner.trial import Trial
-from raytrain_neuro.storage import Storage
+from raytrain_neuro.cluster.worker import Trial
+from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.messages import StorageError
+from raytrain_neuro.runs.records import TrialRecord
+from raytrain_neuro.runs.spec import RunSpec
+from raytrain_neuro.runs.writer import RunWriter
 from tests.local_run import new_run
 from tests.loops import TOY
 
 
 def train(run, writer):
     record = TrialRecord(number=0, params=run.stored_space.defaults())
-    trial = Trial(RunSpec.of(run), record, None, run.store(), lambda update, last: writer.update(update))
+    trial = Trial(RunSpec.of(run), record, None, run.store())
     while trial.record.status == "running":
-        trial.advance()
+        writer.update(trial.advance(writer.update))
     writer.finish(0, "completed")
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from raytrain_neuro.runner import confidence
+from raytrain_neuro.metrics import confidence
 
 
 def coverage(subjects, between_sessions, between_subjects=0.0, *, within=False, runs=1000):

@@ -6,13 +6,12 @@ import shutil
 import pytest
 
 from raytrain_neuro import InputError, load_run
-from raytrain_neuro.results.claim import claimed
-from raytrain_neuro.results.folder import RunFolder
-from raytrain_neuro.runner.ensembling import choose_ensemble, ensembling_space, remove_ensemble
-from raytrain_neuro.runner.request import Request
-from raytrain_neuro.runner.resolution import resolve
-from raytrain_neuro.storage import Storage
-from tests.local_run import finish, local_run, new_run, open_trial
+from raytrain_neuro.commands.ensembling import choose_ensemble, remove_ensemble
+from raytrain_neuro.commands.resolution import resolve
+from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.runs.folder import RunFolder
+from raytrain_neuro.runs.lock import locked
+from tests.local_run import finish, local_run, new_run, open_trial, request_for
 from tests.loops import TESTS
 
 AVERAGED = TESTS / "averaged_toy.yaml"
@@ -50,8 +49,8 @@ def test_more_trials_without_a_budget_keep_the_members_weights(tmp_path):
 
 def test_resuming_goes_on_with_an_ensemble_until_it_is_declined(run, tmp_path):
     def wants(run, **options):
-        request = Request(kind="tune", space=AVERAGED, **options)
-        return ensembling_space(resolve(request, run).space, run, request.settings()).search.ensembling
+        request = request_for(space=AVERAGED, **options)
+        return resolve(request, run).space.search.ensembling
 
     assert wants(run) and not wants(run, overrides={"search.ensemble": False})
     assert wants(new_run(tmp_path / "stopped", AVERAGED, time_budget=60))
@@ -115,7 +114,7 @@ def test_a_folder_that_holds_any_name_that_a_run_writes_is_refused(run, tmp_path
     for name in written | {"baselines.json", "report.html", "trials.csv", "optuna.log", "start.safetensors"}:
         folder = Storage.of(tmp_path / f"out-{name}")
         (folder / name).write_bytes(b"mine")
-        with pytest.raises(InputError, match=f"holds {name}"), claimed(RunFolder(folder), resume=False):
+        with pytest.raises(InputError, match=f"holds {name}"), locked(RunFolder(folder), resume=False):
             pass
         assert folder.files() == [name] and (folder / name).read_bytes() == b"mine"
 

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 from raytrain_neuro import InputError, load_run
+from raytrain_neuro.cluster.sessions import checked_sources
+from raytrain_neuro.commands.evaluate import with_targets
+from raytrain_neuro.commands.resolution import resolve
+from raytrain_neuro.commands.resuming import in_run_order
+from raytrain_neuro.config.load import with_overrides
 from raytrain_neuro.data.spikes import intervals
-from raytrain_neuro.runner import probing
-from raytrain_neuro.runner.changes import in_run_order
-from raytrain_neuro.runner.lineage import inherited_leak, stored_lineage, with_lineage
-from raytrain_neuro.runner.progress import Progress
-from raytrain_neuro.runner.request import Request
-from raytrain_neuro.runner.resolution import resolve
-from raytrain_neuro.runner.sessions import find_sources
-from raytrain_neuro.runner.spec import RunSpec
-from tests.local_run import local_evaluation, local_run, new_run, prepare_entries
+from raytrain_neuro.runs.lineage import inherited_leak, stored_lineage
+from raytrain_neuro.runs.spec import RunSpec
+from raytrain_neuro.search.progress import Progress
+from tests.local_run import local_evaluation, local_run, new_run, prepare_entries, request_for, trained
 from tests.loops import TESTS, tiny
 from tests.tasks.vision.recordings import clips, stills
 
@@ -113,7 +113,7 @@ def test_coin_flips_that_were_learnt_by_heart_score_at_chance_in_folds(tmp_path)
 
     def accuracy(run, trial, session):
         """On the session's test trials."""
-        task, model = run.trained(trial)
+        task, model = trained(run, trial)
         tested = intervals.holds(spans(session, "test"), np.arange(240) * 0.2 + 0.1)
         decoded = task.fitted(model).predict(COIN["counts"], session=task.sessions[0].id)["decoded/label"]
         right = np.asarray(decoded).astype(float).reshape(240, -1)[:, -1] == COIN["trials/label"]
@@ -138,12 +138,14 @@ def test_the_same_splits_are_prepared_again_to_resume_or_to_probe(masked, tmp_pa
     assert_held_out(*run.record.sessions, *masked.record.sessions)
     shutil.rmtree(tmp_path / "first")
     run.files.cache.delete()
-    resolved = resolve(Request(kind="train"), run)
+    resolved = resolve(request_for(kind="train"), run)
     assert list(map(str, in_run_order(run, prepare_entries(resolved, run.files.cache)))) == list(
         map(str, run.cache_entries())
     )
-    space = with_lineage(probing.probing_space(run, {"data.targets": "speed"}), stored_lineage(run))
-    (folder,) = probing.with_targets(run, space, find_sources(space, resolved.data, Progress()), tmp_path)
+    space = with_overrides(run.space, {"data.targets": "speed"})
+    (folder,) = with_targets(
+        run, space, checked_sources(space, resolved.data, stored_lineage(run), Progress()), tmp_path
+    )
     stored = json.loads((folder / "manifest.json").read_bytes())["session"]["intervals"]
     np.testing.assert_allclose(stored["test"], run.record.sessions[0].intervals["test"])
 
@@ -161,8 +163,8 @@ def test_a_run_that_has_lost_its_ancestors_splits_says_so(first, tmp_path, probl
 def test_prepared_sessions_cannot_be_split_anew_for_other_weights(first, tmp_path):
     other = local_run(tmp_path / "other", tiny("decode"), data={"b": COIN}, overrides=LABEL)
     with pytest.raises(InputError, match="give them with --data"):
-        resolve(Request(kind="train", from_run=first.folder, init_from=other.folder), None)
-    assert resolve(Request(kind="train", from_run=first.folder, init_from=first.folder), None).data is None
+        resolve(request_for(kind="train", from_run=first.folder, init_from=other.folder), None)
+    assert resolve(request_for(kind="train", from_run=first.folder, init_from=first.folder), None).data is None
 
 
 @pytest.mark.parametrize("prepared", [True, False])

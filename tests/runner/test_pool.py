@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from raytrain_neuro.results.records import TrialRecord, TrialUpdate
-from raytrain_neuro.runner.pool import WorkerPool
+from raytrain_neuro.cluster.pool import WorkerPool
+from raytrain_neuro.runs.records import TrialRecord, TrialUpdate
 
 DIED = "its worker died, perhaps for lack of memory"
 
@@ -23,7 +23,7 @@ async def pool_with(groups, trials):
 
 
 async def ask(pool, number):
-    await pool.add(str(number), TrialRecord(number=number, params={}), None)
+    await pool.add(str(number), number, None, None)
     result = asyncio.create_task(pool.train(str(number), {"train.base_lr": number}, b"handle"))
     await asyncio.sleep(0)
     return result

@@ -11,7 +11,6 @@ import pytest
 
 from raytrain_neuro import InputError, predict
 from raytrain_neuro.data.spikes.unit_profile import Profiler, are_names, are_other_units
-from raytrain_neuro.runner.prediction import command
 from tests.local_run import local_run
 
 TINY = Path(__file__).parents[1] / "tiny"
@@ -35,7 +34,7 @@ def profile(counts):
 
 def predicted(run, data, out, overrides=None):
     """From the run as it is in memory, which some tests make look like an earlier release's."""
-    with np.load(command.predict(run, {"day": data}, out, overrides or {}, "npz", ensemble=True)[0]) as stored:
+    with np.load(predict(run, {"day": data}, out, overrides or {}, "npz", ensemble=True)[0]) as stored:
         return dict(stored)
 
 
@@ -154,15 +153,14 @@ from pathlib import Path
 import numpy as np
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.runner.prediction.nwb import write_nwb
-from raytrain_neuro.runner.prediction.spool import Spool
-from raytrain_neuro.storage import Storage
+from raytrain_neuro.inference.nwb import write_nwb
+from raytrain_neuro.inference.files import Outputs
+from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.training.outputs import OutputLayout
 
 folder, session = Path(sys.argv[1]), Session(id="day", info={"bin_size": 0.02})
-bins = Spool([{"time": np.arange(2000) * 0.02, "rates": np.random.rand(2000, 20)}], folder)
-arrays = {name: bins.mapped(name) for name in bins.shapes}
-bins.mapped = arrays.get
+bins = Outputs([{"time": np.arange(2000) * 0.02, "rates": np.random.rand(2000, 20)}], folder)
+arrays = [one.mapped() for one in bins.arrays.values()]
 for limit in (0, 3000, 100_000, 400_000):
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
     try:

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from raytrain_neuro import InputError, predict
 from raytrain_neuro.cli.main import main
-from raytrain_neuro.runner.prediction import spool
-from raytrain_neuro.runner.prediction.destination import file_stems
+from raytrain_neuro.inference import files as spool
+from raytrain_neuro.inference.files import file_stems
 from tests.local_run import local_run
 from tests.spike_files import write_every_format
 

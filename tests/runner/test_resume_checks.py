@@ -4,19 +4,18 @@ import numpy as np
 import pytest
 
 from raytrain_neuro import InputError
-from raytrain_neuro.runner.changes import in_run_order
-from raytrain_neuro.runner.request import Request
-from raytrain_neuro.runner.resolution import resolve
-from tests.local_run import new_run
+from raytrain_neuro.commands.resolution import resolve
+from raytrain_neuro.commands.resuming import in_run_order
+from tests.local_run import new_run, request_for
 from tests.loops import TESTS, TOY, tiny
 
 
 def test_a_changed_space_is_refused_and_more_trials_are_not(tmp_path):
     run = new_run(tmp_path / "run", TOY, trials=7)
-    assert resolve(Request(kind="tune", space=TOY), run).space.search.trials == 7
-    assert resolve(Request(kind="tune", trials=9, time_budget=5), run).space.search.trials == 9
+    assert resolve(request_for(space=TOY), run).space.search.trials == 7
+    assert resolve(request_for(trials=9, time_budget=5), run).space.search.trials == 9
     with pytest.raises(InputError, match=r"train\.epochs was 6 and is 8"):
-        resolve(Request(kind="tune", space=TOY, overrides={"train.epochs": 8}), run)
+        resolve(request_for(space=TOY, overrides={"train.epochs": 8}), run)
 
 
 def test_an_edited_task_file_is_refused(tmp_path):
@@ -25,7 +24,7 @@ def test_an_edited_task_file_is_refused(tmp_path):
     run = new_run(tmp_path / "run", tmp_path / "toy.yaml")
     (tmp_path / "toy.py").write_text((TESTS / "toy.py").read_text().replace("0.8", "0.7"))
     with pytest.raises(InputError, match=r"toy\.py was edited"):
-        resolve(Request(kind="tune", space=tmp_path / "toy.yaml"), run)
+        resolve(request_for(space=tmp_path / "toy.yaml"), run)
 
 
 def test_changed_data_is_refused_by_session(tmp_path):

@@ -1,8 +1,8 @@
 import pytest
 
 from raytrain_neuro import InputError
-from raytrain_neuro.runner import sizing
-from raytrain_neuro.runner.spec import RunSpec
+from raytrain_neuro.cluster import sizing
+from raytrain_neuro.runs.spec import RunSpec
 from tests.local_run import new_run
 
 

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from raytrain_neuro.results.records import TrialRecord
-from raytrain_neuro.runner import progress
-from raytrain_neuro.runner.stopping import OutOfTime, Stop
-from raytrain_neuro.training.objective import TRAINING_LOSS
+from raytrain_neuro.runs.records import TrialRecord
+from raytrain_neuro.search import progress
+from raytrain_neuro.search.stopping import OutOfTime, Stop
+from raytrain_neuro.training.config import TRAINING_LOSS
 
 
 def test_the_deadline_interrupts_any_wait():
@@ -26,7 +26,7 @@ def test_but_running_trials_are_only_asked_to_stop():
 def test_a_program_that_ignores_a_signal_is_ended_with_the_message(tmp_path):
     code = """if True:
         import signal, sys, time
-        from raytrain_neuro.runner import stopping
+        from raytrain_neuro.search import stopping
         stopping.EXIT_SECONDS = 0.1
         stopping.exit_when_stuck(None)
         signal.signal(signal.SIGTERM, lambda *_: None)

@@ -3,10 +3,8 @@ import pytest
 import torch
 
 from raytrain_neuro import InputError
-from raytrain_neuro.runner.request import Request
-from raytrain_neuro.runner.resolution import resolve
-from raytrain_neuro.runner.transfer import shared_weights
-from tests.local_run import finish, local_run, new_run, open_trial
+from raytrain_neuro.commands.resolution import resolve
+from tests.local_run import finish, local_run, new_run, open_trial, request_for, shared_weights, trained
 from tests.loops import same_weights, tiny
 
 
@@ -32,7 +30,7 @@ def test_new_sessions_get_new_parts_and_the_rest_is_kept(pretrained_run, tmp_pat
         data=data,
         overrides={"train.freeze_shared": frozen},
     )
-    trial, (task, source) = open_trial(run), pretrained_run.trained(pretrained_run.winner())
+    trial, (task, source) = open_trial(run), trained(pretrained_run)
     loop, place = trial.loop, {session.id: session.index for session in run.record.sessions}
     assert same_weights(shared_weights(loop.task, loop.model), shared_weights(task, source))
     assert same_weights(loop.model.parts(place["old"]).state_dict(), source.parts(0).state_dict())
@@ -71,7 +69,7 @@ def test_a_sessions_parts_follow_its_content(pretrained_run, tmp_path, change, s
     model = open_trial(
         new_run(tmp_path, None, kind="train", init_from=pretrained_run.folder, data=data, overrides=settings)
     )
-    old = pretrained_run.trained(pretrained_run.winner())[1].parts(0).readout.weight
+    old = trained(pretrained_run)[1].parts(0).readout.weight
     assert torch.equal(model.loop.model.parts(0).readout.weight, old) == kept
 
 
@@ -84,7 +82,7 @@ def test_a_choice_of_sessions_and_freezing_stay_with_their_run(pretrained_run, t
     second = new_run(tmp_path / "second", None, kind="train", data=data, **{flag: first.folder})
     assert len(second.record.sessions) == 2 and not second.stored_space.values["train.freeze_shared"]
     with pytest.raises(InputError, match="was started from"):
-        resolve(Request(kind="train", init_from=first.folder), first)
+        resolve(request_for(kind="train", init_from=first.folder), first)
 
 
 @pytest.mark.parametrize("task", ["decode", "vision", "cells", "snn"])

@@ -5,22 +5,22 @@ import time
 import pytest
 
 from raytrain_neuro import InputError
-from raytrain_neuro.results.records import Kept, TrialRecord, ranked
-from raytrain_neuro.runner.request import Request
-from raytrain_neuro.runner.resolution import resolve
+from raytrain_neuro.commands.resolution import resolve
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.runs.ranking import ranked
+from raytrain_neuro.runs.records import BestCheckpoint, TrialRecord
 from raytrain_neuro.search.budget import Budget
 from raytrain_neuro.search.study import Study
-from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.training.objective import Objective
-from tests.local_run import local_run
+from raytrain_neuro.training.config import Objective
+from tests.local_run import local_run, request_for
 from tests.loops import TOY, tiny
 
 HIGHER = Objective("val/score", "max")
-WEIGHTS = [Kept(file="weights", step=1, merit=0, objective=0)]
+WEIGHTS = [BestCheckpoint(file="weights", step=1, merit=0, objective=0)]
 
 
 def search(space, score, trials, seconds=lambda params: 1.0, longest=float("inf")):
-    study = Study(space, HIGHER, [], {})
+    study = Study(space, HIGHER, {}, {})
     study.longest_trial = longest
     for number in range(trials):
         record = study.ask(number)
@@ -40,7 +40,7 @@ def test_a_winning_edge_widens_only_within_limits_that_the_space_gives(limits):
     study = search(space, lambda params: params["train.base_lr"], 25)
     assert study.space.searched["train.base_lr"].extremes() == [1e-4, 0.05 if limits else 1e-2]
     assert (max(one.params["train.base_lr"] for one in study.records.values()) > 0.03) == bool(limits)
-    resumed = Study(space, HIGHER, list(study.records.values()), dict.fromkeys(study.records, ()))
+    resumed = Study(space, HIGHER, dict(study.records), dict.fromkeys(study.records, ()))
     assert resumed.space == study.space
 
 
@@ -128,15 +128,15 @@ def test_a_lucky_seed_does_not_win():
 def test_a_warm_start_tries_earlier_winners_first_within_the_new_ranges(tmp_path):
     earlier = local_run(tmp_path, TOY, [{"train.base_lr": rate} for rate in (1e-4, 0.03, 0.004)])
     settings = {"train.base_lr": {"default": 1e-3, "low": 1e-3, "high": 0.02}}
-    space = resolve(Request(kind="tune", space=TOY, overrides=settings, warm_start=tmp_path), None).space
+    space = resolve(request_for(space=TOY, overrides=settings, warm_start=tmp_path), None).space
     assert [start["train.base_lr"] for start in space.first_trials()] == [1e-3, 0.02, 0.004]
     with pytest.raises(InputError, match="--warm-start"):
-        resolve(Request(kind="tune", space=tiny("mtm"), warm_start=[earlier.folder]), None)
+        resolve(request_for(space=tiny("mtm"), warm_start=[earlier.folder]), None)
 
 
 def test_values_that_fail_are_avoided():
     space = load_space(TOY, {"model.dropout": {"low": 0, "high": 0.9}})
-    study, failed = Study(space, HIGHER, [], {}), []
+    study, failed = Study(space, HIGHER, {}, {}), []
     for number in range(40):
         record = study.ask(number)
         failed.append(record.params["model.dropout"] > 0.45)

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain_neuro import InputError
-from raytrain_neuro.spaces.assignments import parse_assignments
-from raytrain_neuro.spaces.built_in import built_in_spaces
-from raytrain_neuro.spaces.load import load_space, with_overrides
-from raytrain_neuro.spaces.space import Space
-from raytrain_neuro.spaces.yaml_text import parse_yaml
+from raytrain_neuro.config import built_in_spaces
+from raytrain_neuro.config.keys import parse_assignments
+from raytrain_neuro.config.load import load_space, with_overrides
+from raytrain_neuro.config.space import Space
+from raytrain_neuro.config.yaml_text import parse_yaml
 
 CLEAN = """task: mtm
 train:

@@ -9,11 +9,11 @@ import anndata
 import numpy as np
 import pytest
 
+from raytrain_neuro.config import built_in_spaces
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.spikes.unused_settings import refuse_unused
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.spaces.built_in import built_in_spaces
-from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.cells.config import CellsConfig
 from raytrain_neuro.tasks.cells.task import CellsTask
 from raytrain_neuro.tasks.snn.config import SnnConfig

@@ -9,11 +9,11 @@ import pytest
 from scipy import sparse
 
 from benchmarks.streaming_preparation import CELL_FORMATS, IMAGE_FORMATS, write_cells, write_images
-from raytrain_neuro.data import spans, text
+from raytrain_neuro.data import spool as spans
 from raytrain_neuro.data.blocks import read_block
-from raytrain_neuro.data.readers import tables
+from raytrain_neuro.data.files import tables, text
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.cells.task import CellsTask
 from raytrain_neuro.tasks.snn.task import SnnTask
 
@@ -25,7 +25,7 @@ FORMS = [np.asarray, sparse.csr_matrix, sparse.csc_matrix]
 @pytest.fixture
 def small_slabs(monkeypatch):
     def use(values=20):
-        monkeypatch.setattr(spans, "SLAB_VALUES", values)
+        monkeypatch.setattr(spans, "CHUNK_VALUES", values)
         monkeypatch.setattr(tables, "BLOCK_CHARACTERS", 8 * values)
         monkeypatch.setattr(text, "MAX_LINE", 1 << 16)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.config.load import load_space
 from tests.loops import make_loop, tiny
 
 # Without dropout, which compiled code draws in its own way.

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raytrain_neuro.data import on_device
+from raytrain_neuro.data import batch as on_device
 from tests.loops import make_loop, tiny
 from tests.training.pretend_device import DEVICE, OnDevice, PretendDevice
 

@@ -1,8 +1,8 @@
 import numpy as np
 
-from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.training import preparation
-from raytrain_neuro.training.local import local_store
+from raytrain_neuro.training.preparation import local_store
 
 
 def prepared(path, cache, settings=None):

@@ -4,8 +4,7 @@ import torch
 
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.config import TrainConfig
-from raytrain_neuro.training.rates import Rates
-from raytrain_neuro.training.stopping import Stopping
+from raytrain_neuro.training.schedule import Rates, Stopping
 
 
 def test_the_cycle_is_torchs_onecycle():

@@ -14,6 +14,7 @@ class CellDataConfig(DataConfig):
         matrix_rows: What the rows of a square .mtx file are. Any other's shape tells.
     """
 
+    has_folds: ClassVar[bool] = False
     idle_causes: ClassVar[dict[str, str]] = DataConfig.idle_causes | {
         "layer": "no session is AnnData, so each has only the matrix X",
         "batch_key": "no session takes its batches from a column of obs",

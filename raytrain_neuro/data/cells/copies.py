@@ -17,7 +17,7 @@ from raytrain_neuro.data.cells.config import CellDataConfig
 from raytrain_neuro.data.cells.pairing import SHARED_CELLS, SHARED_FEATURES, same_measurement
 from raytrain_neuro.data.cells.spooled import Matrix
 from raytrain_neuro.data.cells.table import Outline, reading, unique_names
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 BARCODE = re.compile(r"[ACGT]{8,}")
 SAMPLED_NAMES, COMPARED_CELLS = 1000, 64

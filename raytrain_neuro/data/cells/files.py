@@ -11,9 +11,8 @@ from raytrain_neuro.data.cells.config import CellDataConfig
 from raytrain_neuro.data.cells.sparse_hdf5 import open_file
 from raytrain_neuro.data.cells.spooled import Matrix
 from raytrain_neuro.data.cells.table import Outline, reading
-from raytrain_neuro.data.folders import MAX_DEPTH
-from raytrain_neuro.data.search import search
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.folders import MAX_DEPTH, search
+from raytrain_neuro.messages import InputError
 
 SUFFIX = re.compile(r"\.(h5ad|h5|hdf5|mtx|mtx\.gz)$")
 # Names that Cell Ranger gives to every sample, and that so tell none apart.

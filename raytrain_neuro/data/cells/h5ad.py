@@ -23,8 +23,8 @@ from raytrain_neuro.data.cells.table import (
     modality_names,
     texts,
 )
-from raytrain_neuro.data.spans import slab_rows
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.data.spool import chunk_rows
+from raytrain_neuro.messages import InputError, suggest
 
 # Where raw counts are looked for, in order. X is often normalised, or made binary.
 COUNT_PLACES = ("counts", "count", "raw_counts", "counts_raw", "umi", "umis", "X", "raw")
@@ -98,10 +98,10 @@ class Annotated:
 
 
 def _dense_slabs(matrix: h5py.Dataset) -> Iterator[sparse.csr_matrix]:
-    step, kind = slab_rows(matrix.shape[1]), np.promote_types(matrix.dtype, np.float32)
+    step, kind = chunk_rows(matrix.shape[1]), np.promote_types(matrix.dtype, np.float32)
     # A compressed chunk is unpacked again by every read that touches it.
-    chunk_rows = (matrix.chunks or (1,))[0]
-    read = min(max(step, chunk_rows), MAX_SLABS_A_READ * step)
+    stored_rows = (matrix.chunks or (1,))[0]
+    read = min(max(step, stored_rows), MAX_SLABS_A_READ * step)
     for first in range(0, max(1, matrix.shape[0]), read):
         rows = matrix[first : first + read]
         for start in range(0, max(1, len(rows)), step):

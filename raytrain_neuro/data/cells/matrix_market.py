@@ -21,10 +21,10 @@ from raytrain_neuro.data.cells.table import (
     modality_names,
     texts,
 )
-from raytrain_neuro.data.text import open_bytes, open_text
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.files.text import open_bytes, open_text
+from raytrain_neuro.messages import InputError
 
-Rows = list[list[str]]
+Entries = list[list[str]]
 ENDINGS = [f".{kind}{packed}" for kind in ("tsv", "bed", "txt", "csv") for packed in (".gz", "")]
 COMMENT = re.compile(r"#|track |browser |sep=")
 HEADING = re.compile(r"(?i)((cell|gene|feature|peak|ensembl|barcode|symbol|name|id|index|chr(om)?|seqname)s?[ ._]?)+")
@@ -103,7 +103,7 @@ def _open(path: Path) -> IO[bytes]:
         return io.BytesIO(text.read().replace("\u00a0", " ").encode())
 
 
-def _rows(path: Path) -> Rows:
+def _rows(path: Path) -> Entries:
     with open_text(path) as file:
         lines = [line for line in file if line.strip()]
     marks = "\t,; " if ".bed" in path.suffixes else "\t,;"
@@ -112,19 +112,21 @@ def _rows(path: Path) -> Rows:
     return [row for row in rows if any(row)]
 
 
-def _body(rows: Rows) -> Rows:
+def _body(rows: Entries) -> Entries:
     rows = list(dropwhile(lambda row: COMMENT.match(row[0]), rows))
     headed = rows and (any(map(HEADING.fullmatch, rows[0][:2])) or all(map(DEFAULT_HEADING.fullmatch, rows[0])))
     return rows[1:] if headed else rows
 
 
-def _without_row_numbers(rows: Rows) -> Rows:
+def _without_row_numbers(rows: Entries) -> Entries:
     """R and pandas write them unless they are told not to."""
     numbered = any(all(row[1:] and row[0] == str(n) for n, row in enumerate(rows, first)) for first in (0, 1))
     return [row[1:] for row in rows] if numbered else rows
 
 
-def _features(rows: Rows, header: list[str], path: Path, notes: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _features(
+    rows: Entries, header: list[str], path: Path, notes: list[str]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Their ids, names and modalities."""
     rows = _without_row_numbers(rows) if header else rows
     width = max(map(len, rows), default=1)

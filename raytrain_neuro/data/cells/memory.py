@@ -18,7 +18,7 @@ from raytrain_neuro.data.cells.table import (
     texts,
     unique_names,
 )
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 DEFAULT_MODALITY = "counts"
 ANNOTATIONS = ("batch", "cell_type")

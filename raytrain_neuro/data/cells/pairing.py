@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from raytrain_neuro.data.cells.table import UNTYPED, CellTable, Outline
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 # Unrelated 10x samples share a few barcodes by chance.
 SHARED_CELLS = 0.5

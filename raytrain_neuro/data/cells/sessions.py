@@ -12,14 +12,12 @@ from raytrain_neuro.data.cells.config import CellDataConfig
 from raytrain_neuro.data.cells.simulation import simulate
 from raytrain_neuro.data.cells.spooled import row_slabs
 from raytrain_neuro.data.cells.table import ONE_BATCH, CellTable, Outline, are_counts, modality_name, reading, tabulate
-from raytrain_neuro.data.idle_settings import CheckedSource, idle_keys, idle_split_keys
 from raytrain_neuro.data.session import SPLITS
-from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spans import spans
-from raytrain_neuro.data.spikes.splits import assign_splits
+from raytrain_neuro.data.source import CheckedSource, Source, idle_keys, idle_split_keys
+from raytrain_neuro.data.splits import assign_splits
+from raytrain_neuro.data.spool import spans
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError, suggest
-from raytrain_neuro.wording import listed, printable
+from raytrain_neuro.messages import InputError, listed, printable, suggest
 
 MAX_BATCHES = 1000
 

@@ -8,8 +8,7 @@ import hdf5plugin  # noqa: F401  (it adds Zstandard, Blosc and LZ4 to h5py)
 import numpy as np
 from scipy import sparse
 
-from raytrain_neuro.data.spans import spans
-from raytrain_neuro.data.spikes.spool import Spool
+from raytrain_neuro.data.spool import Spool, spans
 
 
 def open_file(path: Path) -> h5py.File:

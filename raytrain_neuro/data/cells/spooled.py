@@ -8,8 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy import sparse
 
-from raytrain_neuro.data.spans import spans
-from raytrain_neuro.data.spikes.spool import Spool
+from raytrain_neuro.data.spool import Spool, spans
 
 
 @dataclass(frozen=True)

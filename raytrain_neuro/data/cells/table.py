@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from raytrain_neuro.data.cells.spooled import Matrix, SpooledMatrix
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 MODALITY_NAMES = {
     "gene_expression": "rna",

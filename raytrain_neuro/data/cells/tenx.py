@@ -10,8 +10,8 @@ from raytrain_neuro.data.cells.config import CellDataConfig
 from raytrain_neuro.data.cells.sparse_hdf5 import StoredMatrix, open_file
 from raytrain_neuro.data.cells.spooled import Matrix
 from raytrain_neuro.data.cells.table import RNA, Outline, checked_slabs, modality_names, texts
-from raytrain_neuro.data.spans import spans
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.spool import spans
+from raytrain_neuro.messages import InputError
 
 
 def matrix_groups(file: h5py.File) -> list[h5py.Group]:

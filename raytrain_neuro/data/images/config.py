@@ -10,6 +10,7 @@ from raytrain_neuro.data.config import DataConfig
 class ImageDataConfig(DataConfig):
     """docs/vision.md explains each."""
 
+    has_folds: ClassVar[bool] = False
     fixed_by_training: ClassVar[tuple[str, ...]] = (
         *DataConfig.fixed_by_training,
         *(

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from raytrain_neuro.data.files.archive import npz_arrays
+from raytrain_neuro.data.folders import search
 from raytrain_neuro.data.images import image_arrays, picture_files, simulation
 from raytrain_neuro.data.images.config import ImageDataConfig
 from raytrain_neuro.data.images.file_tree import FileTree
 from raytrain_neuro.data.images.sources import FOLDER_FORMATS, ImageSource
-from raytrain_neuro.data.readers.archive import npz_arrays
-from raytrain_neuro.data.search import search
-from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes.sources import reading
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.source import Source, reading
+from raytrain_neuro.messages import InputError
 
 FORMATS = "an .npz file, a Sensorium or experanto folder or zip, or a folder with images/ and responses/"
 MAX_DEPTH = 3

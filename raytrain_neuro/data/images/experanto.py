@@ -13,7 +13,7 @@ from raytrain_neuro.data.images.file_tree import FileTree, in_number_order
 from raytrain_neuro.data.images.pixels import channels_first
 from raytrain_neuro.data.images.recording import Recording, as_texts
 from raytrain_neuro.data.images.tiers import split_of
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 MARKER = "screen/meta.yml"
 TIMES, COMBINED, UNIT_IDS = "screen/timestamps.npy", "screen/combined_meta.json", "responses/meta/unit_ids.npy"

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError
 
 from raytrain_neuro.data.images.file_tree import FileTree
 from raytrain_neuro.data.images.recording import check_numeric
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 MetaT = TypeVar("MetaT", bound=BaseModel)
 # A sample that is on an interval's edge, but for rounding, belongs to the interval that starts there.

@@ -9,9 +9,9 @@ from typing import Self
 import numpy as np
 from natsort import natsorted
 
+from raytrain_neuro.data.files.archive import DAMAGE, MAX_LOADED_BYTES, open_zip
 from raytrain_neuro.data.folders import is_litter
-from raytrain_neuro.data.readers.archive import DAMAGE, MAX_LOADED_BYTES, open_zip
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 
 def in_number_order(names: Iterable[str]) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from raytrain_neuro.data.images.pixels import MAX_CHANNELS, channels_first
 from raytrain_neuro.data.images.recording import Recording, as_texts, check_numeric
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 BEHAVIOUR = ("behaviour", "behavior", "behaviour_map", "behavior_map", "eye_position")
 NAMES = ("images", "videos", "responses", "tiers", "unit_ids", *BEHAVIOUR)

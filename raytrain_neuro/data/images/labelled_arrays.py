@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain_neuro.data.images.spooled_images import SpooledImages
-from raytrain_neuro.data.readers.archive import StoredArray
+from raytrain_neuro.data.files.archive import StoredArray
 from raytrain_neuro.data.session import SPLITS, Split
-from raytrain_neuro.data.spans import slab_rows
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.spool import SpooledArray, chunk_rows
+from raytrain_neuro.messages import InputError
 
 IMAGE_NAMES = ("images", "image", "x", "data")
 LABEL_NAMES = ("labels", "label", "y", "target", "targets")
@@ -29,7 +28,7 @@ class LabelledImages:
     `splits` has each sample's index into SPLITS, where the file says.
     """
 
-    images: np.ndarray | SpooledImages
+    images: np.ndarray | SpooledArray
     labels: np.ndarray | None
     splits: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
@@ -73,7 +72,7 @@ def array_names(names: Collection[str]) -> dict[int | None, tuple[str, str | Non
 
 def _slabs(images: np.ndarray | StoredArray) -> Iterator[np.ndarray]:
     width = math.prod(images.shape[1:])
-    step = slab_rows(width)
+    step = chunk_rows(width)
     if not images.size:
         return iter([np.empty(images.shape, images.dtype)])
     if isinstance(images, StoredArray):
@@ -83,7 +82,7 @@ def _slabs(images: np.ndarray | StoredArray) -> Iterator[np.ndarray]:
 
 def from_arrays(arrays: Mapping[str, np.ndarray | StoredArray], folder: Path) -> LabelledImages:
     """The images go to a temporary file in `folder`."""
-    images = SpooledImages(folder)
+    images = SpooledArray(folder)
     labels: list[np.ndarray] = []
     splits: list[np.ndarray] = []
     parts = array_names(arrays)

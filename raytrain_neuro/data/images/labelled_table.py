@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from raytrain_neuro.data.files.spelling import plain_name
+from raytrain_neuro.data.files.tables import Table, open_tables
+from raytrain_neuro.data.files.text_numbers import MISSING
 from raytrain_neuro.data.images.labelled_arrays import LabelledImages
-from raytrain_neuro.data.images.spooled_images import SpooledImages
-from raytrain_neuro.data.readers.tables import Table, open_tables
-from raytrain_neuro.data.readers.text_numbers import MISSING
-from raytrain_neuro.data.spikes.names import plain_name
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.data.spool import SpooledArray
+from raytrain_neuro.messages import InputError, suggest
 
 LABEL_NAMES = ("label", "labels", "class", "target", "digit", "category", "y")
 INDEX_NAMES = ("", "unnamed_0", "index", "id", "image_id")
@@ -118,7 +118,7 @@ def read_table(path: Path, label_column: str | None, folder: Path, *, labels_opt
     ]
     notes = [f"Column {table.names[column]!r} is left out, because it holds text." for column in remarks]
     pixels = [column for column in columns if column not in (label, *remarks)]
-    images, labels = SpooledImages(folder), []
+    images, labels = SpooledArray(folder), []
     for batch in table.frames(pixels, [] if label is None else [label]):
         images.append(_narrowed(batch[pixels].to_numpy()))
         labels += [] if label is None else [_label(cell) for cell in batch[label]]

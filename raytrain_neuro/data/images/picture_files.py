@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from raytrain_neuro.data.files.archive import DAMAGE, npy_array
 from raytrain_neuro.data.folders import is_litter
 from raytrain_neuro.data.images.file_tree import FileTree
 from raytrain_neuro.data.images.pixels import channels_first
 from raytrain_neuro.data.images.recording import Recording
-from raytrain_neuro.data.readers.archive import DAMAGE, npy_array
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff")
 # Pillow would otherwise choose a decoder by content, and some of them start other programs.

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 MAX_CHANNELS = 4
 

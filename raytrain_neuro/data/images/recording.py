@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 
 @dataclass

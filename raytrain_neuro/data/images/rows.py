@@ -14,7 +14,7 @@ from raytrain_neuro.data.images.recording import Recording, check_numeric
 from raytrain_neuro.data.images.tiers import trial_splits
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 # Deconvolution leaves a few values just under zero. More than this share of the total means a signed signal.
 NEGATIVE_SHARE = 0.01

@@ -8,7 +8,7 @@ from raytrain_neuro.data.images.config import ImageDataConfig
 from raytrain_neuro.data.images.file_tree import FileTree
 from raytrain_neuro.data.images.pixels import channels_first
 from raytrain_neuro.data.images.recording import Recording, as_texts
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 MARKER = "data/responses/"
 TIERS, UNIT_IDS = "meta/trials/tiers.npy", "meta/neurons/unit_ids.npy"

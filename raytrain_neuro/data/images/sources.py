@@ -7,16 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain_neuro.data.idle_settings import CheckedSource, idle_keys, idle_split_keys
+from raytrain_neuro.data.files.archive import npz_arrays
 from raytrain_neuro.data.images import experanto, image_arrays, picture_files, sensorium, simulation
 from raytrain_neuro.data.images.config import ImageDataConfig
 from raytrain_neuro.data.images.file_tree import FileTree
 from raytrain_neuro.data.images.recording import Recording
 from raytrain_neuro.data.images.tiers import own_splits
-from raytrain_neuro.data.readers.archive import npz_arrays
-from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes.sources import reading
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.source import CheckedSource, Source, idle_keys, idle_split_keys, reading
+from raytrain_neuro.messages import InputError
 
 FOLDER_FORMATS = {"sensorium": sensorium, "experanto": experanto}
 

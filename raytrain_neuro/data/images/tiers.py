@@ -8,9 +8,8 @@ import numpy as np
 from raytrain_neuro.data.images.config import ImageDataConfig
 from raytrain_neuro.data.images.recording import Recording
 from raytrain_neuro.data.session import SPLITS, Split
-from raytrain_neuro.data.spikes.splits import assign_splits
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.wording import count
+from raytrain_neuro.data.splits import assign_splits
+from raytrain_neuro.messages import InputError, count
 
 TIERS: dict[str, Split] = {
     "train": "train",

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from raytrain_neuro.data.keys import keyed_generator
-from raytrain_neuro.data.seen import Seen, equal_places
+from raytrain_neuro.data.lineage import Seen, equal_places
 from raytrain_neuro.data.spikes.counts import BinnedCounts
 from raytrain_neuro.data.spikes.recording import Activity
 from raytrain_neuro.data.spikes.times import SpikeTimes

@@ -7,12 +7,12 @@ from functools import cache, partial
 
 import numpy as np
 
+from raytrain_neuro.data.files.spelling import labels
 from raytrain_neuro.data.spikes import choices, names
 from raytrain_neuro.data.spikes.contents import Array, Columns, Contents, Lazy, Series, Times, frame, on_bins
 from raytrain_neuro.data.spikes.counts import Counts
 from raytrain_neuro.data.spikes.declaration import Declaration, Variable
-from raytrain_neuro.data.spikes.spelling import labels
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.messages import InputError, suggest
 
 # Arrays this long don't have the same length by chance.
 SHARED_LENGTH = 100

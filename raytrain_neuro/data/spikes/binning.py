@@ -11,7 +11,7 @@ import numpy as np
 
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.slabs import SLAB_COUNTS, cut_rows, narrow
-from raytrain_neuro.data.spikes.spool import Spool
+from raytrain_neuro.data.spool import Spool
 
 RUN_SPIKES = 1 << 21
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from raytrain_neuro.data.session import Split
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.messages import InputError, suggest
 
 REGION_COLUMNS = (
     *("region_cosmos", "region", "regions", "brain_region", "brain_area", "area", "location", "brain_location"),

@@ -8,7 +8,7 @@ import numpy as np
 from raytrain_neuro.data.spikes.contents import Times
 from raytrain_neuro.data.spikes.declaration import Variable, asking
 from raytrain_neuro.data.spikes.names import TICKS
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 # The shorter of the two must lie at least this much in the other.
 LEAST_OVERLAP = 1 / 3

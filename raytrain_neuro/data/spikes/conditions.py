@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from raytrain_neuro.data.files.spelling import labels
 from raytrain_neuro.data.spikes import choices, trials
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.layout import Layout
 from raytrain_neuro.data.spikes.recording import Recording
-from raytrain_neuro.data.spikes.spelling import labels
-from raytrain_neuro.data.spikes.splits import TRAIN
+from raytrain_neuro.data.splits import TRAIN
 
 MOST_TRIALS, MOST_WINDOWS, MOST_CONDITIONS = 120, 3, 10
 USUAL_NAME = re.compile("condition|target|stim|choice|direction|contrast|type", re.IGNORECASE)

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from raytrain_neuro.data.config import DataConfig
 from raytrain_neuro.data.spikes.declaration import Declaration, Listed, TimeUnit, Variable
@@ -47,8 +47,6 @@ class SpikeDataConfig(DataConfig):
     use_file_splits: bool = True
     gap: NonNegativeFloat | None = None
     train_fraction: float = Field(default=1.0, gt=0, le=1)
-    folds: int | None = Field(default=None, ge=2)
-    fold: NonNegativeInt = 0
 
     signals: Names | None = None
     trial_columns: Names | None = None
@@ -82,8 +80,6 @@ class SpikeDataConfig(DataConfig):
             re.compile(self.subjects if isinstance(self.subjects, str) else "")
         except re.error as error:
             raise ValueError(f"subjects must be a mapping or a regular expression, such as ^[a-z]+: {error}") from None
-        if self.fold >= (self.folds or 1):
-            raise ValueError("fold counts from 0, and must be less than folds")
         return self
 
     def keeps_bins(self, file_bin_size: float) -> bool:

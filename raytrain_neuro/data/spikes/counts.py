@@ -13,7 +13,7 @@ import pandas as pd
 from raytrain_neuro.data.spikes import intervals, limits
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.slabs import cut_rows, narrow
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 MARKED_BINS = 256
 # Each call goes through the session again, as (bins, units) arrays with trials laid end to end.

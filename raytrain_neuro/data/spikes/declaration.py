@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.section import Section
+from raytrain_neuro.data.config import Section
+from raytrain_neuro.messages import InputError
 
 Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
 TimeUnit = Literal["s", "ms", "us", "ns", "min", "h", "samples"]

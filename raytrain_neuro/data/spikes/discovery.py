@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 from raytrain_neuro.data import folders
 from raytrain_neuro.data.config import SKIP_HINT
-from raytrain_neuro.data.readers import alf_folder, side_tables, spike_arrays
-from raytrain_neuro.data.readers.tables import EXCEL_SUFFIXES
-from raytrain_neuro.data.source import Source, check_unique_ids
+from raytrain_neuro.data.files.tables import EXCEL_SUFFIXES
+from raytrain_neuro.data.source import Source, check_unique_ids, reading
 from raytrain_neuro.data.spikes import formats, simulation
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.sources import NotSpikesError, SpikeSource, reading
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.data.spikes.readers import alf_folder, side_tables, spike_arrays
+from raytrain_neuro.data.spikes.sources import NotSpikesError, SpikeSource
+from raytrain_neuro.messages import InputError, suggest
 
 FOREIGN_SHOWN = 5
 # In a folder these may well be recordings, so the user is told that they aren't read.

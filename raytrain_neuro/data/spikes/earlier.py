@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 
 from raytrain_neuro.data.keys import keyed_generator
-from raytrain_neuro.data.seen import Lineage, Seen, equal_places, row_index
+from raytrain_neuro.data.lineage import Lineage, Seen, equal_places, row_index
 from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.spikes import anchors, intervals
 from raytrain_neuro.data.spikes.anchors import Spikes
 from raytrain_neuro.data.spikes.counts import BinnedCounts
 from raytrain_neuro.data.spikes.recording import Recording
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 # The first depends on the units' order. The second doesn't, but then very short trials are often alike.
 TRIAL_HASHES = ("trials", "trials_in_any_unit_order")

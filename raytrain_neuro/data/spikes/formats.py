@@ -4,14 +4,14 @@ import importlib
 from pathlib import Path
 from typing import Protocol, cast
 
-from raytrain_neuro.data.readers import alf_folder
-from raytrain_neuro.data.readers.tables import EXCEL_SUFFIXES
-from raytrain_neuro.data.readers.zarr_folder import is_zarr
+from raytrain_neuro.data.files.tables import EXCEL_SUFFIXES
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Contents
+from raytrain_neuro.data.spikes.readers import alf_folder
+from raytrain_neuro.data.spikes.readers.zarr_folder import is_zarr
 from raytrain_neuro.data.spikes.sources import NotSpikesError
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 HDF5_SUFFIXES = (".nwb", ".h5", ".hdf5", ".hdf")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pqt", ".csv.gz", ".tsv.gz", ".txt.gz", *EXCEL_SUFFIXES)
@@ -30,7 +30,7 @@ class Reader(Protocol):
 
 
 def reader(name: str) -> Reader:
-    package = "spikes" if name == "simulation" else "readers"
+    package = "spikes" if name == "simulation" else "spikes.readers"
     return cast(Reader, importlib.import_module(f"raytrain_neuro.data.{package}.{name}"))
 
 
@@ -64,7 +64,7 @@ def file_format(path: Path) -> str:
 
 
 def _hdf5_format(path: Path) -> str:
-    from raytrain_neuro.data.readers import hdf5, neural_latents
+    from raytrain_neuro.data.spikes.readers import hdf5, neural_latents
 
     with hdf5.open_file(path) as file:
         if "spikes/timestamps" in file:

@@ -11,9 +11,9 @@ from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
-from raytrain_neuro.data.spikes.splits import TRAIN, VAL, assign_splits, stratified_splits
 from raytrain_neuro.data.spikes.stretches import GAP, Masks, Samples, Stretches
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.splits import TRAIN, VAL, assign_splits, stratified_splits
+from raytrain_neuro.messages import InputError
 
 # Continuous data is divided into about so many blocks. Behaviour varies more between them than BPS does.
 BLOCKS, DECODING_BLOCKS = 20, 40

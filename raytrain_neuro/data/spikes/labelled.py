@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 from scipy import fft
 
-from raytrain_neuro.data.autocorrelation import standardised
 from raytrain_neuro.data.spikes import intervals
+from raytrain_neuro.data.spikes.autocorrelation import standardised
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.layout import NOTABLE_LOSS, Layout, lay_out
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
 from raytrain_neuro.data.spikes.stretches import one_hot
 from raytrain_neuro.data.spikes.targets import TargetValues
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 # A shorter gap in the targets is kept, because its spikes are context for the bins around it.
 KEPT_GAP_SECONDS = 5.0

@@ -11,8 +11,8 @@ from raytrain_neuro.data.spikes.config import DEFAULT_WINDOW, SpikeDataConfig
 from raytrain_neuro.data.spikes.holding_out import TargetsOf, hold_out
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
-from raytrain_neuro.data.spikes.splits import TRAIN
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.splits import TRAIN
+from raytrain_neuro.messages import InputError
 
 ROW_BINS = 4096
 # The user is told of any cause that costs more than this share of the data.

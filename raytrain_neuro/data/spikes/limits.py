@@ -1,6 +1,6 @@
 """The largest session that is read. Each limit is far above real use, and is checked before memory is spent."""
 
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 MAX_SECONDS = 30 * 86_400
 MAX_TIME = 1e10  # Seconds since 1970 fit.

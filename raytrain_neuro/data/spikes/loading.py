@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from raytrain_neuro.data.readers import side_tables
-from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.files.spelling import labels
+from raytrain_neuro.data.source import Source, reading
 from raytrain_neuro.data.spikes import array_roles, choices, intervals, limits, observation, selection, subjects, trials
 from raytrain_neuro.data.spikes.clocks import Clock, as_numbers
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
@@ -17,12 +17,11 @@ from raytrain_neuro.data.spikes.counts import BinnedCounts, Counts, scan_counts
 from raytrain_neuro.data.spikes.declaration import Declaration, DoubtError
 from raytrain_neuro.data.spikes.formats import reader
 from raytrain_neuro.data.spikes.names import TICKS
+from raytrain_neuro.data.spikes.readers import side_tables
 from raytrain_neuro.data.spikes.recording import Activity, Recording
-from raytrain_neuro.data.spikes.sources import reading
-from raytrain_neuro.data.spikes.spelling import labels
 from raytrain_neuro.data.spikes.times import SpikeTimes, scan, ticks_a_second
 from raytrain_neuro.data.spikes.variables import Variables, in_doubt
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 
 def contents_of(source: Source, config: SpikeDataConfig) -> Contents:

@@ -1,9 +1,9 @@
 """What the name of a column or a variable states."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 
+from raytrain_neuro.data.files.spelling import plain_name
 from raytrain_neuro.data.spikes.declaration import TimeUnit
 
 TICKS: dict[str, float] = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9, "min": 1 / 60, "h": 1 / 3600}
@@ -45,12 +45,6 @@ ROLES = {
     "sort": ["sort(ed)?(_?(code|id|class|number))?|unit_?code|classification|class"],
     "count": [r"(spikes?_?)?counts?|(n|num|no|number)_?(of_)?spikes|spikes|n"],
 }
-
-
-def plain_name(text: str) -> str:
-    """A column name without case, spaces or punctuation: " Spike Time (s)" is "spike_time_s"."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|ID|[XYZ]$)", " ", unicodedata.normalize("NFKC", text[:100]))
-    return "_".join(re.findall(r"[^\W_]+", words.lower()))
 
 
 def matches(columns: Sequence[str], role: str) -> list[int]:

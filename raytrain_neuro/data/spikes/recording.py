@@ -12,7 +12,7 @@ from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.signals import Signal
 from raytrain_neuro.data.spikes.times import SpikeTimes
 from raytrain_neuro.data.spikes.variables import Variables
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 
 class Activity(Protocol):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 # A sorter's batches overlap by less than this.
 STEP_BACK = 0.1

@@ -6,11 +6,11 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
+from raytrain_neuro.data.files.spelling import folded, labels
 from raytrain_neuro.data.spikes import choices
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Contents
-from raytrain_neuro.data.spikes.spelling import folded, labels
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 NO_REGION = {"", "none", "nan", "na", "n/a", "null", "unknown", "unspecified", "undefined"}
 NOISE = ("noise", "artifact", "artefact")

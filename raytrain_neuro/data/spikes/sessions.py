@@ -9,8 +9,8 @@ import numpy as np
 
 from raytrain_neuro.data.duplicates import Fingerprint, originals
 from raytrain_neuro.data.keys import keyed_seed
-from raytrain_neuro.data.seen import SEEN, Lineage, Seen, units_digest
-from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.lineage import SEEN, Lineage, Seen, units_digest
+from raytrain_neuro.data.source import Source, reading
 from raytrain_neuro.data.spikes import earlier, labelled, selection, trials, unobserved
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.discovery import LOGGER, each_session
@@ -18,10 +18,9 @@ from raytrain_neuro.data.spikes.layout import Layout
 from raytrain_neuro.data.spikes.loading import load
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.signals import Signal
-from raytrain_neuro.data.spikes.sources import reading
-from raytrain_neuro.data.spikes.splits import TRAIN
 from raytrain_neuro.data.spikes.targets import TargetValues, read_targets
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.data.splits import TRAIN
+from raytrain_neuro.messages import InputError, suggest
 
 WINDOW_KEYS = (
     *("window", "min_rate", "val_fraction", "test_fraction", "split_seed", "gap", "train_fraction", "folds", "fold"),

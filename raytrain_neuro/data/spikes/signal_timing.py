@@ -9,7 +9,7 @@ from raytrain_neuro.data.spikes import signal_evidence
 from raytrain_neuro.data.spikes.clocks import Clock, Extent, Reading, as_numbers
 from raytrain_neuro.data.spikes.contents import Series, Times
 from raytrain_neuro.data.spikes.declaration import Variable, asking
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.messages import InputError, suggest
 
 # Of each block's times, for the signal's extent and rhythm.
 SAMPLED = 2000

@@ -18,7 +18,7 @@ from raytrain_neuro.data.spikes.declaration import Variable
 from raytrain_neuro.data.spikes.names import in_axis_order
 from raytrain_neuro.data.spikes.resampling import resampled, unwrapped
 from raytrain_neuro.data.spikes.signal_timing import Timing, ticks_of, timing_of
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.messages import InputError, suggest
 
 # A signal of up to the first many values is one block, whose rows may be in any order.
 WHOLE_VALUES, BLOCK_VALUES = 1 << 21, 1 << 19

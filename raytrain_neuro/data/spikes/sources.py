@@ -1,21 +1,14 @@
 """How spike sources are named: as sessions, and in the errors that reading them raises."""
 
-import errno
 import hashlib
 import re
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
-# What the readers' libraries raise for a damaged file.
-DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error)
 # Folder names that every session of a lab may share: a sorter's, a probe's, a number or a date.
 COMMON_FOLDER = re.compile(
     r"((py|ibl)?(kilosort|ks|phy|sorter|sorting|sorted|spikes?|alf|out(put)?|results?|imec|probe[a-f]?)|[\d#._ -])+",
@@ -66,22 +59,3 @@ def folder_id(folder: Path) -> str:
         if not COMMON_FOLDER.fullmatch(name[:40]):
             break
     return "_".join(name for name in names if name != "alf") or "session"
-
-
-@contextmanager
-def reading(name: object) -> Iterator[None]:
-    """Turn a failure into an InputError that starts with `name`."""
-    try:
-        yield
-    except InputError as error:
-        if str(error).startswith(str(name)):
-            raise
-        raise type(error)(f"{name}: {error}") from error
-    except PermissionError as error:
-        raise InputError(f"{name}: can't be read ({error}). Check its permissions.") from error
-    except DAMAGE as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise InputError(
-            f"{name}: can't be read ({error}). It may be truncated or damaged: copy or save it again."
-        ) from error

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.ndimage import maximum_filter1d
 
-from raytrain_neuro.data.autocorrelation import LEAST_VARIANCE, correlation_time, standardised
 from raytrain_neuro.data.keys import Key, keyed_generator
 from raytrain_neuro.data.session import SPLITS, Split
-from raytrain_neuro.data.spikes.splits import TEST, TRAIN, VAL
+from raytrain_neuro.data.spikes.autocorrelation import LEAST_VARIANCE, correlation_time, standardised
+from raytrain_neuro.data.splits import TEST, TRAIN, VAL
 
 # The split of a sample that only keeps two splits apart.
 GAP = -1

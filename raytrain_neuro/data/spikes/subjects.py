@@ -3,10 +3,10 @@
 import re
 from fnmatch import fnmatchcase
 
+from raytrain_neuro.data.files.spelling import folded
 from raytrain_neuro.data.spikes.config import Subjects
 from raytrain_neuro.data.spikes.selection import NO_REGION
-from raytrain_neuro.data.spikes.spelling import folded
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 PLACEHOLDERS = {*NO_REGION, "-", "?", "anonymous", "not specified", "not available", "subject", "subject_id", "todo"}
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from raytrain_neuro.data.files.spelling import labels
 from raytrain_neuro.data.spikes import limits, names
 from raytrain_neuro.data.spikes.clocks import Clock, Reading, as_numbers
 from raytrain_neuro.data.spikes.contents import Columns
 from raytrain_neuro.data.spikes.declaration import KEYS, Declaration, Variable, asking
 from raytrain_neuro.data.spikes.signal_evidence import CODES
-from raytrain_neuro.data.spikes.spelling import labels
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.messages import InputError, suggest
 
 
 def role(name: str, table: Columns, declared: Variable) -> str | None:

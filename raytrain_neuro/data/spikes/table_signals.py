@@ -7,12 +7,12 @@ from functools import cache, partial
 import numpy as np
 import pandas as pd
 
+from raytrain_neuro.data.files.spelling import labels
 from raytrain_neuro.data.spikes import names
 from raytrain_neuro.data.spikes.clocks import as_numbers
 from raytrain_neuro.data.spikes.contents import Columns, Lazy, Series, Times
 from raytrain_neuro.data.spikes.declaration import Variable
-from raytrain_neuro.data.spikes.spelling import labels
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.messages import InputError, suggest
 
 NUMBER = r"(?i)\s*[(+\-\u2212]?[\d\s.,']*\d[.)]?(e[+-]?\d+)?\s*|nan"
 MISSING = r"(?i)\s*(#?n/?a|null|none|nan)?\s*"

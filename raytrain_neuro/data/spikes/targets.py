@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
+from raytrain_neuro.data.files.spelling import folded, labels
 from raytrain_neuro.data.spikes import choices, trials
 from raytrain_neuro.data.spikes.config import SpikeDataConfig, TargetKind
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
 from raytrain_neuro.data.spikes.signals import Signal
-from raytrain_neuro.data.spikes.spelling import folded, labels
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.messages import InputError, suggest
 
 Label = bool | int | float | str
 # Numbers are taken for classes if there are this few different ones, and they repeat.

@@ -12,7 +12,7 @@ from raytrain_neuro.data.spikes.binning import bin_rows
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.declaration import TimeUnit
 from raytrain_neuro.data.spikes.names import TICKS
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 CHUNK_SPIKES = 1 << 19
 # Each call goes through the session again, as arrays of times, in the file's unit, and of unit indices.

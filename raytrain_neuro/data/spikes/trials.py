@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import pandas as pd
 
+from raytrain_neuro.data.files.spelling import folded, labels
 from raytrain_neuro.data.spikes import choices, intervals
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import spans
-from raytrain_neuro.data.spikes.spelling import folded, labels
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.messages import InputError, suggest
 
 CONDITION = re.compile(r"\s*(?P<column>.+?)\s*(?:(?P<sign>[=!<>]=|[=<>])\s*(?P<value>.*?)\s*)?")
 NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)

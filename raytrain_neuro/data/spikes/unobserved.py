@@ -9,7 +9,7 @@ from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
 from raytrain_neuro.data.spikes.slabs import cut_rows
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 # A unit needs this share of the time, and a stretch of time this share of the units.
 LEAST_SHARE = 0.25

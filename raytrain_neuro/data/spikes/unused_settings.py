@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from raytrain_neuro.data.config import DataConfig
-from raytrain_neuro.data.idle_settings import CheckedSource
-from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.source import CheckedSource, Source, reading
 from raytrain_neuro.data.spikes import choices, selection, subjects, trials
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.counts import Counts
@@ -20,9 +19,9 @@ from raytrain_neuro.data.spikes.loading import contents_of, load, trial_table, v
 from raytrain_neuro.data.spikes.names import time_unit
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.sessions import design_recording
-from raytrain_neuro.data.spikes.sources import SpikeSource, reading
+from raytrain_neuro.data.spikes.sources import SpikeSource
 from raytrain_neuro.data.spikes.times import ticks_a_second
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 # A space sets these for whatever data it may get, so they are checked only where a command gives them.
 GENERAL_KEYS = ("bin_size", "val_fraction", "test_fraction", "split_seed", "gap", "eye_position")

@@ -19,7 +19,7 @@ from raytrain_neuro.data.spikes.clocks import Clock, Extent, Reading
 from raytrain_neuro.data.spikes.contents import Columns, Contents, Series, Times, spans
 from raytrain_neuro.data.spikes.declaration import Declaration, DoubtError, Variable, asking
 from raytrain_neuro.data.spikes.signals import Signal
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 # `inspect` doesn't go through a signal with more values than this, such as raw traces.
 INSPECTED_VALUES = 5 * 10**7

@@ -11,7 +11,7 @@ import pandas as pd
 
 from raytrain_neuro.data.plan import window_counts
 from raytrain_neuro.data.session import CARRIED, SPLITS, Session, Split
-from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.source import Source, reading
 from raytrain_neuro.data.spikes import intervals, unobserved
 from raytrain_neuro.data.spikes.config import DEFAULT_WINDOW, SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import spans
@@ -20,9 +20,8 @@ from raytrain_neuro.data.spikes.loading import load
 from raytrain_neuro.data.spikes.recording import Recording
 from raytrain_neuro.data.spikes.segments import Segments
 from raytrain_neuro.data.spikes.sessions import Design, design_session
-from raytrain_neuro.data.spikes.sources import reading
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 # A larger signal, such as raw voltage or video, is carried only if a setting names it.
 CARRIED_COLUMNS, CARRIED_VALUES = 16, 2e7

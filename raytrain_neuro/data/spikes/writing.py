@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from raytrain_neuro.data.files.spelling import labels
 from raytrain_neuro.data.keys import keyed_generator, keyed_seed
 from raytrain_neuro.data.session import SPLITS
-from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.source import Source, reading
 from raytrain_neuro.data.spikes import choices, intervals, trials, unobserved
 from raytrain_neuro.data.spikes.conditions import conditions
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
@@ -16,13 +17,11 @@ from raytrain_neuro.data.spikes.recording import Activity, Recording
 from raytrain_neuro.data.spikes.segments import Segments
 from raytrain_neuro.data.spikes.sessions import design_session, fingerprint
 from raytrain_neuro.data.spikes.slabs import SLAB_COUNTS, narrow
-from raytrain_neuro.data.spikes.sources import reading
-from raytrain_neuro.data.spikes.spelling import labels
-from raytrain_neuro.data.spikes.splits import TRAIN
 from raytrain_neuro.data.spikes.unit_profile import Profiler
 from raytrain_neuro.data.spikes.whole import Timed, used_units, whole_session
+from raytrain_neuro.data.splits import TRAIN
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 
 OWN_COLUMNS = ("counts", "start", "true_rates", "recorded")
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.data.plan import Piece, Planner, tile
+from raytrain_neuro.data.plan import Planner, SessionBatch, tile
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.tasks.cells.cells import Cells
@@ -70,12 +70,12 @@ def fit_baselines(data: SessionData, config: CellsConfig) -> dict[str, nn.Module
     likelihood, about = config.model.likelihood, data.session.info["modalities"]
     features = sum(len(one["features"]) for one in about.values())
 
-    def gather(split: Split, piece: Piece, hidden_share: float = config.exam.ratio) -> Cells:
+    def gather(split: Split, piece: SessionBatch, hidden_share: float = config.exam.ratio) -> Cells:
         return Cells.of(Batch.gather(data, split, piece, CPU, torch.float32), hidden_share)
 
-    def sample(split: Split, values: int) -> Piece:
+    def sample(split: Split, values: int) -> SessionBatch:
         rows, offsets = (array[:: 1 + len(array) * features // values] for array in tile(data.extent(split)))
-        return Piece(0, rows, offsets, ("no latent",), 0, len(rows))
+        return SessionBatch(0, rows, offsets, ("no latent",), 0, len(rows))
 
     validation = gather("val", sample("val", VALIDATION_VALUES)) if data.session.rows["val"] else None
     planner = Planner([data.extent("train")], min(128, max(16, STEP_VALUES // features)), drop_last=True)

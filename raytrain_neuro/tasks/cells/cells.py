@@ -11,7 +11,7 @@ import torch
 from raytrain_neuro.data.batch import Batch, to_device
 from raytrain_neuro.data.cells.sessions import column_name
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.messages import InputError, suggest
 
 SCALED_TOTAL = 1e4
 

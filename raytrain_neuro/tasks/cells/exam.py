@@ -8,7 +8,7 @@ import torch
 from torchmetrics import Metric
 
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.metrics.hidden_counts import HiddenBitsPerSpike
+from raytrain_neuro.metrics.poisson import HiddenBitsPerSpike
 from raytrain_neuro.metrics.sums import Mean
 from raytrain_neuro.tasks.cells.cells import Cells
 from raytrain_neuro.tasks.cells.config import COUNT_LIKELIHOODS, ERRORS, Likelihood

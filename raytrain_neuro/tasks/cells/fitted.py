@@ -10,7 +10,7 @@ from scipy import sparse
 from raytrain_neuro.data.cells.memory import as_table
 from raytrain_neuro.data.cells.table import CellTable, Modality, are_counts, numbered, reading, texts
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.messages import InputError, suggest
 from raytrain_neuro.tasks.cells.cells import Cells, Measured, batch_places
 from raytrain_neuro.tasks.cells.config import CellsConfig
 from raytrain_neuro.tasks.cells.losses import cell_losses

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from raytrain_neuro.data.session import Session
+from raytrain_neuro.messages import count
 from raytrain_neuro.tasks.cells.cells import panel_key
 from raytrain_neuro.tasks.cells.config import CellsConfig
 from raytrain_neuro.training.outputs import Methods
-from raytrain_neuro.wording import count
 
 LOSSES = {
     "nb": "a negative binomial likelihood of the counts",

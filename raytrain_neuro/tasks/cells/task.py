@@ -15,8 +15,9 @@ from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.figures.outputs import TaskFigure, embedding
+from raytrain_neuro.figures.predictions import TaskFigure, embedding
+from raytrain_neuro.inference.samples import Samples
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.cells import exam
 from raytrain_neuro.tasks.cells.baseline import fit_baselines
 from raytrain_neuro.tasks.cells.cells import Cells, measurements, panel_key
@@ -26,9 +27,8 @@ from raytrain_neuro.tasks.cells.losses import cell_losses
 from raytrain_neuro.tasks.cells.methods import cells_methods
 from raytrain_neuro.tasks.cells.model import Autoencoder
 from raytrain_neuro.tasks.cells.statistics import FeatureSums, feature_sums
-from raytrain_neuro.training.objective import Direction
+from raytrain_neuro.training.config import Direction
 from raytrain_neuro.training.outputs import Methods
-from raytrain_neuro.training.samples import Samples
 from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, Task
 
 COMPARABLE = {
@@ -42,6 +42,8 @@ SESSIONS_SHOWN = 6
 
 class CellsTask(Task[CellsConfig]):
     Config = CellsConfig
+    averaging = None
+    compiled = ("panels.*.encoders.*.forward",)
     objectives: ClassVar[Mapping[str, Direction]] = {"log_likelihood": "max", "bps": "max", "mse": "min"}
 
     def __init__(self, config: CellsConfig, sessions: Sequence[Session]) -> None:
@@ -164,9 +166,6 @@ class CellsTask(Task[CellsConfig]):
 
     def baselines(self, data: SessionData) -> dict[str, Any]:
         return fit_baselines(data, self.config)
-
-    def compiled_methods(self, model: Autoencoder) -> list[tuple[nn.Module, str]]:
-        return [(encoder, "forward") for panel in model.panels.values() for encoder in panel.encoders]
 
     def session_modules(self, model: Autoencoder, session: Session) -> list[nn.Module]:
         return [model.parts[session.index]]

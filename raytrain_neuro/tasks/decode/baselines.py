@@ -7,12 +7,12 @@ import torch
 
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.decoding.linear import Examples, Fit, Problem, fit_linear
+from raytrain_neuro.decoding.results import CHANCE
+from raytrain_neuro.decoding.targets import Estimates, targets_of
 from raytrain_neuro.tasks.decode.chance import Chance
 from raytrain_neuro.tasks.decode.classical import fit_bayesian, fit_kalman
-from raytrain_neuro.tasks.decode.linear import Examples, Fit, Problem, fit_linear
 from raytrain_neuro.tasks.decode.statistics import sample_of
-from raytrain_neuro.tasks.decode.targets import Estimates, targets_of
-from raytrain_neuro.training.testing import CHANCE
 
 MOST_KALMAN_COLUMNS, MOST_BAYESIAN_COLUMNS = 24, 3
 FEWEST_EXAMPLES = 3
@@ -31,7 +31,7 @@ def session_baselines(data: SessionData, *, causal: bool) -> dict[str, Callable[
     problems = {}
     for name, target in targets.items():
         examples, chosen_on = (Examples(roots, one["recorded"], one[name]) for roots, one in splits)
-        problems[name] = Problem(target, examples, chosen_on, data.session.info["bin_size"], causal)
+        problems[name] = Problem(target, examples, chosen_on, data.session.bin_size, causal)
     linear = sorted({"logistic regression" if target.classes else "ridge" for target in targets.values()})
     methods: dict[str, Callable[[Problem], Fit]] = {" and ".join(linear): fit_linear}
     if not any(target.per_trial or target.classes for target in targets.values()):

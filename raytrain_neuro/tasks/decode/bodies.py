@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from raytrain_neuro.models.dropout import dropped
 from raytrain_neuro.tasks.decode.config import ModelConfig
-from raytrain_neuro.training.dropout import dropped
 
 RELATIVE_PLACES = 32
 MOST_DILATIONS = 6

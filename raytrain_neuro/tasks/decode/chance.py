@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.data.spikes.splits import TRAIN, VAL
 from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.data.splits import TRAIN, VAL
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.tasks.decode.targets import Estimates, targets_of
-from raytrain_neuro.tasks.decode.timeline import Sampling, Timeline, rows_of, timelines
+from raytrain_neuro.decoding.targets import Estimates, targets_of
+from raytrain_neuro.decoding.timeline import Sampling, Timeline, rows_of, timelines
 
 NEIGHBOURS = (1, 4, 16, 64, 256)
 # Neighbours replace the mean only if they leave at most this share of its validation error, which luck seldom does.

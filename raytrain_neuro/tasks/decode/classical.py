@@ -8,8 +8,8 @@ import torch
 from scipy.cluster.vq import kmeans2
 from torch.nn.functional import normalize
 
-from raytrain_neuro.tasks.decode.linear import MOST_AVERAGED, MOST_FEATURES, MOST_ROWS, Fit, Problem, complete_rows
-from raytrain_neuro.tasks.decode.resampling import gaussian
+from raytrain_neuro.decoding.linear import MOST_AVERAGED, MOST_FEATURES, MOST_ROWS, Fit, Problem, complete_rows
+from raytrain_neuro.decoding.resampling import gaussian
 
 # Seconds by which the spikes lead the target.
 LAGS = (0.04, 0.08, 0.12, 0.2, 0.32, 0.5)

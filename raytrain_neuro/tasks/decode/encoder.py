@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from raytrain_neuro.data.session import Session
+from raytrain_neuro.models.config import MtmModelConfig
+from raytrain_neuro.models.masked_batch import Mask, MaskedBatch
+from raytrain_neuro.models.mtm import MtmModel
 from raytrain_neuro.tasks.decode.config import EncoderConfig
-from raytrain_neuro.tasks.mtm.config import ModelConfig
-from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
-from raytrain_neuro.tasks.mtm.masks import Mask
-from raytrain_neuro.tasks.mtm.model import MtmModel
 
 # Gradual unfreezing frees the last layer at the first of these shares of the steps, and everything at the second.
 UNFREEZING = (0.2, 0.6)
@@ -26,7 +25,7 @@ class Encoder(nn.Module):
     def __init__(self, config: EncoderConfig, sessions: Sequence[Session]) -> None:
         super().__init__()
         self._window = config.window
-        self.network = MtmModel(ModelConfig(**config.model or {}), encoder_sessions(sessions, config))
+        self.network = MtmModel(MtmModelConfig(**config.model or {}), encoder_sessions(sessions, config))
         self.features = self.network.config.width
 
     def forward(self, counts: torch.Tensor, session: int, hidden: np.ndarray) -> torch.Tensor:

@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.decoding.targets import decoded, output_name
 from raytrain_neuro.figures import style
-from raytrain_neuro.figures.outputs import TaskFigure, confusion
+from raytrain_neuro.figures.predictions import TaskFigure, confusion
 from raytrain_neuro.figures.style import label
-from raytrain_neuro.tasks.decode.targets import decoded, output_name
-from raytrain_neuro.training.samples import Samples
+from raytrain_neuro.inference.samples import Samples
 
 MOST_TARGETS, MOST_COLUMNS = 3, 4
 TRACE_BINS, TRACE_ROWS, PATH_BINS, SAMPLES = 1500, 12, 150, 400
@@ -45,10 +45,10 @@ def decoding_figures(samples: Samples, targets: Mapping[str, Target]) -> dict[st
         return _scatter(spread().inputs[name], decoded(targets, spread().outputs)[f"decoded/{name}"][:, 0], name, title)
 
     def traces(name: str) -> Figure:
-        return _traces(*stretch(name), name, targets[name], session.info["bin_size"], title)
+        return _traces(*stretch(name), name, targets[name], session.bin_size, title)
 
     def paths(name: str) -> Figure:
-        return _paths(*stretch(name), name, targets[name].unit, session.info["bin_size"], title)
+        return _paths(*stretch(name), name, targets[name].unit, session.bin_size, title)
 
     figures = {}
     for name, target in list(targets.items())[:MOST_TARGETS]:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.decoding.linear import MOST_AVERAGED
+from raytrain_neuro.messages import count
+from raytrain_neuro.models.config import MTM
 from raytrain_neuro.tasks.decode.config import DecodeConfig
 from raytrain_neuro.tasks.decode.heads import CENTRES
-from raytrain_neuro.tasks.decode.linear import MOST_AVERAGED
-from raytrain_neuro.tasks.mtm.methods import MTM
 from raytrain_neuro.training.outputs import Methods
-from raytrain_neuro.wording import count
 
 BODIES = {
     "recurrent": (

@@ -9,14 +9,14 @@ from torch import nn
 
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.spikes.targets import Label
+from raytrain_neuro.decoding.resampling import resampling
+from raytrain_neuro.decoding.targets import Estimates, targets_of
+from raytrain_neuro.models.dropout import dropped
+from raytrain_neuro.models.masked_batch import square_roots
 from raytrain_neuro.tasks.decode.bodies import build_body
 from raytrain_neuro.tasks.decode.config import DecodeConfig
 from raytrain_neuro.tasks.decode.encoder import Encoder
 from raytrain_neuro.tasks.decode.heads import Head, TargetScale
-from raytrain_neuro.tasks.decode.resampling import resampling
-from raytrain_neuro.tasks.decode.targets import Estimates, targets_of
-from raytrain_neuro.tasks.mtm.masked_batch import square_roots
-from raytrain_neuro.training.dropout import dropped
 
 
 class SessionParts(nn.Module):
@@ -27,8 +27,8 @@ class SessionParts(nn.Module):
 
     def __init__(self, session: Session, inputs: int, width: int, classes: Sequence[Sequence[Label]]) -> None:
         super().__init__()
-        self.register_buffer("centre", torch.zeros(len(session.info["unit_ids"])))
-        self.register_buffer("scale", torch.ones(len(session.info["unit_ids"])))
+        self.register_buffer("centre", torch.zeros(len(session.unit_ids)))
+        self.register_buffer("scale", torch.ones(len(session.unit_ids)))
         self.linear = nn.Linear(inputs, width)
         self.targets = nn.ModuleList(map(TargetScale, targets_of(session).values(), classes))
 
@@ -52,14 +52,14 @@ class Decoder(nn.Module):
             Head(target, len(labels), self.body.features, steps, config.model)
             for target, labels in zip(targets.values(), classes, strict=True)
         )
-        inputs = [self.encoder.features if self.encoder else len(session.info["unit_ids"]) for session in sessions]
+        inputs = [self.encoder.features if self.encoder else len(session.unit_ids) for session in sessions]
         self.sessions = nn.ModuleList(
             SessionParts(session, size, config.model.width, classes)
             for session, size in zip(sessions, inputs, strict=True)
         )
 
     def _stride(self, session: Session) -> int:
-        return max(1, round(self.config.stride / session.info["bin_size"]))
+        return max(1, round(self.config.stride / session.bin_size))
 
     def parts(self, session: int) -> SessionParts:
         # By name: indexing a ModuleList takes longer the more sessions it has.
@@ -83,7 +83,7 @@ class Decoder(nn.Module):
         config, parts, size, stride = (
             self.config,
             self.parts(session.index),
-            session.info["bin_size"],
+            session.bin_size,
             self._stride(session),
         )
         down, up, gain = resampling(
@@ -103,13 +103,3 @@ class Decoder(nn.Module):
         features = dropped(features, config.dropout * self.training)
         pairs = zip(self.heads, parts.targets, strict=True)
         return [(head, head(features, weights, up, scale), scale) for head, scale in pairs]  # type: ignore[misc]
-
-
-class DecoderEnsemble(nn.Module):
-    def __init__(self, members: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.members = nn.ModuleList(members)
-
-    def forward(self, counts: torch.Tensor, recorded: torch.Tensor, session: Session) -> Estimates:
-        each = [member(counts, recorded, session) for member in self.members]
-        return {name: torch.stack([one[name] for one in each]).mean(0) for name in each[0]}

@@ -4,18 +4,17 @@ import numpy as np
 import torch
 
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.tasks.decode.targets import encoded, targets_of
+from raytrain_neuro.decoding.targets import encoded, targets_of
+from raytrain_neuro.messages import InputError
+from raytrain_neuro.models.statistics import SAMPLE_ENTRIES
 
-# An even sample of windows, so that memory doesn't grow with the recording.
-SAMPLE_ENTRIES = 16_000_000
 EXAMPLES = 2000
 TRIAL_PARTS = 4
 
 
 def sample_of(data: SessionData, split: str = "train") -> dict[str, torch.Tensor]:
     """The counts, which bins were `recorded`, and each target encoded. Empty if the split is."""
-    entries = (data.session.window or 1) * len(data.session.info["unit_ids"])
+    entries = (data.session.window or 1) * len(data.session.unit_ids)
     rows = data.read(split, limit=max(2, SAMPLE_ENTRIES // entries))  # type: ignore[arg-type]
     if not rows:
         return {}

@@ -17,39 +17,34 @@ from raytrain_neuro.data.spikes.discovery import find_sources
 from raytrain_neuro.data.spikes.writing import write_session
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.figures.outputs import TaskFigure
-from raytrain_neuro.tasks.decode import scores
-from raytrain_neuro.tasks.decode.baselines import session_baselines
-from raytrain_neuro.tasks.decode.chance import Chance
-from raytrain_neuro.tasks.decode.config import DecodeConfig
-from raytrain_neuro.tasks.decode.encoder import encoder_sessions
-from raytrain_neuro.tasks.decode.figures import decoding_figures
-from raytrain_neuro.tasks.decode.fitted import FittedDecoder
-from raytrain_neuro.tasks.decode.held_out import session_result
-from raytrain_neuro.tasks.decode.methods import decoding_methods
-from raytrain_neuro.tasks.decode.model import Decoder, DecoderEnsemble
-from raytrain_neuro.tasks.decode.statistics import session_statistics
-from raytrain_neuro.tasks.decode.targets import (
+from raytrain_neuro.decoding.targets import (
+    KINDS,
     Estimates,
     all_classes,
     check_alike,
     decoded,
+    decoding_scores,
     encoded,
+    new_metric,
     output_name,
     targets_of,
 )
-from raytrain_neuro.tasks.decode.testing import ShiftTest
-from raytrain_neuro.tasks.decode.timeline import timelines
-from raytrain_neuro.tasks.mtm import statistics as mtm_statistics
-from raytrain_neuro.tasks.mtm.config import MtmConfig
-from raytrain_neuro.tasks.mtm.task import MtmTask
-from raytrain_neuro.training.objective import Direction
+from raytrain_neuro.figures.predictions import TaskFigure
+from raytrain_neuro.inference.predictor import Predictor
+from raytrain_neuro.inference.samples import Samples
+from raytrain_neuro.messages import InputError
+from raytrain_neuro.models.config import MtmModelConfig
+from raytrain_neuro.tasks.decode.baselines import session_baselines
+from raytrain_neuro.tasks.decode.chance import Chance
+from raytrain_neuro.tasks.decode.config import DecodeConfig
+from raytrain_neuro.tasks.decode.figures import decoding_figures
+from raytrain_neuro.tasks.decode.methods import decoding_methods
+from raytrain_neuro.tasks.decode.model import Decoder
+from raytrain_neuro.tasks.decode.statistics import session_statistics
+from raytrain_neuro.training.config import Direction
 from raytrain_neuro.training.outputs import Methods, OutputLayout
-from raytrain_neuro.training.samples import Samples
 from raytrain_neuro.training.spike_task import SpikeTask
 from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, Task
-from raytrain_neuro.training.testing import SessionResult
 
 BUILT_IN_TARGETS = ["velocity"]
 
@@ -66,11 +61,14 @@ class DecodeTask(SpikeTask[DecodeConfig]):
     }
     score_names: ClassVar[Mapping[str, str]] = {"d2": "D², the share of deviance explained"}
     also_compared = ("distance", "circular_error", "balanced_accuracy")
-    resizable = ("heads.*.linear.weight", "heads.*.linear.bias", "heads.*.time_weights")
+    resizable = ("heads.*.linear.weight", "heads.*.linear.bias", "heads.*.time_weights", "encoder.network.positions")
+    pretrained_module = "encoder.network"
 
     def __init__(self, config: DecodeConfig, sessions: Sequence[Session]) -> None:
         super().__init__(config, sessions)
         check_alike(sessions)
+        # torch doesn't compile an LSTM, which is one fused kernel already.
+        self.compiled = [] if config.model.body == "recurrent" else ["body.forward"]
         self._targets = {session.id: targets_of(session) for session in sessions}
         self.targets = self._targets[sessions[0].id]
         earlier = dict(zip(self.targets, config.model.classes, strict=False))
@@ -82,14 +80,14 @@ class DecodeTask(SpikeTask[DecodeConfig]):
 
     @classmethod
     def read(cls, source: Source, config: DecodeConfig, writer: SessionWriter) -> None:
-        changes: dict[str, Any] = {"bin_size": writer.trained.info["bin_size"]} if writer.trained else {}
+        changes: dict[str, Any] = {"bin_size": writer.trained.bin_size} if writer.trained else {}
         if source.options["format"] == "simulation" and not config.data.targets:
             changes["targets"] = BUILT_IN_TARGETS
         write_session(source, config.data.for_readers(**changes), writer)
 
     @classmethod
     def statistics(cls, data: SessionData, config: DecodeConfig) -> dict[str, np.ndarray]:
-        for_encoder = {f"encoder {name}": one for name, one in mtm_statistics.session_statistics(data).items()}
+        for_encoder = {f"encoder {name}": one for name, one in session_statistics(data).items()}
         return session_statistics(data) | for_encoder
 
     @classmethod
@@ -98,7 +96,7 @@ class DecodeTask(SpikeTask[DecodeConfig]):
             raise InputError("model.causal can't be searched: seeing later bins always wins. Give it one value.")
 
     def cannot_score(self, name: str) -> str | None:
-        kind = scores.KINDS.get(name.removeprefix("val/"))
+        kind = KINDS.get(name.removeprefix("val/"))
         lacking = kind and all(target.kind != kind for target in self.targets.values())
         return f"no target is of the kind `{kind}`" if lacking else None
 
@@ -165,13 +163,13 @@ class DecodeTask(SpikeTask[DecodeConfig]):
         return Loss(torch.stack([one.sum() / one[0].numel() for one in losses.values()]).mean(), len(batch))
 
     def metrics(self, session: Session) -> Metrics:
-        return {name: scores.new_metric(target) for name, target in self._targets[session.id].items()}
+        return {name: new_metric(target) for name, target in self._targets[session.id].items()}
 
     def examine(self, model: Any, batch: Batch, metrics: Any) -> None:
         inputs = batch["counts"].to(batch.dtype), batch["recorded"].to(batch.dtype)
         estimates, context = (
             model(batch) if isinstance(model, Chance) else model(*inputs, batch.session),
-            self.exam_context(batch.session),
+            self._overlap(batch.session),
         )
         for name, target in self._targets[batch.session.id].items():
             truths = encoded(target, batch[name].double())
@@ -180,56 +178,37 @@ class DecodeTask(SpikeTask[DecodeConfig]):
                 truths = truths.masked_fill(to_device(scored[..., None], batch.device), torch.nan)
             metrics[name].update(estimates[name], truths)
 
-    def exam_context(self, session: Session) -> int:
-        by_bin = not any(target.per_trial for target in self.targets.values())
-        return self.output_layout(session).warm_up if by_bin and self.config.model.causal else 0
+    def _warm_up(self, session: Session) -> int:
+        """A causal model knows nothing at a window's start."""
+        return (session.window or 1) // 2 if self.config.model.causal else 0
 
-    def test(self, model: Any, data: SessionData, blocks: int) -> SessionResult:
-        return session_result(self, model.cpu() if isinstance(model, nn.Module) else model, data, blocks)
-
-    def null_test(self, folds: Sequence[Sequence[SessionData]]) -> ShiftTest:
-        tested = [each for each in zip(*folds, strict=True) if any(data.session.rows["test"] for data in each)]
-        return ShiftTest([(each[0].session, list(map(timelines, each))) for each in tested])
+    def _overlap(self, session: Session) -> int:
+        return 0 if any(target.per_trial for target in self.targets.values()) else self._warm_up(session)
 
     def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
-        return scores.summarise([self._targets[session] for session in metrics], list(metrics.values()))
+        return decoding_scores([self._targets[session] for session in metrics], list(metrics.values()))
 
     def baselines(self, data: SessionData) -> dict[str, Any]:
         return session_baselines(data, causal=self.config.model.causal)
 
-    def compiled_methods(self, model: Decoder) -> list[tuple[nn.Module, str]]:
-        # torch doesn't compile an LSTM, which is one fused kernel already.
-        return [] if self.config.model.body == "recurrent" else [(model.body, "forward")]
-
-    def session_modules(self, model: Decoder | DecoderEnsemble, session: Session) -> list[nn.Module]:
-        if isinstance(model, DecoderEnsemble):
-            return [part for one in model.members for part in self.session_modules(one, session)]  # type: ignore[arg-type]
+    def session_modules(self, model: Decoder, session: Session) -> list[nn.Module]:
         return [model.parts(session.index), *([model.encoder.network.parts(session.index)] if model.encoder else [])]
 
     @classmethod
-    def inherited_settings(cls, pretrained: Task) -> dict[str, Any] | None:
-        if not isinstance(pretrained, MtmTask) or pretrained.config.model.network:
-            return None
-        size = max(session.info["bin_size"] for session in pretrained.sessions)
-        window = max(session.window or 1 for session in pretrained.sessions)
+    def pretrained_settings(cls, pretrained: Task) -> dict[str, Any]:
+        if isinstance(pretrained, DecodeTask):
+            encoder, targets = pretrained.config.encoder, pretrained.targets
+            kept = {"encoder.model": encoder.model, "encoder.window": encoder.window, "data.targets": list(targets)}
+            kinds = [target.kind for target in targets.values()]
+            return kept | {"model.classes": pretrained._classes, "data.target_kinds": kinds}
+        network = getattr(pretrained.config, "model", None)
+        if not isinstance(network, MtmModelConfig) or network.network:
+            return {}
         return {
-            "encoder.model": pretrained.config.model.model_dump(mode="json"),
-            "encoder.window": window,
-            "data.bin_size": size,
+            "encoder.model": network.model_dump(mode="json"),
+            "encoder.window": max(session.window or 1 for session in pretrained.sessions),
+            "data.bin_size": max(session.bin_size for session in pretrained.sessions),
         }
-
-    def kept_settings(self) -> dict[str, Any]:
-        encoder, kinds = self.config.encoder, [target.kind for target in self.targets.values()]
-        kept = {"model.classes": self._classes, "encoder.model": encoder.model, "encoder.window": encoder.window}
-        return kept | {"data.targets": list(self.targets), "data.target_kinds": kinds}
-
-    def pretrained_part(self, model: Decoder) -> tuple[Task, nn.Module]:
-        assert model.encoder
-        sessions = encoder_sessions(self.sessions, self.config.encoder)
-        return MtmTask(MtmConfig(model=model.encoder.network.config), sessions), model.encoder.network
-
-    def ensemble(self, models: Sequence[nn.Module]) -> nn.Module:
-        return DecoderEnsemble(models)
 
     def outputs(
         self,
@@ -265,8 +244,9 @@ class DecodeTask(SpikeTask[DecodeConfig]):
             numbered=[f"decoded/{name}" for name in targets],
             own_names={f"probabilities/{name}": list(map(str, labels)) for name, labels in classes.items()},
             about={**layout.about, **{f"classes/{name}": np.array(labels) for name, labels in classes.items()}},
-            # A causal model knows nothing at a window's start.
-            warm_up=(session.window or 1) // 2 if self.config.model.causal else 0,
+            warm_up=self._warm_up(session),
+            overlap=self._overlap(session),
+            decodes_targets=True,
             by_trial=[name for name, target in outputs.items() if target.per_trial],
             by_bin=not all(target.per_trial for target in targets.values()),
             finish=partial(decoded, targets),
@@ -279,5 +259,18 @@ class DecodeTask(SpikeTask[DecodeConfig]):
     def methods(self) -> Methods:
         return decoding_methods(self.config, self.targets)
 
-    def fitted(self, model: nn.Module) -> FittedDecoder:
+    def fitted(self, model: nn.Module) -> "FittedDecoder":
         return FittedDecoder(self, model)
+
+
+class FittedDecoder(Predictor):
+    """What `run.best_model()` returns."""
+
+    def predict(self, counts: Any, *, session: str) -> dict[str, np.ndarray]:
+        """`decoded/TARGET` for each target, and `probabilities/TARGET` for a class, as the `predict` command gives.
+
+        Args:
+            counts: (bins, units) or (trials, bins, units), in the run's bin size, for every unit in the file's order.
+                A model of a trial's value reads as many of each trial's first bins as it was trained on.
+        """
+        return self.apply(session, counts=counts)

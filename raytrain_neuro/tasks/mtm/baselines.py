@@ -6,10 +6,9 @@ import torch
 
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.metrics.poisson import BitsPerSpike
+from raytrain_neuro.models.masked_batch import Mask, MaskedBatch
+from raytrain_neuro.models.statistics import Counts, sample, smooth
 from raytrain_neuro.tasks.mtm.glm import Settings, SmoothedGlm, best_settings
-from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
-from raytrain_neuro.tasks.mtm.masks import Mask
-from raytrain_neuro.tasks.mtm.statistics import Counts, sample, smooth
 
 Answer = Callable[[MaskedBatch], torch.Tensor]
 # Where the trial average's settings start: smoothing in bins, and how many spikes' worth of evidence its mean is.
@@ -80,7 +79,7 @@ def session_baselines(data: SessionData, masks: Sequence[Mask]) -> dict[str, Ans
     val = sample(data, "val") if data.session.rows["val"] else None
     models: dict[str, Answer | TrueRates] = {"mean rate": fixed_rates(mean[None])}
     courses = None
-    if data.session.info["trials"] and data.extent("train").lengths.max() < 2 * train.counts.shape[1]:
+    if data.session.spikes.trials and data.extent("train").lengths.max() < 2 * train.counts.shape[1]:
         settings = average_settings(train, mean, val)
         models["trial average"] = fixed_rates(trial_average(train, mean, settings))
         courses = time_courses(train, mean, settings)

@@ -11,12 +11,12 @@ from natsort import realsorted
 from scipy.ndimage import gaussian_filter1d
 
 from raytrain_neuro.figures import style
-from raytrain_neuro.figures.outputs import TaskFigure, rates_over_spikes
+from raytrain_neuro.figures.predictions import TaskFigure, rates_over_spikes
 from raytrain_neuro.figures.style import NothingToPlotError, label
+from raytrain_neuro.inference.samples import Samples
 from raytrain_neuro.metrics.poisson import BitsPerSpike
-from raytrain_neuro.tasks.mtm.statistics import Counts
+from raytrain_neuro.models.statistics import Counts
 from raytrain_neuro.training.outputs import Rows
-from raytrain_neuro.training.samples import Samples
 
 SCORED_WINDOWS, PSTH_UNITS, STRETCH_BINS = 100, 5, 250
 FEWEST_SPIKES, SMOOTHING_BINS = 10, 2
@@ -78,7 +78,7 @@ def mtm_figures(samples: Samples) -> dict[str, TaskFigure]:
 
 
 def _unit_scores(samples: Samples, title: str) -> Figure:
-    sample, size = samples.spread(SCORED_WINDOWS), samples.session.info["bin_size"]
+    sample, size = samples.spread(SCORED_WINDOWS), samples.session.bin_size
     metric = BitsPerSpike(sample.outputs["rates"].shape[2])
     given = Counts.of(sample.inputs)
     metric.update(torch.from_numpy(sample.outputs["rates"] * size).log(), given.counts, observed=given.observed)
@@ -88,7 +88,7 @@ def _unit_scores(samples: Samples, title: str) -> Figure:
         raise NothingToPlotError(f"No unit has {FEWEST_SPIKES} spikes in the validation windows.")
     figure = style.new_figure(style.FULL, 3.2)
     scatter, histogram = figure.subplots(1, 2, width_ratios=(2, 1), sharey=True)
-    regions = np.array(samples.session.info["regions"])[fired]
+    regions = np.array(samples.session.regions)[fired]
     names = np.unique(regions) if len(set(regions)) <= len(style.SERIES) else np.array([""])
     for name, colour in zip(names, style.SERIES, strict=False):
         chosen = (regions == name) | (len(names) == 1)

@@ -1,20 +1,17 @@
 """A trained MtM model, for use with numpy."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from raytrain_neuro.data.session import Session
-from raytrain_neuro.errors import InputError, suggest
-from raytrain_neuro.tasks.mtm.config import MODES
-from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
-from raytrain_neuro.tasks.mtm.masks import Mask
-from raytrain_neuro.tasks.mtm.model import is_autoregressive
-from raytrain_neuro.training.blending import predict_counts
-from raytrain_neuro.training.known_sessions import KnownSessions
+from raytrain_neuro.inference.matching import kept_units
+from raytrain_neuro.inference.predictor import Predictor
+from raytrain_neuro.messages import InputError, suggest
+from raytrain_neuro.models.config import MODES
+from raytrain_neuro.models.masked_batch import Mask, MaskedBatch
+from raytrain_neuro.models.mtm import is_autoregressive
 
 WINDOWS_A_PASS = 64
 
@@ -36,14 +33,8 @@ def _forecasts(module: nn.Module, session: int, counts: torch.Tensor, hidden: np
     return log_rates
 
 
-class FittedMtm:
-    """`module` is the torch network, and `sessions` are the ids that it knows."""
-
-    def __init__(
-        self, module: nn.Module, sessions: Sequence[Session], outputs: Callable[..., dict[str, torch.Tensor]]
-    ) -> None:
-        self.module, self._known, self._outputs = module, KnownSessions(sessions), outputs
-        self.sessions = [session.id for session in sessions]
+class FittedMtm(Predictor):
+    """What `run.best_model()` returns."""
 
     def outputs(self, counts: Any, *, session: str) -> dict[str, np.ndarray]:
         """`rates`, `denoised` and `latents`, as the `predict` command gives them.
@@ -52,13 +43,11 @@ class FittedMtm:
             counts: (bins, units) or (trials, bins, units) of any length, with every unit in the file's order.
                 A unit that the run's filters left out is ignored, and its rates are NaN.
         """
-        known, parameter = self._known[session], next(self.module.parameters())
-        trials = self._known.trials(counts, session)
-        rows = predict_counts(trials, known.window or 1, 0, lambda one: self._outputs(one.to(parameter), known))
+        rows = self.apply(session, counts=counts)
         for name in ("rates", "denoised"):
-            kept, rows[name] = rows[name], np.full((*trials.shape[:2], np.shape(counts)[-1]), np.nan, rows[name].dtype)
-            rows[name][..., self._known.kept_units(session)] = kept
-        return rows if np.ndim(counts) == 3 else {name: values[0] for name, values in rows.items()}
+            kept, rows[name] = rows[name], np.full(np.shape(counts), np.nan, rows[name].dtype)
+            rows[name][..., kept_units(self.session(session))] = kept
+        return rows
 
     def predict(self, counts: Any, *, session: str, hidden: Any, mode: str = "neuron") -> np.ndarray:
         """Log-rates (log of expected counts a bin), shaped like `counts`. Only hidden entries' are trained.
@@ -69,10 +58,10 @@ class FittedMtm:
             hidden: (bins, units) or (units,) bool, true for the entries that the model mustn't see.
             mode: The kind of mask. With `causal`, each bin is forecast from the visible entries of earlier bins alone.
         """
-        known = self._known[session]
+        known = self.session(session)
         if mode not in MODES:
             raise InputError(f"There is no mode {mode!r}. {suggest(mode, MODES)}")
-        units, kept = len(known.info["file_unit_ids"]), self._known.kept_units(session)
+        units, kept = len(known.spikes.file_unit_ids), kept_units(known)
         counts, hidden = np.asarray(counts), np.asarray(hidden)
         if counts.ndim != 3 or counts.shape[2] != units or not 0 < counts.shape[1] <= (known.window or 1):
             raise InputError(

@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from scipy.optimize import minimize
 
 from raytrain_neuro.metrics.poisson import fast_exp
-from raytrain_neuro.tasks.mtm.forecast import PRIOR_SPIKES
-from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch, square_roots
-from raytrain_neuro.tasks.mtm.masks import Mask
-from raytrain_neuro.tasks.mtm.statistics import Counts, principal_axes, smooth
+from raytrain_neuro.models.forecast import PRIOR_SPIKES
+from raytrain_neuro.models.masked_batch import Mask, MaskedBatch, square_roots
+from raytrain_neuro.models.statistics import Counts, principal_axes, smooth
 
 Settings = tuple[float, ...]
 # Smoothing in bins, the number of principal components, and the penalty on their weights.

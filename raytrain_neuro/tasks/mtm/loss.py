@@ -9,9 +9,8 @@ from torch import nn
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.metrics.poisson import fast_exp, stirling
-from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
-from raytrain_neuro.tasks.mtm.masks import Mask
-from raytrain_neuro.tasks.mtm.model import MtmModel
+from raytrain_neuro.models.masked_batch import Mask, MaskedBatch
+from raytrain_neuro.models.mtm import MtmModel
 from raytrain_neuro.training.exam import CPU
 from raytrain_neuro.training.task import Loss
 
@@ -74,7 +73,7 @@ def masked_loss(model: nn.Module, batch: Batch, mask: Mask, *, equal_entries: bo
     with torch.autocast(batch.device.type, enabled=False):
         total = _PoissonSum.apply(log_rates, targets, scored) + stirling(targets)
     # Counting this batch's observed entries would wait for a GPU, so the session's share of them stands in.
-    share = batch.session.info.get("observed_share", 1)
+    share = batch.session.spikes.observed_share
     count = share * (int(np.count_nonzero(hidden)) * targets.numel() // max(hidden.size, 1))
     divisor = TYPICAL_SHARE * share * counts.numel() if equal_entries and not mask.empty else count
     return Loss(total, divisor, {"loss": (total, count), f"loss_{mask.mode}": (total, count)})
@@ -88,6 +87,6 @@ def readout_penalty(model: MtmModel, strength: float, sessions: Sequence[Session
     terms = []
     for session in sessions:
         weight = model.parts(session.index).readout.weight
-        share = strength / (2 * len(weight) * session.info["training_bins"] * len(sessions))
+        share = strength / (2 * len(weight) * session.spikes.training_bins * len(sessions))
         terms.append(_SquaredNorm.apply(weight, share))
     return {"readout_l2": sum(terms[1:], terms[0])}

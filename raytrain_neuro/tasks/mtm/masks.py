@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -12,31 +11,10 @@ import torch
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.tasks.mtm.config import MODES, MaskingConfig, MtmExamConfig
-
-
-@dataclass(frozen=True, eq=False)
-class Mask:
-    """The scored entries are the hidden ones among `units`, from `first_bin` on.
-
-    Attributes:
-        hidden: (windows or 1, bins or 1, units) bool.
-        units: Indices of the units to predict, or None for all.
-        first_bin: Above 0, the bins from this one on are forecast. Without `horizons`, they are all hidden.
-        within: Indices of some units, if every other is hidden. The model needn't then read the others.
-        empty: Nothing is scored in the whole batch, of which this mask may cover a part.
-        horizons: For an autoregressive model. Each bin from `first_bin` on is then forecast from so many bins
-            before it, and the model itself keeps later bins out.
-    """
-
-    mode: str
-    hidden: np.ndarray
-    units: np.ndarray | None = None
-    first_bin: int = 0
-    within: np.ndarray | None = None
-    empty: bool = False
-    horizons: np.ndarray | None = None
+from raytrain_neuro.messages import InputError
+from raytrain_neuro.models.config import MODES
+from raytrain_neuro.models.masked_batch import Mask
+from raytrain_neuro.tasks.mtm.config import MaskingConfig, MtmExamConfig
 
 
 def causal_bins(ratio: float, bins: int) -> int:
@@ -63,7 +41,7 @@ class Masker:
     """One session's masks."""
 
     def __init__(self, session: Session, exam: MtmExamConfig) -> None:
-        labels = np.asarray(session.info["regions"], dtype=str)
+        labels = np.asarray(session.regions, dtype=str)
         self._session, self._exam = session, exam
         self._units, self._bins = len(labels), session.window or 1
         names = sorted(set(labels.tolist()))

@@ -1,14 +1,11 @@
 """MtM's part of the report's methods paragraph."""
 
+from raytrain_neuro.messages import count
+from raytrain_neuro.models.config import MTM
 from raytrain_neuro.tasks.mtm.baselines import DESCRIPTIONS
 from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.training.outputs import Methods
-from raytrain_neuro.wording import count
 
-MTM = (
-    'Zhang Y, et al. (2024). Towards a "universal translator" for neural dynamics at single-cell, single-spike '
-    "resolution. NeurIPS 37."
-)
 NEURAL_LATENTS = (
     "Pei F, et al. (2021). Neural Latents Benchmark '21: evaluating latent variable models of neural population "
     "activity. NeurIPS Datasets and Benchmarks."

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrain_neuro.models.mtm import MtmModel
 from raytrain_neuro.tasks.mtm.config import MtmTrainConfig
-from raytrain_neuro.tasks.mtm.model import MtmModel
 
 
 def build_optimiser(model: nn.Module, config: MtmTrainConfig) -> torch.optim.AdamW:

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch, square_roots
-from raytrain_neuro.tasks.mtm.masks import Mask
-from raytrain_neuro.tasks.mtm.model import MtmEnsemble, MtmModel
+from raytrain_neuro.inference.ensemble import members_of
+from raytrain_neuro.models.masked_batch import Mask, MaskedBatch, square_roots
+from raytrain_neuro.models.mtm import MtmModel
 
 # A unit's gain is estimated under a Gaussian of this many bins, with a Gamma prior worth this many spikes.
 GAIN_BINS, PRIOR_SPIKES = 5.0, 1.0
@@ -27,9 +27,9 @@ def model_outputs(
     bins = torch.arange(counts.shape[1], device=counts.device, dtype=counts.dtype)
     near = (-0.5 * ((bins[:, None] - bins) / GAIN_BINS).square()).clamp_min(-30).exp()
     gains = (near @ counts + PRIOR_SPIKES) / (near @ expected + PRIOR_SPIKES)
-    outputs = {"rates": expected / session.info["bin_size"], "denoised": expected * gains / session.info["bin_size"]}
+    outputs = {"rates": expected / session.bin_size, "denoised": expected * gains / session.bin_size}
     # Each member of an ensemble has a latent space of its own, so these are the best one's.
-    leader = model.members[0] if isinstance(model, MtmEnsemble) else model
+    leader = members_of(model)[0]
     if isinstance(leader, MtmModel):
         nothing = Mask("neuron", np.zeros((1, 1, counts.shape[2]), bool))
         outputs["latents"] = leader.latents(MaskedBatch(session.index, counts, nothing, roots))

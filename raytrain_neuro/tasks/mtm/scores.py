@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from raytrain_neuro.metrics.poisson import BitsPerSpike
-from raytrain_neuro.metrics.sums import pack
-from raytrain_neuro.tasks.mtm.config import MODES
+from raytrain_neuro.metrics.sums import SessionMetrics
+from raytrain_neuro.models.config import MODES
 
 NAMES = ("bps", "bps_nlb", "d2", "loss", "bps_all_units")
 
@@ -16,14 +16,14 @@ NAMES = ("bps", "bps_nlb", "d2", "loss", "bps_all_units")
 class SessionScores:
     """One session's scores by (name, mode). An exam asks twice, for the session and for the whole, so they are kept."""
 
-    def __init__(self, training_means: list[float]) -> None:
+    def __init__(self, training_means: Sequence[float]) -> None:
         self._means = torch.tensor(training_means, dtype=torch.float64)
         self._sums = torch.empty(0)
         self.values: dict[tuple[str, str], float] = {}
         self.silent_units: dict[str, int] = {}
 
     def of(self, metrics: Mapping[str, BitsPerSpike]) -> "SessionScores":
-        sums = pack(metrics.values())
+        sums = SessionMetrics(metrics).state().sums
         if not torch.equal(sums, self._sums):
             self._sums = sums
             self.values = {

@@ -13,25 +13,25 @@ from torch import nn
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.figures.outputs import TaskFigure
+from raytrain_neuro.figures.predictions import TaskFigure
+from raytrain_neuro.inference.samples import Samples
 from raytrain_neuro.metrics.poisson import BitsPerSpike
+from raytrain_neuro.models.config import MODES
+from raytrain_neuro.models.masked_batch import Mask, MaskedBatch, square_roots
+from raytrain_neuro.models.mtm import MtmModel, OwnNetwork, is_autoregressive
+from raytrain_neuro.models.statistics import session_statistics
 from raytrain_neuro.tasks.mtm.baselines import TrueRates, session_baselines
-from raytrain_neuro.tasks.mtm.config import MODES, MtmConfig
+from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.tasks.mtm.figures import mtm_figures
 from raytrain_neuro.tasks.mtm.fitted import FittedMtm
 from raytrain_neuro.tasks.mtm.loss import masked_loss, readout_penalty
-from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch, square_roots
-from raytrain_neuro.tasks.mtm.masks import Mask, Masker, own_mask
+from raytrain_neuro.tasks.mtm.masks import Masker, own_mask
 from raytrain_neuro.tasks.mtm.methods import mtm_methods
-from raytrain_neuro.tasks.mtm.model import MtmEnsemble, MtmModel, OwnNetwork, is_autoregressive
 from raytrain_neuro.tasks.mtm.optimiser import build_optimiser
 from raytrain_neuro.tasks.mtm.outputs import model_outputs
-from raytrain_neuro.tasks.mtm.probe import probe_scores
 from raytrain_neuro.tasks.mtm.scores import SessionScores, summarise_modes
-from raytrain_neuro.tasks.mtm.statistics import session_statistics
-from raytrain_neuro.training.objective import Direction
+from raytrain_neuro.training.config import Direction
 from raytrain_neuro.training.outputs import Methods, OutputLayout
-from raytrain_neuro.training.samples import Samples
 from raytrain_neuro.training.spike_task import SpikeTask
 from raytrain_neuro.training.task import Loss, Phase
 
@@ -40,6 +40,9 @@ _SCORES: dict[str, Direction] = {"bps": "max", "d2": "max", "loss": "min"}
 
 class MtmTask(SpikeTask[MtmConfig]):
     Config = MtmConfig
+    averaging = "log_mean_exp"
+    # Dropout stays outside, or each searched value would be compiled anew.
+    compiled = ("network.forward", "layers.*.attend", "layers.*.feed_forward")
     resizable = ("positions",)
     masks_unobserved = True
     score_names: ClassVar[Mapping[str, str]] = {
@@ -62,10 +65,10 @@ class MtmTask(SpikeTask[MtmConfig]):
     @classmethod
     def statistics(cls, data: SessionData, config: MtmConfig) -> dict[str, np.ndarray]:
         statistics = session_statistics(data)
-        data.session.info["mean_counts"] = statistics["mean"].tolist()
-        data.session.info["training_bins"] = int(data.extent("train").lengths.sum())
+        data.session.spikes.mean_counts = statistics["mean"].tolist()
+        data.session.spikes.training_bins = int(data.extent("train").lengths.sum())
         if "observed" in data.session.columns:
-            data.session.info["observed_share"] = float(statistics["observed_share"].mean())
+            data.session.spikes.observed_share = float(statistics["observed_share"].mean())
         return statistics
 
     def cannot_score(self, name: str) -> str | None:
@@ -79,7 +82,7 @@ class MtmTask(SpikeTask[MtmConfig]):
 
     def build_model(self) -> nn.Module:
         if self.config.model.network:
-            units = [len(session.info["regions"]) for session in self.sessions]
+            units = [len(session.regions) for session in self.sessions]
             return OwnNetwork(self.config.model.network.build(units, self.config.model))
         return MtmModel(self.config.model, self.sessions)
 
@@ -111,7 +114,7 @@ class MtmTask(SpikeTask[MtmConfig]):
         return self._exam_masks[key]
 
     def metrics(self, session: Session) -> dict[str, BitsPerSpike]:
-        return {mode: BitsPerSpike(len(session.info["regions"])) for mode in self._maskers[session.index].modes}
+        return {mode: BitsPerSpike(len(session.regions)) for mode in self._maskers[session.index].modes}
 
     def examine(self, model: Any, batch: Batch, metrics: Mapping[str, BitsPerSpike]) -> None:
         counts = batch["counts"].to(batch.dtype)
@@ -130,38 +133,23 @@ class MtmTask(SpikeTask[MtmConfig]):
 
     @cached_property
     def _scores(self) -> dict[str, SessionScores]:
-        return {session.id: SessionScores(session.info.get("mean_counts", [])) for session in self.sessions}
+        return {session.id: SessionScores(session.spikes.mean_counts) for session in self.sessions}
 
     def baselines(self, data: SessionData) -> dict[str, Any]:
         return session_baselines(data, self.exam_masks(data.session, complete=True))
 
-    def compiled_methods(self, model: nn.Module) -> list[tuple[nn.Module, str]]:
-        if isinstance(model, OwnNetwork):
-            return [(model.network, "forward")]
-        # Dropout stays outside, or each searched value would be compiled anew.
-        return [
-            (layer, name) for layer in model.get_submodule("layers").children() for name in ("attend", "feed_forward")
-        ]
-
     def session_modules(self, model: nn.Module, session: Session) -> list[nn.Module]:
-        members = model.members if isinstance(model, MtmEnsemble) else [model]
-        return [member.parts(session.index) for member in members if isinstance(member, MtmModel)]
-
-    def ensemble(self, models: Sequence[nn.Module]) -> nn.Module:
-        return MtmEnsemble(models)
-
-    def probe(self, model: nn.Module, data: Sequence[SessionData]) -> dict[str, Any]:
-        return probe_scores(self, model, data)
-
-    def outputs(self, model: nn.Module, counts: torch.Tensor, session: Session) -> dict[str, torch.Tensor]:
-        return model_outputs(model, counts, session, self.exam_masks(session, complete=True))
+        return [model.parts(session.index)] if isinstance(model, MtmModel) else []
 
     def predict(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
-        return self.outputs(model, batch["counts"].to(batch.dtype), batch.session)
+        return model_outputs(
+            model, batch["counts"].to(batch.dtype), batch.session, self.exam_masks(batch.session, complete=True)
+        )
 
     def output_layout(self, session: Session) -> OutputLayout:
         layout = super().output_layout(session)
-        return replace(layout, units={**layout.units, "rates": "spikes/s", "denoised": "spikes/s"})
+        units = {**layout.units, "rates": "spikes/s", "denoised": "spikes/s"}
+        return replace(layout, units=units, representations=("rates", "denoised", "latents"))
 
     def figures(self, samples: Samples) -> dict[str, TaskFigure]:
         return mtm_figures(samples)
@@ -170,4 +158,4 @@ class MtmTask(SpikeTask[MtmConfig]):
         return mtm_methods(self.config)
 
     def fitted(self, model: nn.Module) -> FittedMtm:
-        return FittedMtm(model, self.sessions, partial(self.outputs, model))
+        return FittedMtm(self, model)

@@ -4,8 +4,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from raytrain_neuro.data.config import DataConfig
-from raytrain_neuro.section import Section
+from raytrain_neuro.data.config import DataConfig, Section
 from raytrain_neuro.training.config import ExamConfig, TaskConfig
 from raytrain_neuro.training.plugins import NamedPlugin
 
@@ -13,6 +12,7 @@ from raytrain_neuro.training.plugins import NamedPlugin
 class SnnDataConfig(DataConfig):
     """`label_column` is "first", "last" or a name in a CSV file's header. By default it is worked out."""
 
+    has_folds: ClassVar[bool] = False
     idle_causes: ClassVar[dict[str, str]] = DataConfig.idle_causes | {"label_column": "no file is a CSV or TSV table"}
 
     label_column: str | None = None

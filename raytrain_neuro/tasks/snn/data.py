@@ -8,20 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_neuro.data.folders import is_litter
-from raytrain_neuro.data.idle_settings import CheckedSource, idle_keys, idle_split_keys
+from raytrain_neuro.data.files.archive import npz_arrays
+from raytrain_neuro.data.folders import is_litter, search
 from raytrain_neuro.data.images import labelled_arrays, labelled_table
 from raytrain_neuro.data.images.labelled_arrays import LabelledImages
 from raytrain_neuro.data.keys import keyed_generator
-from raytrain_neuro.data.readers.archive import npz_arrays
-from raytrain_neuro.data.search import search
 from raytrain_neuro.data.session import SPLITS, Split
-from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spans import slab_rows
-from raytrain_neuro.data.spikes.sources import reading
-from raytrain_neuro.data.spikes.splits import TRAIN, assign_splits
+from raytrain_neuro.data.source import CheckedSource, Source, idle_keys, idle_split_keys, reading
+from raytrain_neuro.data.splits import TRAIN, assign_splits
+from raytrain_neuro.data.spool import chunk_rows
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.snn.config import SnnDataConfig
 from raytrain_neuro.training.task import Data
 
@@ -107,7 +104,7 @@ def as_pictures(images: np.ndarray) -> np.ndarray:
 
 def _slabs(labelled: LabelledImages, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Some of the rows at a time, with their images as they are written."""
-    step = slab_rows(math.prod(labelled.images.shape[1:]))
+    step = chunk_rows(math.prod(labelled.images.shape[1:]))
     for start in range(0, len(rows), step):
         some = rows[start : start + step]
         images = as_pictures(labelled.images[some])

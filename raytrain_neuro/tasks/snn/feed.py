@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.training.exam import CPU
 
 _ENDED = object()

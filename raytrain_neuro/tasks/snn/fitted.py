@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from raytrain_neuro.data.keys import keyed_generator
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.snn.classifier import SpikingClassifier, Uniform, log_probabilities
 from raytrain_neuro.tasks.snn.data import as_pictures
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from raytrain_neuro.messages import count
 from raytrain_neuro.tasks.snn.baseline import SHIFTS, WIDTH
 from raytrain_neuro.tasks.snn.config import SnnConfig
 from raytrain_neuro.training.outputs import Methods
-from raytrain_neuro.wording import count
 
 CODINGS = {"constant": "as steady currents", "poisson": "as each pixel's chance of a spike"}
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.snn.config import SnnModelConfig
 from raytrain_neuro.tasks.snn.feed import Feed
 from raytrain_neuro.tasks.snn.neurons import integrate_and_fire

@@ -12,7 +12,7 @@ from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.metrics.sums import Mean
 from raytrain_neuro.tasks.snn.baseline import Classifier, fit_baselines
 from raytrain_neuro.tasks.snn.classifier import SpikingClassifier, count_loss, log_probabilities
@@ -21,7 +21,7 @@ from raytrain_neuro.tasks.snn.data import find_sources, in_class_order, write_se
 from raytrain_neuro.tasks.snn.fitted import FittedSnn, check_shape, keyed_uniform
 from raytrain_neuro.tasks.snn.methods import snn_methods
 from raytrain_neuro.tasks.snn.stimulus import build_stimulus, shifted
-from raytrain_neuro.training.objective import Direction
+from raytrain_neuro.training.config import Direction
 from raytrain_neuro.training.outputs import Methods
 from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, Task
 
@@ -30,10 +30,12 @@ STARTING_IMAGES = 256
 
 class SnnTask(Task[SnnConfig]):
     Config = SnnConfig
+    averaging = None
     objectives: ClassVar[Mapping[str, Direction]] = {"accuracy": "max", "nll": "min"}
 
     def __init__(self, config: SnnConfig, sessions: Sequence[Session]) -> None:
         super().__init__(config, sessions)
+        self.compiled = ["network.forward" if config.model.network else "network.step"]
         self.shape = sessions[0].info["shape"]
         for session in sessions:
             if session.info["shape"] != self.shape:
@@ -140,8 +142,8 @@ class SnnTask(Task[SnnConfig]):
         counts = self._counts(model, batch)
         return {"class": counts.argmax(1), "probabilities": log_probabilities(counts).exp(), "spike_counts": counts}
 
-    def compiled_methods(self, model: SpikingClassifier) -> list[tuple[torch.nn.Module, str]]:
-        return [(model.network, "forward" if self.config.model.network else "step")]
+    def session_modules(self, model: SpikingClassifier, session: Session) -> list[torch.nn.Module]:
+        return []
 
     def methods(self) -> Methods:
         return snn_methods(self.config, self.shape, len(self.classes))

@@ -12,7 +12,7 @@ from torch.nn import functional
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.metrics.correlation import Correlation
+from raytrain_neuro.metrics.per_unit import Correlation
 from raytrain_neuro.tasks.vision.gabor import GaborEnergy
 from raytrain_neuro.tasks.vision.scales import Prediction, Scales
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from raytrain_neuro.data.images.estimates import behaviour_inputs
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.vision.config import ModelConfig
 from raytrain_neuro.tasks.vision.core import output_size
 

@@ -10,7 +10,7 @@ from raytrain_neuro.data.images.image_arrays import stimulus_layout
 from raytrain_neuro.data.images.pixels import resize, scaled_size
 from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.errors import InputError, suggest
+from raytrain_neuro.messages import InputError, suggest
 from raytrain_neuro.tasks.vision.model import VisionModel
 from raytrain_neuro.tasks.vision.scores import UNIT_MEASURES
 from raytrain_neuro.training.exam import Exam
@@ -70,7 +70,7 @@ class FittedVision:
         import pandas as pd
 
         weight = self.module.core.first.weight
-        exam = Exam(self._task, data, split, device=weight.device, dtype=weight.dtype)
+        exam = Exam(self._task, data, split, device=weight.device)
         if not exam.data:
             raise InputError(f"No session has a {split} split.")
         tables = []
@@ -78,12 +78,12 @@ class FittedVision:
             session = self._session(name)
             metrics: dict[str, Any] = {key: one.to(weight.device) for key, one in self._task.metrics(session).items()}
             with torch.no_grad():
-                for batch in exam.batches(name, exam.piece(name)):
+                for batch in exam.batches(name, exam.samples(name)):
                     batch.session = session
                     self._task.examine(self.module, batch, metrics)
                 x, y = self.module.head(session.index).readout.position().T.cpu().numpy()
             scores = {measure: metrics[measure].per_unit().cpu().numpy() for measure in UNIT_MEASURES}
-            tables.append(pd.DataFrame({"session": name, "unit": session.info["unit_ids"], "x": x, "y": y, **scores}))
+            tables.append(pd.DataFrame({"session": name, "unit": session.unit_ids, "x": x, "y": y, **scores}))
         return pd.concat(tables, ignore_index=True)
 
     def _session(self, name: str | None) -> Session:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from raytrain_neuro.data.session import Session
+from raytrain_neuro.messages import count
 from raytrain_neuro.tasks.vision.baselines import LAGS
 from raytrain_neuro.tasks.vision.config import VisionConfig
 from raytrain_neuro.training.outputs import Methods
-from raytrain_neuro.wording import count
 
 READOUTS = {"sample": "read the core at one learned position", "average": "averaged the core over a learned Gaussian"}
 RIDGE_INPUTS = {

@@ -32,7 +32,7 @@ class SessionHead(nn.Module):
 
     def __init__(self, config: ModelConfig, channels: int, session: Session) -> None:
         super().__init__()
-        units = len(session.info["unit_ids"])
+        units = len(session.unit_ids)
         self.scales = Scales(session)
         self.readout = GaussianReadout(config, channels, units)
         self.shifter = _shifter() if "eye_position" in session.columns else None

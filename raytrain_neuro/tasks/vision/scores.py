@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.metrics.correlation import Correlation
+from raytrain_neuro.metrics.per_unit import Correlation, UnitMean
 from raytrain_neuro.metrics.poisson import BitsPerSpike
-from raytrain_neuro.metrics.unit_mean import UnitMean
 from raytrain_neuro.tasks.vision.losses import LOSSES, MIN_RATE, entry_losses
 from raytrain_neuro.tasks.vision.scales import Prediction
 
@@ -16,7 +15,7 @@ UNIT_MEASURES = ("correlation", *(f"{name}_loss" for name in LOSSES))
 
 
 def new_metrics(session: Session) -> dict[str, Any]:
-    units = len(session.info["unit_ids"])
+    units = len(session.unit_ids)
     metrics = {"correlation": Correlation(units), **{f"{name}_loss": UnitMean(units) for name in LOSSES}}
     return metrics | ({"bps": BitsPerSpike(units)} if session.info["counts"] else {})
 

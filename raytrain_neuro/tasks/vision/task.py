@@ -29,7 +29,7 @@ from raytrain_neuro.tasks.vision.losses import entry_losses
 from raytrain_neuro.tasks.vision.methods import vision_methods
 from raytrain_neuro.tasks.vision.model import VisionModel
 from raytrain_neuro.tasks.vision.scales import Prediction
-from raytrain_neuro.training.objective import Direction
+from raytrain_neuro.training.config import Direction
 from raytrain_neuro.training.outputs import Methods, OutputLayout
 from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, Task
 
@@ -38,6 +38,8 @@ class VisionTask(Task[VisionConfig]):
     """Predicts each unit's response to an image, or to each frame of a video."""
 
     Config = VisionConfig
+    averaging = None
+    compiled = ("core.forward",)
     objectives: ClassVar[Mapping[str, Direction]] = {
         "correlation": "max",
         "poisson_loss": "min",
@@ -126,9 +128,6 @@ class VisionTask(Task[VisionConfig]):
     def baselines(self, data: SessionData) -> dict[str, Any]:
         return fit_baselines(data, self.config.data.skip_frames)
 
-    def compiled_methods(self, model: VisionModel) -> list[tuple[nn.Module, str]]:
-        return [(model.core, "forward")]
-
     def session_modules(self, model: VisionModel, session: Session) -> list[nn.Module]:
         return [model.head(session.index)]
 
@@ -136,11 +135,11 @@ class VisionTask(Task[VisionConfig]):
         prediction = model.respond(batch)
         return {"responses": prediction.rates * prediction.std}
 
-    def needed_columns(self, session: Session) -> dict[str, bool]:
-        return {name: name == "responses" for name in super().needed_columns(session)}
-
     def output_layout(self, session: Session) -> OutputLayout:
-        return replace(super().output_layout(session), warm_up=self.config.data.skip_frames)
+        layout = super().output_layout(session)
+        return replace(
+            layout, inputs={name: name == "responses" for name in layout.inputs}, warm_up=self.config.data.skip_frames
+        )
 
     def methods(self) -> Methods:
         return vision_methods(self.config, self.sessions)

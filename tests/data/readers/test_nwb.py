@@ -3,7 +3,7 @@ import numpy as np
 import pynwb
 import pytest
 
-from raytrain_neuro.data.readers import hdf5
+from raytrain_neuro.data.spikes.readers import hdf5
 from tests.spike_files import make_spikes, new_nwb, save_nwb, write_nwb
 from tests.spike_sessions import inspect, prepare, refusal, sources
 

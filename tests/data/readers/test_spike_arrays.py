@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain_neuro.data.readers import archive, spike_arrays
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.data.files import archive
+from raytrain_neuro.data.spikes.readers import spike_arrays
+from raytrain_neuro.messages import InputError
 from tests.spike_files import make_spikes, write_hdf5
 from tests.spike_sessions import inspect, prepare, refusal
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain_neuro.data.readers import tables
+from raytrain_neuro.data.files import tables
 from tests.spike_files import make_spikes
 from tests.spike_sessions import inspect, prepare, refusal, sources
 

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain_neuro.data.spikes import binning, intervals, spool
+from raytrain_neuro.data import spool
+from raytrain_neuro.data.spikes import binning, intervals
 from tests.spike_files import SAMPLE_RATE, make_spikes, reference_counts
 from tests.spike_sessions import prepare
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raytrain_neuro import InputError
-from raytrain_neuro.data.seen import Lineage, Seen
+from raytrain_neuro.data.lineage import Lineage, Seen
 from raytrain_neuro.data.spikes import anchors, earlier
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.loading import load

@@ -15,7 +15,7 @@ from raytrain_neuro.data.spikes.summary import inspect_sessions
 from raytrain_neuro.data.spikes.unused_settings import refuse_unused
 from raytrain_neuro.data.spikes.writing import write_session
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.decode.config import DecodeDataConfig
 from tests.spike_files import make_spikes, new_nwb, reference_counts, write_hdf5, write_nwb, write_phy
 from tests.spike_sessions import inspect, refusal

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain_neuro.data.spikes.splits import assign_splits
+from raytrain_neuro.data.splits import assign_splits
 from tests.spike_files import make_spikes
 from tests.spike_sessions import inspect, prepare, refusal
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.training.local import local_loop
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.training.loop import local_loop
 
 TINY = Path(__file__).parents[2] / "tiny" / "cells.yaml"
 

@@ -5,14 +5,13 @@ import pytest
 import torch
 from scipy import special, stats
 
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.cells.simulation import simulate
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.metrics.hidden_counts import HiddenBitsPerSpike
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.metrics.neighbours import batch_mixing, nearest, neighbour_accuracy
-from raytrain_neuro.metrics.poisson import BitsPerSpike
-from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.metrics.poisson import BitsPerSpike, HiddenBitsPerSpike
 from raytrain_neuro.tasks.cells.cells import Cells
 from raytrain_neuro.tasks.cells.task import CellsTask
 from raytrain_neuro.training import checkpoint
@@ -36,7 +35,7 @@ def store_of(tmp_path):
 
 def exam_batch(trained, tmp_path, dtype=torch.float32):
     (data,) = store_of(tmp_path)
-    return Batch.gather(data, "val", Exam(trained.task, [data], "val").piece(data.session.id), CPU, dtype)
+    return Batch.gather(data, "val", Exam(trained.task, [data], "val").samples(data.session.id), CPU, dtype)
 
 
 @pytest.mark.parametrize("likelihood", ["nb", "zinb", "zin", "ziln", "mse", "rmse"])
@@ -48,8 +47,8 @@ def test_each_likelihood_learns_more_than_a_model_with_no_latent(loop, tmp_path,
         Exam(trained.task, [data], "val").score(one).overall for one in trained.task.baselines(data).values()
     )
     objective = trained.objective
-    assert objective.merit(trained.best_row[objective.name]) > objective.merit(baseline[objective.score_name])
-    assert objective.merit(glm[objective.score_name]) > objective.merit(baseline[objective.score_name])
+    assert objective.signed(trained.best_row[objective.name]) > objective.signed(baseline[objective.score_name])
+    assert objective.signed(glm[objective.score_name]) > objective.signed(baseline[objective.score_name])
     assert ("val/bps" in trained.best_row) == likelihood.endswith("nb")
     named = [name for name in trained.best_row if "likelihood" in name or "nll" in name]
     assert bool(named) == ("mse" not in likelihood)

@@ -2,7 +2,7 @@ import h5py
 import hdf5plugin
 import pytest
 
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from tests.tasks.cells.matrices import FEATURES, IDS, SYMBOLS, Sample, assert_read, droplets, read, sizes
 
 CELLS = droplets()[1]

@@ -16,10 +16,10 @@ from scipy import io, sparse
 from raytrain_neuro.data.cells import memory
 from raytrain_neuro.data.cells.config import CellDataConfig
 from raytrain_neuro.data.cells.sessions import find_sources, read_table
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.cells.config import CellsConfig
 from raytrain_neuro.tasks.cells.task import CellsTask
-from raytrain_neuro.training.local import local_store
+from raytrain_neuro.training.preparation import local_store
 
 COUNTS = np.random.default_rng(0).poisson(1.5, (20, 6))
 CELLS = [f"cell{number}" for number in range(20)]

@@ -7,9 +7,10 @@ from scipy.ndimage import gaussian_filter1d
 from sklearn.linear_model import LogisticRegression, Ridge
 
 from raytrain_neuro.data.spikes.targets import Target
-from raytrain_neuro.tasks.decode import classical, linear
-from raytrain_neuro.tasks.decode.linear import Examples, Problem
-from raytrain_neuro.tasks.decode.scores import scores_of
+from raytrain_neuro.decoding import linear
+from raytrain_neuro.decoding.linear import Examples, Problem
+from raytrain_neuro.decoding.targets import scores_of
+from raytrain_neuro.tasks.decode import classical
 
 SIGNAL = Target(kind="continuous", per_trial=False, shape=(1,))
 

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from raytrain_neuro import InputError, plots, predict, report
-from raytrain_neuro.runner import probing
-from raytrain_neuro.runner.transfer import shared_weights
-from tests.local_run import finish, local_evaluation, local_run, new_run, open_trial
+from raytrain_neuro import InputError, evaluate, plots, predict, report
+from raytrain_neuro.commands.evaluate import probe, with_targets
+from raytrain_neuro.config.load import with_overrides
+from tests.local_run import finish, local_evaluation, local_run, new_run, open_trial, shared_weights
 from tests.loops import same_weights, tiny
 from tests.tasks.decode.behaviour import LEARNING, SPACE, choosing, running, spikes_alone
 
@@ -152,7 +152,7 @@ def test_transfer_warns_of_other_bins_and_refuses_what_cannot_work(pretrained, m
 def test_a_new_day_with_few_trials_and_a_new_class_keeps_the_old_classes_places(sides, tmp_path):
     data = {"b": choosing(2, trials=30, units=7, classes=("right", "up", "left"))}
     run = new_run(tmp_path, None, kind="train", init_from=sides.folder, data=data)
-    trial, old = open_trial(run), shared_weights(*sides.trained(sides.winner()))["heads.0.linear.weight"]
+    trial, old = open_trial(run), shared_weights((best := sides.predictor()).task, best.module)["heads.0.linear.weight"]
     new = trial.loop.model.heads[0].linear.weight
     assert len(new) == 4 and (new[:3] == old).all()
     assert trial.loop.model.parts(0).targets[0].places.tolist() == [1, 2, 3]
@@ -160,10 +160,10 @@ def test_a_new_day_with_few_trials_and_a_new_class_keeps_the_old_classes_places(
 
 
 def test_an_mtm_runs_outputs_are_probed_for_targets_named_afterwards(pretrained, tmp_path):
-    space = probing.probing_space(pretrained, {"data.targets": "position"})
+    space = with_overrides(pretrained.space, {"data.targets": "position"})
     sources = space.task_class.sources({"a": running()}, space.config())
-    scores = probing.probe(pretrained, probing.with_targets(pretrained, space, sources, tmp_path))["decoding"]
+    scores = probe(pretrained, with_targets(pretrained, space, sources, tmp_path))["decoding"]
     assert list(scores) == ["smoothed spikes", "rates", "denoised", "latents"]
     assert all(scores[source]["scores"]["r2"] > 0.7 for source in ("smoothed spikes", "denoised", "latents"))
     with pytest.raises(InputError, match="keeps the run's settings"):
-        probing.probing_space(pretrained, {"data.bin_size": 0.1})
+        evaluate(pretrained, overrides={"data.bin_size": 0.1})

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from raytrain_neuro import InputError
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.spaces.load import load_space
 from raytrain_neuro.tasks.decode import classical
 from raytrain_neuro.training.exam import CPU, Exam
 from tests.loops import make_loop
@@ -56,7 +56,7 @@ def test_a_causal_decoder_uses_no_later_bin(cache, body, stride, causal):
 def test_a_missing_value_adds_nothing_to_the_loss(cache, head):
     loop = make_loop(cache, SPACE, {"data.targets": "position", "model.head": head}, {"a": running()})
     data, (phase,) = loop._data[0], loop.task.phases(loop.model.eval())
-    piece = Exam(loop.task, [data], "val").piece("a")
+    piece = Exam(loop.task, [data], "val").samples("a")
 
     def loss(missing):
         batch = Batch.gather(data, "val", piece, CPU, torch.float32)

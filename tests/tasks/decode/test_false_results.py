@@ -8,15 +8,16 @@ from hypothesis import strategies as st
 
 from benchmarks import calibration
 from raytrain_neuro import predict, report
-from raytrain_neuro.data.autocorrelation import correlation_time
+from raytrain_neuro.commands.evaluate import probe
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.spikes import holding_out, layout, unobserved
+from raytrain_neuro.data.spikes.autocorrelation import correlation_time
 from raytrain_neuro.data.spikes.stretches import Samples, Stretches
 from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.decoding import shifts
+from raytrain_neuro.decoding.targets import decoding_scores
 from raytrain_neuro.metrics.decoding import BalancedAccuracy, Regression
-from raytrain_neuro.runner import probing
-from raytrain_neuro.tasks.decode import scores, shifts
 from raytrain_neuro.training.exam import Exam
 from tests import simulated
 from tests.local_run import local_evaluation, local_run
@@ -189,11 +190,11 @@ def test_a_pooled_score_gains_nothing_from_which_session_it_is():
     for metric, values in zip(metrics, truths, strict=True):
         metric.update(values.mean().expand_as(values), values)
     targets = [{"x": Target(kind="continuous", per_trial=True)}] * 2
-    assert scores.summarise(targets, [{"x": one} for one in metrics])["pooled_r2"] == pytest.approx(0, abs=1e-6)
+    assert decoding_scores(targets, [{"x": one} for one in metrics])["pooled_r2"] == pytest.approx(0, abs=1e-6)
     guess = BalancedAccuracy(2)
     guess.update(torch.full((2, 2), 0.5), torch.eye(2))
     targets = [{"x": Target(kind="class", per_trial=True, classes=list(one))} for one in ("ab", "cd")]
-    assert scores.summarise(targets, [{"x": guess}] * 2)["pooled_d2"] == pytest.approx(0, abs=1e-6)
+    assert decoding_scores(targets, [{"x": guess}] * 2)["pooled_d2"] == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -205,7 +206,7 @@ def test_the_test_score_is_that_of_what_predict_gives(tmp_path, causal):
     errors = np.linalg.norm(stored["decoded/position"] - stored["signals/position"], axis=1)
     distance = result.scores.set_index("score")["mean"]["distance"]
     assert distance == pytest.approx(errors[stored["split"] == "test"].mean(), rel=0.03)
-    task, model = child.delivered()
+    task, model = (best := child.predictor()).task, best.module
     validation = Exam(task, child.store(), "val").score(model).overall["distance"]
     assert validation == pytest.approx(errors[stored["split"] == "val"].mean(), rel=0.03 if causal else 0.1)
 
@@ -215,7 +216,7 @@ def test_decoding_from_an_mtm_runs_outputs_is_not_fooled_either(tmp_path, null):
     data = {"a": simulated.NULLS[null](np.random.default_rng(0))}
     settings = {"data.bin_size": 0.1, "data.targets": "label", "data.test_fraction": 0.3, "train.epochs": 1}
     run = local_run(tmp_path, tiny("mtm"), data=data, overrides=settings)
-    found = probing.probe(run, run.prepared())
+    found = probe(run, run.prepared())
     if null.startswith("blocks"):
         assert "decoding" not in found and "aren't independent" in found["decoding_result"]
     else:

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.models.statistics import Counts
 from raytrain_neuro.tasks.mtm.baselines import AVERAGE_START, DESCRIPTIONS, time_courses
 from raytrain_neuro.tasks.mtm.glm import OWN_PENALTY, START, best_settings, fit_poisson
-from raytrain_neuro.tasks.mtm.statistics import Counts
 from raytrain_neuro.training.exam import Exam
-from raytrain_neuro.training.local import local_store
+from raytrain_neuro.training.preparation import local_store
 from tests.loops import tiny
 
 GLM = "smoothing + GLM"

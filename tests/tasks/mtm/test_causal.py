@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from torch import nn
 
-from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
-from raytrain_neuro.tasks.mtm.masks import Mask
-from raytrain_neuro.tasks.mtm.model import MtmEnsemble, OwnNetwork
+from raytrain_neuro.inference.ensemble import Ensemble
+from raytrain_neuro.models.masked_batch import Mask, MaskedBatch
+from raytrain_neuro.models.mtm import OwnNetwork
 from tests.loops import make_loop, tiny
 
 BINS, UNITS = 10, 6
@@ -34,7 +34,7 @@ def fitted(cache):
     first, second, plain = (loop.model for loop in loops)
     own = OwnNetwork(SeesEverything())
     own.scale = nn.Parameter(torch.ones(()))
-    models = [first, plain, own, MtmEnsemble([first, second]), MtmEnsemble([first, plain, own])]
+    models = [first, plain, own, Ensemble([first, second], logs=True), Ensemble([first, plain, own], logs=True)]
     return {kind: loops[0].task.fitted(model.eval()) for kind, model in zip(KINDS, models, strict=True)}
 
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
-from raytrain_neuro.tasks.mtm.masks import Mask
+from raytrain_neuro.models.masked_batch import Mask, MaskedBatch
 from tests.loops import make_loop, tiny
 
 VARIANTS = [{}, {"model.layers": 2, "model.prefix_tokens": True}, {"model.body": "feedforward", "model.smoothing": []}]

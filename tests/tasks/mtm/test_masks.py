@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.data.plan import Piece
+from raytrain_neuro.data.plan import SessionBatch
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.tasks.mtm.config import MODES, MaskingConfig, MtmExamConfig
+from raytrain_neuro.models.config import MODES
+from raytrain_neuro.tasks.mtm.config import MaskingConfig, MtmExamConfig
 from raytrain_neuro.tasks.mtm.masks import Masker, causal_bins
 
 labels = st.lists(st.sampled_from(["CA1", "VISp", "TH", "root", ""]), min_size=1, max_size=30)
@@ -18,7 +19,7 @@ def masker(regions, bins=20):
 
 
 def batch(step, windows=4):
-    piece = Piece(0, np.arange(windows), np.zeros(windows, int), (step,), 0, windows)
+    piece = SessionBatch(0, np.arange(windows), np.zeros(windows, int), (step,), 0, windows)
     return Batch(Session(id="s"), "train", piece, {}, {}, torch.device("cpu"), torch.float32)
 
 

@@ -8,16 +8,17 @@ import pytest
 import torch
 
 from raytrain_neuro import InputError
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.data.plan import Piece
-from raytrain_neuro.spaces.load import load_space
-from raytrain_neuro.tasks.mtm.config import MODES, MaskingConfig
+from raytrain_neuro.data.plan import SessionBatch
+from raytrain_neuro.models.config import MODES
+from raytrain_neuro.models.masked_batch import Mask, MaskedBatch
+from raytrain_neuro.tasks.mtm.config import MaskingConfig
 from raytrain_neuro.tasks.mtm.loss import masked_loss
-from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
-from raytrain_neuro.tasks.mtm.masks import Mask, Masker
+from raytrain_neuro.tasks.mtm.masks import Masker
 from raytrain_neuro.training.exam import Exam
-from raytrain_neuro.training.local import local_store
-from raytrain_neuro.training.modules import shared_modules
+from raytrain_neuro.training.preparation import local_store
+from raytrain_neuro.training.transfer import shared_modules
 from tests.loops import TESTS, make_loop, same_weights, tiny
 
 TINY = tiny("mtm")
@@ -39,7 +40,7 @@ def test_the_model_and_the_glm_lie_between_the_mean_rate_and_the_ceiling(trained
     data = local_store(type(task), task.config, [], cache)[0]
     exam, name = Exam(task, [data], "val"), data.session.id
     models = task.baselines(data) | {"model": trained.model}
-    scores = {key: exam.scores_from({name: exam.sums(model, name)[0]}).overall for key, model in models.items()}
+    scores = {key: exam.scores_from({name: exam.blocks(model, name)[0]}).overall for key, model in models.items()}
     for mode in MODES:
         bps = {key: one[f"bps_{mode}"] for key, one in scores.items()}
         assert bps["mean rate"] + 0.02 < min(bps["model"], bps["smoothing + GLM"])
@@ -116,7 +117,7 @@ def test_predict_gives_what_the_exam_scored(trained):
 
 def batch_and_mask(loop, cache, mode, **masking):
     data = local_store(type(loop.task), loop.config, [], cache)[0]
-    piece = Piece(0, np.arange(5), np.zeros(5, int), (mode,), 0, 5)
+    piece = SessionBatch(0, np.arange(5), np.zeros(5, int), (mode,), 0, 5)
     batch = Batch.gather(data, "train", piece, torch.device("cpu"), torch.float64)
     config = MaskingConfig(weights={name: float(name == mode) for name in MODES}, **masking)
     return batch, Masker(data.session, loop.config.exam).draw(batch, config)

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from raytrain_neuro.metrics.poisson import BitsPerSpike
+from raytrain_neuro.models.config import MODES
+from raytrain_neuro.models.masked_batch import MaskedBatch
+from raytrain_neuro.models.statistics import sample, session_statistics
 from raytrain_neuro.tasks.mtm.baselines import trial_average
-from raytrain_neuro.tasks.mtm.config import MODES, MaskingConfig
+from raytrain_neuro.tasks.mtm.config import MaskingConfig
 from raytrain_neuro.tasks.mtm.loss import masked_loss
-from raytrain_neuro.tasks.mtm.masked_batch import MaskedBatch
 from raytrain_neuro.tasks.mtm.masks import Masker
-from raytrain_neuro.tasks.mtm.statistics import sample, session_statistics
 from raytrain_neuro.training.exam import Exam
-from raytrain_neuro.training.local import local_store
+from raytrain_neuro.training.preparation import local_store
 from tests.loops import make_loop, tiny
 
 
@@ -65,7 +66,7 @@ def test_the_exam_scores_the_observed_entries_alone(loop, data, arrays):
 @pytest.mark.parametrize("mode", MODES)
 def test_the_loss_is_torchs_over_the_hidden_entries_that_were_observed(loop, data, mode, per_window):
     exam = Exam(loop.task, [data], "train")
-    batch = next(exam.batches("s", exam.piece("s")))
+    batch = next(exam.batches("s", exam.samples("s")))
     config = MaskingConfig(weights={name: float(name == mode) for name in MODES}, per_window=per_window, ratio=0.8)
     mask = Masker(data.session, loop.config.exam).draw(batch, config)
     log_rates, counts = torch.randn(batch["counts"].shape, requires_grad=True), batch["counts"].float()

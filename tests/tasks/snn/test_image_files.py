@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raytrain_neuro.data.images.labelled_table import read_table
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.snn.config import SnnConfig
 from raytrain_neuro.tasks.snn.task import SnnTask
-from raytrain_neuro.training.local import local_store
+from raytrain_neuro.training.preparation import local_store
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 9))
 PIXELS[:, [0, -1]] = 0

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from snntorch import surrogate
 
 from benchmarks.snn_memory import peak_saved_bytes
-from raytrain_neuro.errors import InputError
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.snn.classifier import SpikingClassifier, count_loss, log_probabilities
 from raytrain_neuro.tasks.snn.config import SnnConfig, SnnModelConfig
 from raytrain_neuro.tasks.snn.feed import Feed

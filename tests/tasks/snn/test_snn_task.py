@@ -5,15 +5,15 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from raytrain_neuro.errors import InputError
-from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.snn import baseline
 from raytrain_neuro.tasks.snn.data import simulated_bars
 from raytrain_neuro.tasks.snn.task import SnnTask
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.exam import Exam
-from raytrain_neuro.training.local import local_loop, local_store
-from raytrain_neuro.training.loop import DivergedError
+from raytrain_neuro.training.loop import DivergedError, local_loop
+from raytrain_neuro.training.preparation import local_store
 
 TINY = str(Path(__file__).parents[2] / "tiny" / "snn.yaml")
 BARS = simulated_bars()

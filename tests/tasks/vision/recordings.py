@@ -8,7 +8,8 @@ from PIL import Image
 
 from raytrain_neuro.tasks.vision.config import VisionConfig
 from raytrain_neuro.tasks.vision.task import VisionTask
-from raytrain_neuro.training.local import local_loop, local_store
+from raytrain_neuro.training.loop import local_loop
+from raytrain_neuro.training.preparation import local_store
 
 SMALL = {
     "model": {"layers": 2, "width": 4, "input_kernel": 3, "hidden_kernel": 3, "input_frames": 3, "hidden_frames": 2},

@@ -4,7 +4,7 @@ import torch
 from scipy import ndimage, stats
 
 from raytrain_neuro import InputError
-from raytrain_neuro.spaces.load import load_space
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.tasks.vision.config import ModelConfig
 from raytrain_neuro.tasks.vision.core import Core, output_size
 from raytrain_neuro.tasks.vision.gabor import GaborEnergy

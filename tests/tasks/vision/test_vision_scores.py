@@ -5,7 +5,7 @@ from scipy import stats
 from sklearn.linear_model import Ridge
 
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.metrics.correlation import Correlation
+from raytrain_neuro.metrics.per_unit import Correlation
 from raytrain_neuro.tasks.vision import baselines, scores
 from raytrain_neuro.tasks.vision.losses import entry_losses
 from raytrain_neuro.tasks.vision.scales import Prediction, Scales

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from raytrain_neuro import InputError, load_run
+from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.spaces.load import load_space
 from raytrain_neuro.tasks.vision.task import VisionTask
 from raytrain_neuro.training.exam import Exam
-from raytrain_neuro.training.local import local_loop, local_store
+from raytrain_neuro.training.loop import local_loop
+from raytrain_neuro.training.preparation import local_store
 from tests.local_run import local_run
 from tests.tasks.vision import recordings as make
 
@@ -45,7 +46,7 @@ def test_dividing_a_batch_changes_nothing(tmp_path, sessions, model, loss):
 def test_the_loss_is_scaled_as_asked(tmp_path, scaling):
     loop = make.loop(tmp_path, TWO, loss={"scaling": scaling})
     store = make.store(tmp_path, TWO)
-    batch = Batch.gather(store[0], "val", Exam(loop.task, store, "val").piece("a"), loop.device, torch.float32)
+    batch = Batch.gather(store[0], "val", Exam(loop.task, store, "val").samples("a"), loop.device, torch.float32)
     train = store[0].read("train")["responses"]
     rates, responses = train.mean(0) / train.std(0), batch["responses"].numpy() / train.std(0)
     terms = rates - responses * np.log(rates)
@@ -155,7 +156,7 @@ def test_the_default_space_learns_the_complex_cells_that_a_ridge_cannot(tmp_path
     assert table.correlation.mean() == pytest.approx(loop.best_row["val/correlation"])
     metrics, exam = loop.task.metrics(store[0].session), Exam(loop.task, store, "val")
     ridge = loop.task.baselines(store[0])["ridge on pixels"]
-    for batch in exam.batches("simulated-1", exam.piece("simulated-1")):
+    for batch in exam.batches("simulated-1", exam.samples("simulated-1")):
         loop.task.examine(ridge, batch, metrics)
     first = table[table.session == "simulated-1"].assign(ridge=metrics["correlation"].per_unit().numpy())
     kinds = first.groupby(first.unit.str.split("-").str[0])[["correlation", "ridge"]].mean()

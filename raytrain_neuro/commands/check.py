@@ -1,0 +1,116 @@
+"""Carries out `check`: trains every task briefly on a device, and compares it with float32 on the CPU."""
+
+import math
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.messages import InputError, describe
+from raytrain_neuro.training import checkpoint
+from raytrain_neuro.training.exam import CPU
+from raytrain_neuro.training.loop import Loop, local_loop
+
+STEPS, TIMED_SECONDS = 8, 1.0
+TRIALS_TOGETHER = (1, 2, 4, 8)
+# Of a value's size, or of 1 if that is more. Spikes and half precision turn rounding into larger differences.
+TOLERANCES = {"float32": 0.02, "bf16": 0.1, "fp16": 0.1}
+RESUMED_TOLERANCE = 0.01
+# Each device draws its own dropout, so these are set to zero.
+NOISE_KEYS = ("dropout", "unit_dropout", "bin_dropout")
+
+
+def chosen_device(name: str) -> torch.device:
+    if name == "gpu" and not torch.cuda.is_available():
+        raise InputError(f"--device gpu: torch {torch.__version__} finds no GPU. It needs a CUDA build and a driver.")
+    return torch.device(0) if name != "cpu" and torch.cuda.is_available() else CPU
+
+
+def _loop(task: str, precision: str, device: torch.device, cache: Path, steps: int = STEPS) -> Loop:
+    space = load_space(task)
+    values: dict[str, Any] = {key: 0 for key in space.values if key.rpartition(".")[2] in NOISE_KEYS}
+    values |= {"train.precision": precision, "train.max_steps": steps, "train.validate_every_steps": steps}
+    values |= {"train.epochs": steps, "train.validate_untrained": False, "train.patience": None}
+    return local_loop(space.task_class, space.config(values), [], cache, device=device)
+
+
+def _results(loop: Loop) -> dict[str, float]:
+    return {name: loop.run().history[-1][name] for name in ("train/loss", loop.objective.name)}
+
+
+def _disagreements(found: dict[str, float], expected: dict[str, float], tolerance: float, of: str) -> list[str]:
+    return [
+        f"{name} is {found[name]:.5g}, and {value:.5g} {of}"
+        for name, value in expected.items()
+        if not math.isclose(found[name], value, rel_tol=tolerance, abs_tol=tolerance)
+    ]
+
+
+def _rate(loop: Loop, barrier: Any = None) -> float:
+    """Samples a second, after a step to warm up."""
+    loop.train_step()
+    if barrier:
+        barrier.wait(120)
+    start, samples = time.perf_counter(), loop.samples
+    while time.perf_counter() < start + TIMED_SECONDS:
+        loop.train_step()
+    if loop.device.type == "cuda":
+        torch.cuda.synchronize(loop.device)
+    return (loop.samples - samples) / (time.perf_counter() - start)
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _check_precision(task: str, precision: str, device: torch.device, cache: Path, expected: dict) -> dict[str, Any]:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    unbroken, resumed = (_loop(task, precision, device, cache) for _ in range(2))
+    while unbroken.step < STEPS // 2:
+        unbroken.advance(pause=lambda: True)
+    resumed.load_state_dict(checkpoint.loads(checkpoint.dumps(unbroken.state_dict())))
+    found = _results(unbroken)
+    problems = _disagreements(found, expected, TOLERANCES[precision], "in float32 on the CPU")
+    problems += _disagreements(_results(resumed), found, RESUMED_TOLERANCE, "without resuming")
+    rate = _rate(_loop(task, precision, device, cache, 10**6))
+    return {"values": found, "samples_per_second": rate, "peak_bytes": _peak_bytes(device), "problems": problems}
+
+
+def _rate_in_company(task: str, device: torch.device, cache: Path, barrier: Any) -> float:
+    return _rate(_loop(task, "auto", device, cache, 10**6), barrier)
+
+
+def check_tasks(tasks: Sequence[str], device: torch.device) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each task's results by precision, and its total samples a second by the number of trials that run together."""
+    torch.set_num_threads(1)
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory(prefix="raytrain-neuro-") as folder,
+        context.Manager() as manager,
+        ProcessPoolExecutor(max(TRIALS_TOGETHER), context, torch.set_num_threads, (1,)) as pool,
+    ):
+        cache = Path(folder)
+        for task in tasks:
+            expected, precisions = _results(_loop(task, "float32", CPU, cache)), {}
+            for precision in TOLERANCES:
+                try:
+                    precisions[precision] = _check_precision(task, precision, device, cache, expected)
+                except Exception as error:
+                    precisions[precision] = {"problems": [describe(error)]}
+            together = {}
+            for count in () if any(one["problems"] for one in precisions.values()) else TRIALS_TOGETHER:
+                barrier = manager.Barrier(count)
+                rates = [pool.submit(_rate_in_company, task, device, cache, barrier) for _ in range(count)]
+                together[count] = sum(rate.result() for rate in rates)
+            yield task, {"precisions": precisions, "together": together}

@@ -1,0 +1,1 @@
+"""Opens the kinds of file that spikes, images and cells all come in: text, tables and arrays."""

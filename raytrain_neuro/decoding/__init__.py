@@ -1,0 +1,1 @@
+"""Scores decoded behaviour on the test split, and tests it against chance."""

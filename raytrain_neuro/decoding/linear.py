@@ -1,0 +1,247 @@
+"""Ridge and logistic regression on smoothed activity, with their settings chosen on validation data."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.decoding.resampling import gaussian
+from raytrain_neuro.decoding.targets import scores_of
+from raytrain_neuro.models.statistics import principal_axes
+
+# From (windows, bins, features) and (windows, bins) of 1 where recorded, to a target's estimates.
+Fit = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+T = TypeVar("T")
+LinearWeights = tuple[torch.Tensor, torch.Tensor]  # and the bias
+TIME_SCALES = (0.0125, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
+LAGS = 7
+TRIAL_PARTS = (1, 4, 16)
+# Features are scaled by their F-ratio to these powers: a soft form of feature selection.
+RELEVANCE_POWERS = (0.0, 0.5, 1.0)
+PENALTIES = (1e4, 1e3, 1e2, 30, 10, 3, 1, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-4)
+# About p(1 - p), which makes a penalty as strong for the logistic regression as for the ridge.
+LOGISTIC_CURVATURE = 0.2
+# A climb ends where a step adds less than this to D².
+LEAST_GAIN = 3e-4
+MOST_AVERAGED = 6
+MOST_FEATURES, MOST_ROWS, MOST_LOGISTIC_ROWS, MOST_LOGISTIC_FEATURES = 100, 10_000, 3000, 300
+
+
+@dataclass(frozen=True)
+class Examples:
+    """(windows, bins, features) `activity`, which bins were `recorded`, and one target's encoded `truths`."""
+
+    activity: torch.Tensor
+    recorded: torch.Tensor
+    truths: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One session's data for one target."""
+
+    target: Target
+    train: Examples
+    val: Examples
+    bin_size: float
+    causal: bool = False
+
+    def score(self, estimates: torch.Tensor) -> float:
+        """D² of estimates for the validation examples."""
+        score = scores_of(self.target, estimates, self.val.truths).get("d2", math.nan)
+        return -math.inf if math.isnan(score) else score
+
+    def tried(self, estimates: Callable[..., torch.Tensor], *grids: Sequence[Any]) -> list[tuple[float, Fit]]:
+        """A climb's scores and fits. `estimates` takes a value from each grid, and then a `Fit`'s inputs."""
+
+        def scored(*values: Any) -> tuple[float, Fit]:
+            fit = partial(estimates, *values)
+            return self.score(fit(self.val.activity, self.val.recorded)), fit
+
+        return climb(scored, *grids)
+
+    def mean_of_best(self, scored: Iterable[tuple[float, Fit]]) -> Fit:
+        """The validation split is too small to single out one setting, so the best few are averaged.
+
+        Each weighs as a Gaussian likelihood of its errors would. The numbers of samples were set on real recordings.
+        """
+        scores, fits = zip(*sorted(scored, key=lambda one: -one[0])[:MOST_AVERAGED], strict=True)
+        samples = len(self.val.truths) * (0.25 if self.target.per_trial else 4)
+        shares = (-samples / 2 * (1 - torch.tensor(scores)).clamp(1e-6, 1e6).log()).softmax(0).tolist()
+        kept = [(share, fit) for share, fit in zip(shares, fits, strict=True) if share > 0.02]
+        total = sum(share for share, _ in kept)
+        return lambda *inputs: torch.stack([share / total * fit(*inputs) for share, fit in kept]).sum(0)
+
+    def time_scales(self) -> list[float]:
+        """In bins."""
+        return sorted({min(max(0.5, scale / self.bin_size), self.train.activity.shape[1] / 4) for scale in TIME_SCALES})
+
+    def standardiser(self, most: float = math.inf) -> Fit:
+        """Centres and scales the features, and keeps their `most` leading components."""
+        values = self.train.activity[self.train.recorded > 0]
+        centre, variance = values.mean(0), values.var(0, correction=0)
+        scale = (variance + 0.5 * variance.mean()).clamp_min(1e-12).rsqrt()
+        if values.shape[1] <= most:
+            return lambda activity, recorded: (activity - centre) * scale * recorded[..., None]
+        smoothing = gaussian(
+            torch.arange(bins := self.train.activity.shape[1]), bins, 0.1 / self.bin_size, causal=False
+        )
+        axes = principal_axes((smoothing[::3] @ (self.train.activity - centre) * scale).flatten(0, 1), int(most))[0]
+        return lambda activity, recorded: (activity - centre) @ (axes * scale).T * recorded[..., None]
+
+
+def climb(scored: Callable[..., tuple[float, T]], *grids: Sequence[Any]) -> list[tuple[float, T]]:
+    """From the middle of the grids, steps along one at a time while the score rises, so that wide grids cost little.
+
+    It returns all that was scored, best first.
+    """
+    found: dict[tuple[int, ...], tuple[float, T]] = {}
+
+    def score(place: tuple[int, ...]) -> float:
+        if place not in found:
+            found[place] = scored(*(grid[index] for grid, index in zip(grids, place, strict=True)))
+        return found[place][0]
+
+    place, before = tuple(len(grid) // 2 for grid in grids), None
+    score(place)
+    while place != before:
+        before = place
+        for axis, step in itertools.product(range(len(grids)), (1, -1)):
+            while 0 <= place[axis] + step < len(grids[axis]):
+                onward = (*place[:axis], place[axis] + step, *place[axis + 1 :])
+                if score(onward) <= score(place) + LEAST_GAIN:
+                    break
+                place = onward
+    return sorted(found.values(), key=lambda one: -one[0])
+
+
+def _lagged(
+    standardise: Fit, scale: float, causal: bool, activity: torch.Tensor, recorded: torch.Tensor
+) -> torch.Tensor:
+    bins = torch.arange(activity.shape[1])
+    smoothed = gaussian(bins, len(bins), scale, causal=causal) @ standardise(activity, recorded)
+    lags = (torch.arange(LAGS) - (LAGS - 1 if causal else LAGS // 2)) * max(1, round(1.5 * scale))
+    return smoothed[:, (bins[:, None] + lags).clamp(0, len(bins) - 1)].flatten(2)
+
+
+def _in_parts(standardise: Fit, parts: int, activity: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
+    """(trials, parts, features) means under overlapping Gaussians."""
+    bins = activity.shape[1]
+    weights = gaussian((torch.arange(parts) + 0.5) * bins / parts - 0.5, bins, 0.5 * bins / parts, causal=False)
+    return weights @ standardise(activity, recorded) / (weights @ recorded[..., None]).clamp_min(0.25)
+
+
+def _relevance(features: torch.Tensor, truths: torch.Tensor) -> torch.Tensor:
+    """(parts, features): the F-ratio of each feature over all parts, times that of each part over all features."""
+    values, truths = (one - one.mean(0) for one in complete_rows(features.flatten(1), truths, MOST_ROWS))
+    fitted = truths @ (torch.linalg.pinv(truths, rtol=1e-4) @ values)
+    noise = (values - fitted).square().sum(0)
+    ratios = (fitted.square().sum(0) / (noise + 0.1 * noise.mean())).view(features.shape[1:])
+    return (ratios.mean(0) * ratios.mean(1, keepdim=True) / ratios.mean().square()).nan_to_num(1, 1)
+
+
+def _scaled(design: Fit, scale: torch.Tensor, activity: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
+    return (design(activity, recorded) * scale).flatten(1)
+
+
+def _designs(problem: Problem) -> Iterable[Fit]:
+    """The ways to turn activity into a regression's inputs."""
+    train = problem.train
+    if not problem.target.per_trial:
+        standardise = problem.standardiser(MOST_FEATURES)
+        yield from (partial(_lagged, standardise, scale, problem.causal) for scale in problem.time_scales())
+        return
+    standardise = problem.standardiser()
+    for parts in sorted({min(parts, train.activity.shape[1]) for parts in TRIAL_PARTS}):
+        design = partial(_in_parts, standardise, parts)
+        relevance = _relevance(design(train.activity, train.recorded), train.truths)
+        yield from (partial(_scaled, design, relevance**power) for power in RELEVANCE_POWERS)
+
+
+def complete_rows(features: torch.Tensor, truths: torch.Tensor, most: int) -> tuple[torch.Tensor, torch.Tensor]:
+    rows = truths.flatten(0, -2).isfinite().all(1).nonzero()[:, 0]
+    rows = rows[:: len(rows) // most + 1]
+    return features.flatten(0, -2)[rows], truths.flatten(0, -2)[rows]
+
+
+def _components(centred: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The (features, components) principal axes and their variances, smallest first, by the smaller Gram matrix."""
+    wide = centred.shape[1] > len(centred)
+    variances, axes = torch.linalg.eigh((centred @ centred.T if wide else centred.T @ centred).double() / len(centred))
+    real = variances > 1e-6 * variances[-1]
+    variances, axes = variances[real].float(), axes[:, real].float()
+    return (centred.T @ axes / (variances * len(centred)).sqrt() if wide else axes), variances
+
+
+def _logistic(penalty: float, inputs: np.ndarray, truths: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """The weights and, in the last row, the bias. `inputs` are principal components, and every class counts the same.
+
+    scikit-learn gives the same, but on small data its checks take several times as long as this does.
+    """
+    shares = truths / truths.sum(0) / truths.shape[1]
+    rows, penalties = shares.sum(1, keepdims=True), np.append(np.full(len(variances), penalty), 0)[:, None]
+    # Steps are scaled by the curvature at the start, so that few are needed.
+    steps = (np.append(variances, 1)[:, None] / truths.shape[1] + penalties) ** -0.5
+    inputs = np.column_stack([inputs, np.ones(len(inputs))])
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = flat.reshape(len(steps), -1) * steps
+        logs = log_softmax(inputs @ weights, axis=1)
+        gradient = inputs.T @ (np.exp(logs) * rows - shares) + penalties * weights
+        return (penalties * weights**2).sum() / 2 - (shares * logs).sum(), (gradient * steps).ravel()
+
+    start, limits = np.zeros(len(steps) * truths.shape[1]), {"maxiter": 100, "gtol": 3e-4}
+    return minimize(loss, start, jac=True, method="L-BFGS-B", options=limits).x.reshape(len(steps), -1) * steps
+
+
+def regression(features: torch.Tensor, truths: torch.Tensor, *, classes: bool) -> Callable[[float], LinearWeights]:
+    """A function of the penalty, as a multiple of a feature's variance. For classes it gives the logits' weights."""
+    centre = features.mean(0)
+    axes, variances = _components(features - centre)
+    unit = float(variances.sum() / features.shape[1]) or 1.0
+    if classes:
+        axes, variances = axes[:, -MOST_LOGISTIC_FEATURES:], variances[-MOST_LOGISTIC_FEATURES:]
+    inputs, present = (features - centre) @ axes, truths.sum(0) > 0
+    products = inputs.T @ (truths - truths.mean(0)) / len(features)
+
+    def ridge(penalty: float) -> LinearWeights:
+        weights = axes @ (products / (variances + penalty * unit)[:, None])
+        return weights, truths.mean(0) - centre @ weights
+
+    def logistic(penalty: float) -> LinearWeights:
+        arrays = (one.double().numpy() for one in (inputs, truths[:, present], variances))
+        found = torch.zeros(len(variances) + 1, len(present))
+        found[:, present] = torch.from_numpy(_logistic(LOGISTIC_CURVATURE * penalty * unit, *arrays)).float()
+        weights = axes @ found[:-1]
+        return weights, found[-1].where(present, -20) - centre @ weights
+
+    return logistic if classes else ridge
+
+
+def fit_linear(problem: Problem) -> Fit:
+    """Each design gets its best penalty. The best designs' estimates are averaged."""
+    train, val, classes = problem.train, problem.val, problem.target.kind == "class"
+
+    def linked(values: torch.Tensor) -> torch.Tensor:
+        return values.softmax(-1) if classes else values
+
+    def tuned(design: Fit) -> tuple[float, Fit]:
+        most, held = MOST_LOGISTIC_ROWS if classes else MOST_ROWS, design(val.activity, val.recorded)
+        solve = regression(*complete_rows(design(train.activity, train.recorded), train.truths, most), classes=classes)
+
+        def scored(penalty: float) -> tuple[float, LinearWeights]:
+            weights, bias = solve(penalty)
+            return problem.score(linked(held @ weights + bias)), (weights, bias)
+
+        score, (weights, bias) = climb(scored, PENALTIES)[0]
+        return score, lambda activity, recorded: linked(design(activity, recorded) @ weights + bias)
+
+    return problem.mean_of_best(map(tuned, _designs(problem)))

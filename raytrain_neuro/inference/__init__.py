@@ -1,0 +1,1 @@
+"""The one predictor, and what it writes."""

@@ -1,0 +1,1 @@
+"""The networks that several tasks build on: MtM's is also the decoder's encoder."""

@@ -1,0 +1,85 @@
+"""Estimates from a session's training split: mean rates, input scales and principal components."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from raytrain_neuro.data.session import Split
+from raytrain_neuro.data.store import SessionData
+
+# Components come from an even sample of windows, so that memory doesn't grow with the recording.
+SAMPLE_ENTRIES = 16_000_000
+COMPONENTS = 128
+SMOOTHING_BINS = 0.7
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Float32 counts. Where some units weren't always observed, `observed` is 0, and the counts are made up."""
+
+    counts: torch.Tensor
+    observed: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, columns: Mapping[str, np.ndarray]) -> "Counts":
+        names = [name for name in ("counts", "observed") if name in columns]
+        return cls(*(torch.from_numpy(columns[name].astype(np.float32)) for name in names))
+
+    @cached_property
+    def spikes(self) -> torch.Tensor:
+        """The counts that were observed, and zero elsewhere."""
+        return self.counts if self.observed is None else self.counts * self.observed
+
+
+def sample(data: SessionData, split: Split) -> Counts:
+    """(windows, bins, units), of a split that has some."""
+    entries = (data.session.window or 1) * len(data.session.regions)
+    return Counts.of(data.read(split, limit=max(2, SAMPLE_ENTRIES // entries)))
+
+
+def smooth(values: torch.Tensor, sigma: float, *, past_only: bool = False) -> torch.Tensor:
+    """Gaussian smoothing of (windows, bins, units) over bins, within each window."""
+    bins = torch.arange(values.shape[1], dtype=values.dtype)
+    kernel = (-0.5 * ((bins[:, None] - bins) / sigma).square()).clamp_min(-30).exp()
+    kernel = kernel.tril() if past_only else kernel
+    return (kernel / kernel.sum(1, keepdim=True)) @ values
+
+
+def principal_axes(centred: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The leading (count, features) axes of (samples, features) data, and the deviation along each."""
+    count = min(count, *centred.shape)
+    start = torch.randn(len(centred), min(count + 16, *centred.shape), generator=torch.Generator().manual_seed(0))
+    basis = torch.linalg.qr(centred.T @ start).Q
+    for _ in range(3):
+        basis = torch.linalg.qr(centred.T @ (centred @ basis)).Q
+    projected = centred @ basis
+    variances, rotation = torch.linalg.eigh((projected.T @ projected).double() / len(centred))
+    axes = (basis @ rotation.flip(1)[:, :count].float()).T
+    return axes, variances.flip(0)[:count].clamp_min(0).sqrt().float()
+
+
+def session_statistics(data: SessionData) -> dict[str, np.ndarray]:
+    spikes, bins = np.zeros((2, len(data.session.regions)))
+    for chunk in data.chunks("train"):
+        counts, observed = chunk["counts"], chunk.get("observed")
+        spikes += (counts if observed is None else counts * observed).sum((0, 1), dtype=np.float64)
+        bins += counts.shape[0] * counts.shape[1] if observed is None else np.count_nonzero(observed, (0, 1))
+    # Half a spike gives a silent unit a finite log-rate.
+    mean = torch.from_numpy(np.maximum(spikes, 0.5) / np.where(bins > 0, bins, bins.max())).float()
+    # Poisson noise has a variance equal to the mean. The floor keeps near-silent units from being blown up.
+    scale = (mean + 0.5 * mean.mean()).rsqrt()
+    train = sample(data, "train")
+    roots = train.spikes.sqrt_()  # The root keeps a burst from outweighing the other units.
+    centre = roots.mean((0, 1))
+    if train.observed is not None:
+        centre /= train.observed.mean((0, 1)).clamp_min(1e-9)
+        roots.addcmul_(1 - train.observed, centre)
+    axes, spread = principal_axes(smooth(roots.sub_(centre).mul_(scale), SMOOTHING_BINS).flatten(0, 1), COMPONENTS)
+    real = spread > 1e-3 * spread[0]
+    estimates = {"mean": mean, "centre": centre, "scale": scale, "axes": axes[real], "spread": spread[real]}
+    if train.observed is not None:
+        estimates["observed_share"] = train.observed.mean((0, 1))
+    return {name: values.numpy() for name, values in estimates.items()}

@@ -1,1 +1,0 @@
-"""Stores results in a run folder, and reads them."""

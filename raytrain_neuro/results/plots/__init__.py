@@ -1,1 +1,0 @@
-"""A run's figures. `raytrain_neuro.plots` is their public home."""

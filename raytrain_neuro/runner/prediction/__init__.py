@@ -1,1 +1,0 @@
-"""Applies a run's winner to recordings, without Ray."""

@@ -1,0 +1,1 @@
+"""The run folder: its records, its one writer, and the migration of older formats."""

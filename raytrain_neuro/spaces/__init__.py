@@ -1,1 +1,0 @@
-"""Space files: parsing, overrides and validation."""
