@@ -13,7 +13,7 @@ _PUBLIC = {
     "data.spikes.recording": ("Recording",),
     "training.spike_task": ("SpikeTask", "SpikeTaskConfig"),
     "runs.run": ("load_run",),
-    "report.comparison": ("compare_runs",),
+    "reports.comparison": ("compare_runs",),
     "messages": ("InputError", "RunError"),
     "data.config": ("Section", "DataConfig"),
     "training.task": ("Task", "Phase", "Loss"),

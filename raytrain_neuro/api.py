@@ -161,7 +161,7 @@ def predict(
 
 def report(run: "Run | PathLike", *, trusted: bool = False) -> Path | str:
     """Write the run's report.html, which is returned, and its trials and history as CSV and Parquet."""
-    from raytrain_neuro.report import write_report_and_tables
+    from raytrain_neuro.reports import write_report_and_tables
     from raytrain_neuro.runs.run import opened
 
     found = opened(run, trusted=trusted)

@@ -3,7 +3,7 @@
 A run that doesn't hold what a figure shows raises InputError, with the reason.
 """
 
-from raytrain_neuro.report.search_plots import (
+from raytrain_neuro.reports.search_plots import (
     best_score,
     compare,
     importances,
@@ -11,7 +11,7 @@ from raytrain_neuro.report.search_plots import (
     score_against_cost,
     slices,
 )
-from raytrain_neuro.report.winner_plots import predictions, scores_by_mode, scores_by_session
+from raytrain_neuro.reports.winner_plots import predictions, scores_by_mode, scores_by_session
 
 __all__ = [
     "best_score",

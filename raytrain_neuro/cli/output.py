@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from raytrain_neuro.messages import brief, printable
-from raytrain_neuro.report import Snapshot, evaluation_tables, tables
+from raytrain_neuro.reports import Snapshot, evaluation_tables, tables
 from raytrain_neuro.runs.evaluation import Evaluation
 from raytrain_neuro.runs.records import CEILING
 from raytrain_neuro.runs.run import Run

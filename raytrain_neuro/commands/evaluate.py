@@ -25,7 +25,7 @@ from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.decoding.probe import probe_scores
 from raytrain_neuro.messages import InputError, InterruptedRun, RunError, count
-from raytrain_neuro.report import write_report
+from raytrain_neuro.reports import write_report
 from raytrain_neuro.runs.evaluation import Evaluation
 from raytrain_neuro.runs.lineage import lineage_for_folds, stored_lineage
 from raytrain_neuro.runs.lock import RunLock

@@ -24,8 +24,8 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.unused_settings import refuse_unused
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.messages import DamagedRunError, InterruptedRun, RunError
-from raytrain_neuro.report import write_report
-from raytrain_neuro.report.overview import data_lines, divergence_notes
+from raytrain_neuro.reports import write_report
+from raytrain_neuro.reports.overview import data_lines, divergence_notes
 from raytrain_neuro.runs.folder import RunFolder, json_bytes
 from raytrain_neuro.runs.lock import RunLock, locked
 from raytrain_neuro.runs.migration.resuming import keeps_prepared_data

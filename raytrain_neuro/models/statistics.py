@@ -61,7 +61,7 @@ def principal_axes(centred: torch.Tensor, count: int) -> tuple[torch.Tensor, tor
     return axes, variances.flip(0)[:count].clamp_min(0).sqrt().float()
 
 
-def session_statistics(data: SessionData) -> dict[str, np.ndarray]:
+def input_statistics(data: SessionData) -> dict[str, np.ndarray]:
     spikes, bins = np.zeros((2, len(data.session.regions)))
     for chunk in data.chunks("train"):
         counts, observed = chunk["counts"], chunk.get("observed")

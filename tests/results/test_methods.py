@@ -8,9 +8,9 @@ import pytest
 
 from raytrain_neuro import load_run
 from raytrain_neuro.data.session import SPLITS, Session
-from raytrain_neuro.report import Snapshot
-from raytrain_neuro.report.data_methods import data_sentences
-from raytrain_neuro.report.methods import methods
+from raytrain_neuro.reports import Snapshot
+from raytrain_neuro.reports.data_methods import data_sentences
+from raytrain_neuro.reports.methods import methods
 from tests.local_run import finish, local_evaluation, local_run, new_run, open_trial
 from tests.loops import TOY, tiny
 from tests.tasks.decode.behaviour import choosing, running

@@ -16,9 +16,9 @@ import pytest
 import raytrain_neuro
 from raytrain_neuro.cli.main import main
 from raytrain_neuro.config.dimension import Dimension
-from raytrain_neuro.report import Snapshot, page, write_report
-from raytrain_neuro.report.overview import cautions
-from raytrain_neuro.report.tables import edge
+from raytrain_neuro.reports import Snapshot, page, write_report
+from raytrain_neuro.reports.overview import cautions
+from raytrain_neuro.reports.tables import edge
 from raytrain_neuro.runs.records import TrialRecord
 from tests.browser import visit
 from tests.local_run import end_at_once, local_evaluation, local_run, new_run, open_trial

@@ -34,6 +34,7 @@ from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.inference.samples import Samples
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.models.config import MtmModelConfig
+from raytrain_neuro.models.statistics import input_statistics
 from raytrain_neuro.tasks.decode.baselines import session_baselines
 from raytrain_neuro.tasks.decode.chance import Chance
 from raytrain_neuro.tasks.decode.config import DecodeConfig
@@ -87,7 +88,7 @@ class DecodeTask(SpikeTask[DecodeConfig]):
 
     @classmethod
     def statistics(cls, data: SessionData, config: DecodeConfig) -> dict[str, np.ndarray]:
-        for_encoder = {f"encoder {name}": one for name, one in session_statistics(data).items()}
+        for_encoder = {f"encoder {name}": one for name, one in input_statistics(data).items()}
         return session_statistics(data) | for_encoder
 
     @classmethod

@@ -19,7 +19,7 @@ from raytrain_neuro.metrics.poisson import BitsPerSpike
 from raytrain_neuro.models.config import MODES
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch, square_roots
 from raytrain_neuro.models.mtm import MtmModel, OwnNetwork, is_autoregressive
-from raytrain_neuro.models.statistics import session_statistics
+from raytrain_neuro.models.statistics import input_statistics
 from raytrain_neuro.tasks.mtm.baselines import TrueRates, session_baselines
 from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.tasks.mtm.figures import mtm_figures
@@ -64,7 +64,7 @@ class MtmTask(SpikeTask[MtmConfig]):
 
     @classmethod
     def statistics(cls, data: SessionData, config: MtmConfig) -> dict[str, np.ndarray]:
-        statistics = session_statistics(data)
+        statistics = input_statistics(data)
         data.session.spikes.mean_counts = statistics["mean"].tolist()
         data.session.spikes.training_bins = int(data.extent("train").lengths.sum())
         if "observed" in data.session.columns:

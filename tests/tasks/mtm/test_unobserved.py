@@ -9,7 +9,8 @@ import torch
 from raytrain_neuro.metrics.poisson import BitsPerSpike
 from raytrain_neuro.models.config import MODES
 from raytrain_neuro.models.masked_batch import MaskedBatch
-from raytrain_neuro.models.statistics import sample, session_statistics
+from raytrain_neuro.models.statistics import sample
+from raytrain_neuro.tasks.decode.statistics import session_statistics
 from raytrain_neuro.tasks.mtm.baselines import trial_average
 from raytrain_neuro.tasks.mtm.config import MaskingConfig
 from raytrain_neuro.tasks.mtm.loss import masked_loss

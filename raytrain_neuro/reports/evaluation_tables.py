@@ -5,8 +5,8 @@ from typing import Any
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.decoding.results import LEVEL
 from raytrain_neuro.messages import count, describe
-from raytrain_neuro.report.snapshot import Snapshot
-from raytrain_neuro.report.tables import Table, score, shown_scores
+from raytrain_neuro.reports.snapshot import Snapshot
+from raytrain_neuro.reports.tables import Table, score, shown_scores
 from raytrain_neuro.runs.migration.documents import read_evaluation
 from raytrain_neuro.runs.records import CEILING
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from raytrain_neuro.messages import InputError, count
-from raytrain_neuro.report.data_methods import data_sentences, joined
-from raytrain_neuro.report.snapshot import Snapshot
+from raytrain_neuro.reports.data_methods import data_sentences, joined
+from raytrain_neuro.reports.snapshot import Snapshot
 from raytrain_neuro.runs.records import CEILING, TrialRecord
 from raytrain_neuro.training.outputs import Methods
 

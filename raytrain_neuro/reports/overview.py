@@ -1,8 +1,8 @@
 """What the report and the terminal say of a run's data, its winner and its search."""
 
 from raytrain_neuro.messages import brief, count, listed
-from raytrain_neuro.report.snapshot import Snapshot
-from raytrain_neuro.report.tables import Table, edge, score
+from raytrain_neuro.reports.snapshot import Snapshot
+from raytrain_neuro.reports.tables import Table, edge, score
 from raytrain_neuro.runs.records import CEILING, TrialRecord
 from raytrain_neuro.runs.run import Run
 

@@ -18,12 +18,12 @@ from matplotlib.figure import Figure
 from raytrain_neuro.figures import style
 from raytrain_neuro.figures.predictions import TaskFigure
 from raytrain_neuro.messages import InputError, describe, printable
-from raytrain_neuro.report import evaluation_tables, tables
-from raytrain_neuro.report.methods import methods
-from raytrain_neuro.report.overview import cautions, data_lines, outlook, search_gains
-from raytrain_neuro.report.search_plots import best_score, importances, learning_curves, score_against_cost, slices
-from raytrain_neuro.report.snapshot import Snapshot, score_family
-from raytrain_neuro.report.winner_plots import predictions, scores_by_mode, scores_by_session, task_figures
+from raytrain_neuro.reports import evaluation_tables, tables
+from raytrain_neuro.reports.methods import methods
+from raytrain_neuro.reports.overview import cautions, data_lines, outlook, search_gains
+from raytrain_neuro.reports.search_plots import best_score, importances, learning_curves, score_against_cost, slices
+from raytrain_neuro.reports.snapshot import Snapshot, score_family
+from raytrain_neuro.reports.winner_plots import predictions, scores_by_mode, scores_by_session, task_figures
 from raytrain_neuro.runs.records import CEILING
 
 PLOTS: list[Callable[[Snapshot], Figure]] = [

@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrain_neuro.config.dimension import Dimension
 from raytrain_neuro.messages import brief, listed
-from raytrain_neuro.report.snapshot import Snapshot, score_family
+from raytrain_neuro.reports.snapshot import Snapshot, score_family
 
 MOST_TRIAL_NUMBERS = 12
 MOST_SCORES = 4

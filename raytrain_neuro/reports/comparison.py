@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from raytrain_neuro.messages import InputError, listed, printable
-from raytrain_neuro.report.snapshot import RunLike, Snapshot
+from raytrain_neuro.reports.snapshot import RunLike, Snapshot
 from raytrain_neuro.runs.run import Run
 
 if TYPE_CHECKING:

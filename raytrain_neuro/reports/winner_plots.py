@@ -13,8 +13,8 @@ from raytrain_neuro.figures.predictions import TaskFigure
 from raytrain_neuro.figures.style import NothingToPlotError, label
 from raytrain_neuro.inference.samples import Samples
 from raytrain_neuro.messages import InputError, suggest
-from raytrain_neuro.report.search_plots import baseline_looks, plot, ranking
-from raytrain_neuro.report.snapshot import Snapshot, score_family
+from raytrain_neuro.reports.search_plots import baseline_looks, plot, ranking
+from raytrain_neuro.reports.snapshot import Snapshot, score_family
 from raytrain_neuro.runs.records import CEILING, TrialRecord
 from raytrain_neuro.training.preparation import local_entry
 

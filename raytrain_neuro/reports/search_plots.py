@@ -16,8 +16,8 @@ from raytrain_neuro.config.dimension import Dimension
 from raytrain_neuro.figures import style
 from raytrain_neuro.figures.style import BROKEN, COMPLETED, INK, PRUNED, WINNER, NothingToPlotError, label, styled
 from raytrain_neuro.messages import brief
-from raytrain_neuro.report.comparison import run_names, warn_of_differences
-from raytrain_neuro.report.snapshot import RunLike, Snapshot
+from raytrain_neuro.reports.comparison import run_names, warn_of_differences
+from raytrain_neuro.reports.snapshot import RunLike, Snapshot
 from raytrain_neuro.runs.records import CEILING, TrialRecord
 
 Options = ParamSpec("Options")

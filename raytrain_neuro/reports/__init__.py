@@ -5,14 +5,14 @@ import logging
 from pathlib import Path
 
 from raytrain_neuro.messages import describe, printable
-from raytrain_neuro.report.snapshot import Snapshot
+from raytrain_neuro.reports.snapshot import Snapshot
 from raytrain_neuro.runs.run import Run
 
 
 def write_report_and_tables(run: Run) -> Path | str:
     # Imported here, so that nobody pays for them before a report is due.
-    from raytrain_neuro.report.export import export_tables
-    from raytrain_neuro.report.page import render
+    from raytrain_neuro.reports.export import export_tables
+    from raytrain_neuro.reports.page import render
 
     snapshot = Snapshot.of(run)
     collecting = gc.isenabled()
