@@ -4,6 +4,8 @@
 
 RUN is an MtM run that hasn't seen the session. Every arm uses its winner's settings, picks its checkpoint on
 validation data, and is scored on the test split. The pretraining's own cost isn't counted.
+For the figures in the docs, RUN is the `mtm` defaults on three Steinmetz sessions (cori's two and
+forssmann_2017-11-02), and the new session is hench_2017-06-17.
 """
 
 import argparse

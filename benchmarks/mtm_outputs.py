@@ -2,6 +2,9 @@
 
     python benchmarks/mtm_outputs.py DATA TARGET [--set KEY=VALUE ...]
 
+The figures in the docs use the targets `cursor/vel` for reaching, `position` with `data.bin_size=0.2 data.window=8` for
+the rats, and `ry` with `data.epochs=wake` for head direction.
+
 It trains the `mtm` defaults without Ray. Targets: `denoised` and `latents` decode at least as well as smoothed spikes,
 and no output's step at a window's edge is 1.2 times its mean step.
 """

@@ -2,8 +2,8 @@
 
     python benchmarks/mtm_quality.py DATA OUT [--time-budget 900]
 
-With a finished search in OUT/run, it only scores. Every unit and every region is scored. It prints the tables of
-docs/benchmarks.md. A file's name starts with its animal's, up to an underscore.
+With a finished search in OUT/run, it only scores. Every unit and every region is scored. docs/benchmarks.md quotes
+its tables. A file's name starts with its animal's, up to an underscore.
 """
 
 import argparse

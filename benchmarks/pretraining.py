@@ -5,6 +5,7 @@
 The `mtm` defaults are pretrained twice: on DATA's other sessions, and on all of them without SESSION's last fifth.
 The `decode` defaults are too, on the other sessions with their labels. Each decoder gets the first 10%, 30% or 100% of
 SESSION's training labels and the same steps, and is scored on that last fifth.
+The figures in the docs are for the reaching session c_20131023_center_out_reaching, and the target `cursor/vel`.
 Target: the same score from half the labels.
 """
 

@@ -3,6 +3,7 @@
     python benchmarks/record_curves.py DATA CURVES.jsonl [--seconds 600] [--first 0]
 
 It adds a line for each trial. Several commands can fill one file, if their `--first` trial numbers are far apart.
+The figures in the docs use 134 trials on the rats, and 77 on the Steinmetz session hench_2017-06-16.
 """
 
 import argparse
