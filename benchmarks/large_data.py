@@ -23,8 +23,8 @@ import torch
 import raytrain_neuro
 from raytrain_neuro.data.store import CacheFiles, Store
 from raytrain_neuro.search.progress import Progress
+from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.loop import Loop
-from raytrain_neuro.training.memory import keep_freed_memory
 
 SESSIONS, BINS, UNITS = 40, 50, 1000
 WARM_UP, STEPS = 300, 1000

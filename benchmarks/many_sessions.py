@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from raytrain_neuro.config.load import load_space
+from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.loop import Loop, local_loop
-from raytrain_neuro.training.memory import keep_freed_memory
 
 UNITS, TRIALS, BINS, STEPS = 300, 32, 20, 100
 

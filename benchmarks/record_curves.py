@@ -18,8 +18,8 @@ import optuna
 import torch
 
 from raytrain_neuro.config.load import load_space
+from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.loop import DivergedError, Loop
-from raytrain_neuro.training.memory import keep_freed_memory
 from raytrain_neuro.training.preparation import local_store
 
 # A few sessions need a larger validation sample than the space's, to tell scores 2% apart.

@@ -28,8 +28,8 @@ from raytrain_neuro.data.store import Store
 from raytrain_neuro.models.config import MODES
 from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.tasks.mtm.task import MtmTask
+from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.loop import Loop
-from raytrain_neuro.training.memory import keep_freed_memory
 from raytrain_neuro.training.preparation import local_store
 
 

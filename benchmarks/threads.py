@@ -18,8 +18,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain_neuro.config.load import load_space
+from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.loop import Loop, local_loop
-from raytrain_neuro.training.memory import keep_freed_memory
 
 CASES = [("mtm", {}), ("mtm", {"model.width": 128}), ("mtm", {"model.width": 256, "model.layers": 2})]
 CASES += [("vision", {}), ("cells", {}), ("snn", {})]

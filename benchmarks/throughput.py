@@ -23,8 +23,8 @@ from optuna.storages.journal import JournalFileBackend
 import raytrain_neuro
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.store import Store
+from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.loop import Loop
-from raytrain_neuro.training.memory import keep_freed_memory
 
 SIZE = {"model.body": "transformer", "model.width": 64, "model.layers": 1, "model.extend_smoothing": False}
 SETTINGS = SIZE | {"search.starts": [], "search.baselines": False}

@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 import raytrain_neuro
+from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.loop import Loop
-from raytrain_neuro.training.memory import keep_freed_memory
 
 SETTINGS = {"train.epochs": 2, "train.validate_every": 1, "search.prune": False, "search.baselines": False}
 TRIALS = 17

@@ -1,20 +1,14 @@
-"""A lab's own task: decode a signal from spike counts, with one input layer a session.
-
-raytrain-neuro tune --space examples/own_task.yaml [--data RECORDINGS --set data.signals=cursor/vel]
-"""
+"""A lab's own task: decode a signal from spike counts, with one input layer a session."""
 
 import torch
 from torch import nn
+from torchmetrics import MeanSquaredError, R2Score
 
-from raytrain_neuro import Loss, Mean, Phase, Section, SpikeTask, SpikeTaskConfig
+from raytrain_neuro import Loss, Phase, Section, SpikeTask, SpikeTaskConfig
 
 
 class ModelConfig(Section):
     width: int = 32
-
-
-class DecoderConfig(SpikeTaskConfig):
-    model: ModelConfig = ModelConfig()
 
 
 class Decoder(nn.Module):
@@ -28,28 +22,27 @@ class Decoder(nn.Module):
 
 
 class DecoderTask(SpikeTask):
-    Config = DecoderConfig
-    objectives = {"error": "min"}
+    class Config(SpikeTaskConfig):
+        model: ModelConfig = ModelConfig()
+
+    objectives = {"error": "min", "r2": "max"}
 
     def build_model(self):
-        units = [len(session.info["unit_ids"]) for session in self.sessions]
         (outputs,) = self.sessions[0].columns[self.config.data.signals[0]].shape or (1,)
-        return Decoder(units, self.config.model.width, outputs)
+        return Decoder([len(session.unit_ids) for session in self.sessions], self.config.model.width, outputs)
 
-    def errors(self, model, batch):
-        guess = model(batch["counts"].to(batch.dtype), batch.session.index)
-        difference = guess - batch[self.config.data.signals[0]].view_as(guess)
-        return difference[~difference.isnan()].square()  # A signal is NaN where it wasn't measured.
+    def predict(self, model, batch):
+        # The output is scored against the column of the same name.
+        return {self.config.data.signals[0]: model(batch["counts"].to(batch.dtype), batch.session.index)}
 
     def phases(self, model):
         def loss(batch):
-            errors = self.errors(model, batch)
-            return Loss(errors.sum(), len(errors))
+            ((signal, guess),) = self.predict(model, batch).items()
+            truth = batch[signal].view_as(guess)
+            errors = (guess - truth)[~truth.isnan()]  # A signal is NaN where it wasn't measured.
+            return Loss(errors.square().sum(), len(errors))
 
         return [Phase(torch.optim.AdamW(model.parameters(), lr=self.config.train.base_lr), loss)]
 
     def metrics(self, session):
-        return {"error": Mean()}
-
-    def examine(self, model, batch, metrics):
-        metrics["error"].update(self.errors(model, batch))
+        return {"error": MeanSquaredError(), "r2": R2Score()}

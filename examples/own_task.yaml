@@ -13,3 +13,4 @@ train:
 
 search:
   trials: 8
+  ensemble: true

@@ -1,6 +1,5 @@
 """What the command line and notebooks call. Heavy imports wait until a call, so that a time budget counts them."""
 
-import logging
 from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from raytrain_neuro.cluster.plan import Compute, ComputeOptions, check_count
 from raytrain_neuro.commands.request import Destination, EarlierRuns, Request
 from raytrain_neuro.data.folders import as_list, local_data, normalised_data
 from raytrain_neuro.data.storage import PathLike, naming_urls
-from raytrain_neuro.messages import InputError, printable
+from raytrain_neuro.messages import InputError, warn
 from raytrain_neuro.search.progress import Progress, progress_for
 
 if TYPE_CHECKING:
@@ -167,7 +166,7 @@ def report(run: "Run | PathLike", *, trusted: bool = False) -> Path | str:
     found = opened(run, trusted=trusted)
     path = write_report_and_tables(found)
     for problem in found.damage():
-        logging.getLogger("raytrain_neuro").warning(printable(problem))
+        warn(problem)
     return path
 
 

@@ -1,6 +1,7 @@
 """The errors that the command line shows without a traceback, and how their numbers and users' text are worded."""
 
 import difflib
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -68,6 +69,11 @@ def duration(seconds: float) -> str:
 def printable(text: object) -> str:
     """Text from a user's files, with control characters spelt out so that a terminal doesn't obey them."""
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def warn(text: str) -> None:
+    """A command's progress shows it, and otherwise Python's logging does."""
+    logging.getLogger("raytrain_neuro").warning(printable(text))
 
 
 def brief(value: object) -> str:

@@ -193,9 +193,9 @@ def run_ensemble_drill(address: str, place: str) -> None:
     first = run.ensemble
     for trials, number, status in ((13, signal.SIGINT, 130), (14, signal.SIGKILL, -9)):
         assert resume("ensemble", trials, int(number)) == status
-        assert run.ensemble == first and len(run.best_model()) == 12, f"{number.name} changed the ensemble"
+        assert run.ensemble == first and len(run.best_model().members) == 12, f"{number.name} changed the ensemble"
         assert all(run.weights(one) for one in run.files.trial_records()[:12])
-    assert resume("ensemble", 14) == 0 and len(run.best_model()) == 12
+    assert resume("ensemble", 14) == 0 and len(run.best_model().members) == 12
 
     run = local_run(f"{place}/users", space, rates[:2], time_budget=600)
     for file in (users := (run.files.ensemble, run.files.ensemble_weights)):

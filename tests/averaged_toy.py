@@ -1,9 +1,6 @@
-"""The toy task with ensembles, which always beat a single model."""
+"""The toy task with ensembles that always beat a single model."""
 
 import os
-
-import torch
-from torch import nn
 
 from tests.toy import ToyTask
 
@@ -11,13 +8,9 @@ from tests.toy import ToyTask
 SIGNAL_VARIABLE = "TOY_SIGNAL_WHILE_CHOOSING"
 
 
-class Average(nn.ModuleList):
-    def forward(self, batch):
-        return batch["y"] + (torch.stack([one(batch) for one in self]).mean(0) - batch["y"]) / len(self) ** 2
-
-
 class AveragedToyTask(ToyTask):
-    def ensemble(self, models):
-        if number := os.environ.get(SIGNAL_VARIABLE):
+    def examine(self, model, batch, metrics):
+        members = len(getattr(model, "members", [model]))
+        if members > 1 and (number := os.environ.get(SIGNAL_VARIABLE)):
             os.kill(os.getpid(), int(number))
-        return Average(models)
+        super().examine(lambda batch: batch["y"] + (model(batch) - batch["y"]) / members**2, batch, metrics)

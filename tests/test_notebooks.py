@@ -59,7 +59,7 @@ def test_compare_runs_warns_of_another_exam(project, tmp_path):
 
 
 @pytest.mark.ray
-@pytest.mark.slow
+@pytest.mark.drill
 def test_arrays_to_model(tmp_path):
     outputs = execute("arrays_to_model", tmp_path, OUT=tmp_path / "run", TRIALS=1, EPOCHS=1, UNITS=8)
     assert pictures(outputs) == 2
@@ -68,7 +68,7 @@ def test_arrays_to_model(tmp_path):
 
 
 @pytest.mark.ray
-@pytest.mark.slow
+@pytest.mark.drill
 def test_nwb_to_decoding(real_data, tmp_path):
     outputs = execute(
         "nwb_to_decoding", tmp_path, NWB=real_data / "head-direction/A2929-200711.nwb", TRIALS=1, STEPS=100

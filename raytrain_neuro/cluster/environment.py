@@ -1,5 +1,8 @@
-"""What a process is given: its variables, cores and memory. This must be usable before Ray is imported."""
+"""What a process is given: its variables, cores, memory and packages. This must be usable before Ray is imported."""
 
+import functools
+import hashlib
+import importlib.metadata
 import math
 import os
 import re
@@ -125,3 +128,25 @@ def allocated_memory(current: Mapping[str, str], cores: int, cgroup: Path = Path
 def _number(text: str | None) -> list[int]:
     match = re.match(r"[1-9]\d*", text or "")
     return [int(match[0])] if match else []
+
+
+# Ray compares its own version, and Python's.
+PACKAGES = ("torch", "torchmetrics", "numpy", "pyarrow", "pydantic", "safetensors")
+
+
+@functools.cache
+def installed() -> dict[str, str]:
+    """Our own source is hashed, since a job may bring a copy, and checkouts share a version number."""
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    found = {"raytrain-neuro": f"source {hashlib.sha256(source).hexdigest()[:8]}"}
+    for name in PACKAGES:
+        try:
+            found[name] = ".".join(importlib.metadata.version(name).split(".")[:2])
+        except importlib.metadata.PackageNotFoundError:
+            found[name] = "missing"
+    return found
+
+
+def mismatch(node: str, theirs: dict[str, str], ours: dict[str, str]) -> str | None:
+    found = [f"{name} is {theirs[name]} there and {ours[name]} here" for name in theirs if theirs[name] != ours[name]]
+    return f"Node {node} has other packages: {'; '.join(found)}. Install the same on every node." if found else None

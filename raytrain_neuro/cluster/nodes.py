@@ -12,7 +12,7 @@ import ray
 import torch
 
 from raytrain_neuro.cluster.connection import Connection
-from raytrain_neuro.cluster.installation import installed, mismatch
+from raytrain_neuro.cluster.environment import installed, mismatch
 from raytrain_neuro.cluster.plan import Compute, Node, Plan, make_plan
 from raytrain_neuro.messages import InputError, count
 
@@ -92,7 +92,7 @@ def check_nodes(written: Path | None = None, read: Sequence[Path] = ()) -> list[
     # A local function travels by value, so it also runs where the package is missing.
     def probe(paths: list[Path]) -> tuple[dict[str, str], bool]:
         try:
-            from raytrain_neuro.cluster.installation import installed
+            from raytrain_neuro.cluster.environment import installed
         except ImportError:
             return {"raytrain-neuro": "missing or older"}, False
         return installed(), all(path.exists() for path in paths)

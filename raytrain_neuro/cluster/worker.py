@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from raytrain_neuro.cluster.blocks import FetchedBlocks, NodeError
-from raytrain_neuro.cluster.installation import installed, mismatch
+from raytrain_neuro.cluster.environment import installed, mismatch
 from raytrain_neuro.cluster.pool import Order, Result
 from raytrain_neuro.cluster.process_group import join_ranks
 from raytrain_neuro.data.store import Store
@@ -25,9 +25,9 @@ from raytrain_neuro.runs.records import BestCheckpoint, TrialRecord, TrialUpdate
 from raytrain_neuro.runs.spec import RunSpec
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.collective import Collective
+from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.exam import CPU
 from raytrain_neuro.training.loop import DivergedError, Loop, Row
-from raytrain_neuro.training.memory import keep_freed_memory
 
 HEARTBEAT_SECONDS = 1.0
 

@@ -17,7 +17,7 @@ from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.runs.folder import RunFolder
-from raytrain_neuro.runs.migration.splits import prepared_session
+from raytrain_neuro.runs.migration.prepared import prepared_session
 from raytrain_neuro.runs.records import RunRecord
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.runs.spec import RunSpec

@@ -1,6 +1,5 @@
 """Chooses, on validation data, how many of a search's leading trials to average."""
 
-import logging
 import math
 import time
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ import torch
 
 from raytrain_neuro.config.space import Space
 from raytrain_neuro.inference.predictor import Predictor
-from raytrain_neuro.messages import DamagedRunError, InputError, describe
+from raytrain_neuro.messages import DamagedRunError, InputError, describe, warn
 from raytrain_neuro.runs.folder import json_bytes
 from raytrain_neuro.runs.ranking import mean_objectives
 from raytrain_neuro.runs.records import ENSEMBLE_SIZES, TrialRecord
@@ -48,7 +47,6 @@ def choose_ensemble(run: Run, deadline: float | None) -> str:
     files, ranking, signed, name = run.files, run.ranking(), run.objective.signed, run.objective.score_name
     if foreign := files.manifest.foreign(files.ensemble, files.ensemble_weights):
         return f"There is no ensemble, because {foreign[0]} isn't this run's file. Move it, and resume the run."
-    warn = logging.getLogger("raytrain_neuro").warning
     leaders: list[tuple[TrialRecord, Task, Weights]] = []
     usable = {record.number for record in ranking if record.checkpoints}
     for record in ranking:

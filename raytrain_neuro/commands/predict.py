@@ -1,7 +1,6 @@
 """Carries out `predict`: one session at a time, from its files to its outputs. This needs no Ray."""
 
 import json
-import logging
 import re
 import shlex
 import tempfile
@@ -27,17 +26,13 @@ from raytrain_neuro.inference.files import Outputs, check_free, file_stems, writ
 from raytrain_neuro.inference.matching import Match
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.inference.rows import TrialMeans, session_outputs
-from raytrain_neuro.messages import InputError, listed, printable, suggest
+from raytrain_neuro.messages import InputError, listed, suggest, warn
 from raytrain_neuro.runs.migration.documents import settings_to_predict
-from raytrain_neuro.runs.migration.splits import sessions_with_intervals
+from raytrain_neuro.runs.migration.prepared import sessions_with_intervals
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.training.preparation import prepare
 
 CACHE_BYTES = 64 << 20
-
-
-def _warn(text: str) -> None:
-    logging.getLogger("raytrain_neuro").warning(printable(text))
 
 
 class PredictCommand:
@@ -70,7 +65,7 @@ class PredictCommand:
                     except InputError as error:
                         if not self._space.values.get(SKIP_KEY) or (skipped := skipped + 1) == len(sources):
                             raise
-                        _warn(f"Skipped {error}")
+                        warn(f"Skipped {error}")
                         continue
                     try:
                         paths += self._write_session(predictor, source, data, folder / stem, Path(scratch))
@@ -100,7 +95,7 @@ class PredictCommand:
                 problem = f"The data of {run.folder} no longer gives {listed(lacking, 3)}. Give the files with --data."
                 if not sources:
                     raise InputError(problem)
-                _warn(problem)
+                warn(problem)
         return sources
 
     def _prepared(self, source: Source, scratch: Path) -> SessionData:
@@ -111,7 +106,7 @@ class PredictCommand:
             raise InputError(f"{source}: has nothing to predict. Leave it out of --data.")
         for note in data.session.notes:
             if not trained or note not in trained.notes:
-                _warn(f"{source.id}: {note}")
+                warn(f"{source.id}: {note}")
         return data
 
     def _write_session(

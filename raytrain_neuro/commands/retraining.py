@@ -18,7 +18,7 @@ from raytrain_neuro.messages import RunError
 from raytrain_neuro.runs.evaluation import Evaluation
 from raytrain_neuro.runs.folder import RunFolder, write_json
 from raytrain_neuro.runs.lineage import inherited_leak
-from raytrain_neuro.runs.migration.splits import has_spikes
+from raytrain_neuro.runs.migration.prepared import has_spikes
 from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.runs.spec import RunSpec, write_run

@@ -28,7 +28,7 @@ from raytrain_neuro.reports import write_report
 from raytrain_neuro.reports.overview import data_lines, divergence_notes
 from raytrain_neuro.runs.folder import RunFolder, json_bytes
 from raytrain_neuro.runs.lock import RunLock, locked
-from raytrain_neuro.runs.migration.resuming import keeps_prepared_data
+from raytrain_neuro.runs.migration.prepared import keeps_prepared_data
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.runs.spec import write_run
 from raytrain_neuro.runs.writer import RunWriter

@@ -15,11 +15,11 @@ from raytrain_neuro.inference.blending import blend, joined
 from raytrain_neuro.inference.ensemble import ensemble_of, members_of
 from raytrain_neuro.inference.matching import model_counts
 from raytrain_neuro.messages import InputError, suggest
+from raytrain_neuro.training.device import weight_type
 from raytrain_neuro.training.exam import CPU, Exam, exam_key
 from raytrain_neuro.training.modules import Weights
 from raytrain_neuro.training.outputs import Rows
 from raytrain_neuro.training.plugins import Transforms
-from raytrain_neuro.training.precision import weight_type
 from raytrain_neuro.training.task import Task
 
 Adapter = Callable[[Batch], Batch]

@@ -1,7 +1,6 @@
 """Where everything is in a run folder, and how it is read and written."""
 
 import json
-import logging
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -9,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from raytrain_neuro.data.storage import Storage
-from raytrain_neuro.messages import DamagedRunError, InputError
+from raytrain_neuro.messages import DamagedRunError, InputError, warn
 from raytrain_neuro.runs.manifest import ManifestFile, checksum, verified
 from raytrain_neuro.runs.migration.documents import earlier_manifest, inferred_manifest, migrated
 from raytrain_neuro.runs.records import FORMAT_VERSION, RunRecord, TrialRecord
@@ -142,7 +141,7 @@ class RunFolder:
 
     def open_for_writing(self) -> None:
         """Give the folder a manifest if it has none. Trials whose folders are wholly gone are taken out of it."""
-        warn, started = logging.getLogger("raytrain_neuro").warning, self.record_file.exists()
+        started = self.record_file.exists()
         listed = started and self.manifest.file.exists()
         manifest = self.manifest.read() if listed else inferred_manifest(self.path)
         if not listed:

@@ -6,10 +6,7 @@ from dataclasses import replace
 
 from raytrain_neuro.data.lineage import INHERITED, Lineage, Seen
 from raytrain_neuro.messages import InputError
-from raytrain_neuro.runs.migration.splits import (
-    own_splits,
-    unrecorded_leak,
-)
+from raytrain_neuro.runs.migration.prepared import own_splits, unrecorded_leak
 from raytrain_neuro.runs.run import Run, load_run
 
 

@@ -1,6 +1,5 @@
 """Takes a run folder for one command, on storage that may have no locks and no atomic rename."""
 
-import logging
 import os
 import socket
 import threading
@@ -14,7 +13,7 @@ import psutil
 
 from raytrain_neuro.data.lineage import INHERITED, SEEN
 from raytrain_neuro.data.storage import Storage
-from raytrain_neuro.messages import InputError, RunError, StorageError
+from raytrain_neuro.messages import InputError, RunError, StorageError, warn
 from raytrain_neuro.runs.folder import RunFolder
 
 RENEW_SECONDS = 3.0
@@ -64,7 +63,7 @@ class RunLock:
             if any(first_seen.get(name, stamp) != stamp for name, stamp in others.items()):
                 raise InputError(f"{self._folder} is being written by another command. Wait for it, or stop it.")
             if not first_seen:
-                logging.getLogger("raytrain_neuro").warning(
+                warn(
                     f"Another command has locked {self._folder}. If it has died, that expires within "
                     f"{EXPIRY_SECONDS:.0f} s."
                 )

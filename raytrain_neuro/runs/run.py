@@ -1,6 +1,5 @@
 """Reads a run folder: finished, moved, or still being written. This needs no Ray and unpickles nothing."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,7 +11,7 @@ from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.inference.predictor import Predictor
-from raytrain_neuro.messages import DamagedRunError, InputError, RunError
+from raytrain_neuro.messages import DamagedRunError, InputError, RunError, warn
 from raytrain_neuro.runs.folder import RunFolder, TrialFolder, parsed
 from raytrain_neuro.runs.manifest import checksum, verified
 from raytrain_neuro.runs.migration.documents import warn_if_zeroed
@@ -216,7 +215,7 @@ class Run:
                 raise
             if not has_nan(weights):
                 return weights
-            logging.getLogger("raytrain_neuro").warning(f"{file} holds NaN, so it is passed over.")
+            warn(f"{file} holds NaN, so it is passed over.")
             problem = f"{file} holds NaN"
         raise InputError(f"Trial {trial.number} of {self.folder} has no usable weights: {problem}.")
 

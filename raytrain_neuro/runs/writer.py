@@ -1,6 +1,5 @@
 """The one writer of a run's trials. It works in the background, so a slow store never holds up training."""
 
-import logging
 import re
 import struct
 import threading
@@ -17,7 +16,7 @@ from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import hparams
 
 from raytrain_neuro.config.space import Space
-from raytrain_neuro.messages import DamagedRunError, StorageError, describe
+from raytrain_neuro.messages import DamagedRunError, StorageError, describe, warn
 from raytrain_neuro.runs.folder import STATE, history_lines, state_name
 from raytrain_neuro.runs.manifest import checksum
 from raytrain_neuro.runs.ranking import ranked
@@ -157,7 +156,7 @@ class RunWriter:
                     self.error = self.error or f"{describe(error).rstrip('.')}."
                 elif time.monotonic() > self._warned + RETRY_SECONDS:
                     self._warned = time.monotonic()
-                    logging.getLogger("raytrain_neuro").warning(f"{error}. Training goes on while this is retried.")
+                    warn(f"{error}. Training goes on while this is retried.")
             self._closed.wait(0 if self.error else 1)
 
     def _write(self, unwritten: _Unwritten) -> None:

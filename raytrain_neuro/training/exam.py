@@ -15,8 +15,8 @@ from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.metrics.sums import MetricState, SessionMetrics
 from raytrain_neuro.training.collective import Collective
+from raytrain_neuro.training.device import full_precision, weight_type
 from raytrain_neuro.training.plugins import Transforms
-from raytrain_neuro.training.precision import full_precision, weight_type
 from raytrain_neuro.training.task import Task
 
 CPU = torch.device("cpu")

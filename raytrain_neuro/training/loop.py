@@ -21,9 +21,9 @@ from raytrain_neuro.messages import InputError
 from raytrain_neuro.training import modules
 from raytrain_neuro.training.collective import Collective
 from raytrain_neuro.training.config import TRAINING_LOSS, Objective, TaskConfig
+from raytrain_neuro.training.device import Precision
 from raytrain_neuro.training.exam import CPU, Exam, Scores
 from raytrain_neuro.training.plugins import Callback, Transforms
-from raytrain_neuro.training.precision import Precision
 from raytrain_neuro.training.preparation import local_store
 from raytrain_neuro.training.schedule import Rates, Stopping
 from raytrain_neuro.training.step import Stepper

@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.training.collective import Collective
-from raytrain_neuro.training.precision import Precision
+from raytrain_neuro.training.device import Precision
 from raytrain_neuro.training.task import Phase
 
 

@@ -17,7 +17,7 @@ from tests.loops import TOY
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("raytrain_neuro.cluster.launch.connected", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr("raytrain_neuro.commands.tune.connected", lambda *_: pytest.fail("Ray was started"))
     (tmp_path / "broken.npz").write_bytes(b"PK\x03\x04 cut short")
     (tmp_path / "bad.yaml").write_text("task: mtm\ntrain: {epoch: 3}")
 
@@ -66,7 +66,7 @@ def test_mistakes(arguments, message, tmp_path, capsys):
 
 
 def test_a_wrong_address_or_temporary_folder_is_refused_at_once(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("raytrain_neuro.cluster.launch.connected", connected)
+    monkeypatch.setattr("raytrain_neuro.commands.tune.connected", connected)
     before = everything(tmp_path)
     with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as dashboard:
         threading.Thread(target=dashboard.handle_request, daemon=True).start()
@@ -82,7 +82,7 @@ def test_a_wrong_address_or_temporary_folder_is_refused_at_once(tmp_path, capsys
 
 
 def test_an_unforeseen_failure_ends_with_the_command_that_resumes(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("raytrain_neuro.cluster.launch.connected", lambda *_: {}["raylet"])
+    monkeypatch.setattr("raytrain_neuro.commands.tune.connected", lambda *_: {}["raylet"])
     assert main(["tune", "--space", "mtm", "--out", "my run"]) == 1
     assert capsys.readouterr().err == (
         f"error: KeyError: 'raylet'. To go on: raytrain-neuro tune --space mtm --out '{tmp_path}/my run' --resume\n"

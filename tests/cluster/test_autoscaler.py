@@ -14,7 +14,7 @@ from raytrain_neuro.cluster.environment import private_environment
 from tests.cluster.live import RAY, free_port, running, wait_for
 from tests.loops import TOY
 
-pytestmark = [pytest.mark.ray, pytest.mark.slow]
+pytestmark = [pytest.mark.ray, pytest.mark.drill]
 HEAD = "f" * 51 + "00000"  # The fake cloud knows the head by this id.
 
 

@@ -31,7 +31,7 @@ def cluster():
             ray.shutdown()
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_trials_are_packed_on_a_gpu_and_one_that_lacked_memory_gets_it_alone(cluster, tmp_path, capsys):
     overrides = calling("Crowded", folder=str(tmp_path))
     run = raytrain_neuro.tune(TOY, out=tmp_path / "run", trials=6, overrides=overrides)
@@ -42,7 +42,7 @@ def test_trials_are_packed_on_a_gpu_and_one_that_lacked_memory_gets_it_alone(clu
     assert [first for first, _ in groupby(step["first"] for step in steps)] == [False, True, False]
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_two_gpu_trials_run_side_by_side_and_idle_workers_give_their_gpus_back(cluster, tmp_path, capsys):
     cluster.add_second("--num-gpus=3", "--num-cpus=3")
     wait_for(lambda: cluster.ray.available_resources().get("GPU") == 4, "all the GPUs")

@@ -72,7 +72,7 @@ def test_a_search_survives_sigkill_and_sigterm_privately(tmp_path):
     assert not list(home.iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_killed_raylet_ends_a_notebook_that_imported_ray_under_uv_with_the_command_that_resumes(tmp_path):
     (tmp_path / "bin").mkdir()
     # Ray's hook looks for `uv run` among its parents, and has that start its workers.
@@ -96,7 +96,7 @@ def test_a_killed_raylet_ends_a_notebook_that_imported_ray_under_uv_with_the_com
     wait_for(lambda: not alive(processes), "the orphans to end", 90)
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, TESTS.parent], check=True, **PIPES)

@@ -19,8 +19,7 @@ from ray.job_submission import JobSubmissionClient
 import raytrain_neuro
 from raytrain_neuro import InputError, RunError, load_run
 from raytrain_neuro.cli.main import main
-from raytrain_neuro.cluster.environment import WORKER
-from raytrain_neuro.cluster.installation import installed
+from raytrain_neuro.cluster.environment import WORKER, installed
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.messages import InterruptedRun
 from raytrain_neuro.runs.evaluation import Evaluation
@@ -80,7 +79,7 @@ def meanwhile(condition, action):
 def test_a_node_without_the_package_is_named(cluster, tmp_path):
     if not cluster.isolated:
         pytest.skip("needs a node with mounts of its own")
-    package = TESTS.parent / "raytrain_neuro/runner"
+    package = TESTS.parent / "raytrain_neuro/cluster"
     subprocess.run([*cluster.inside, "mount", "-t", "tmpfs", "none", package], check=True)
     try:
         with pytest.raises(InputError, match=r"Node second \(10.77.0.2\).*raytrain-neuro is missing"):
@@ -126,7 +125,7 @@ def test_a_search_prunes_is_logged_and_is_evaluated(cluster, tmp_path, capsys, m
     assert f"{scores['mean'][0]:.4f} ± " in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_search_is_extended_with_a_private_wandb_and_its_runner_up_evaluated(cluster, tmp_path):
     before = local_run(tmp_path, TOY).trials
     command = [sys.executable, "tune.py", "--out", tmp_path, "--trials", 2, "--resume", "--trust", "--log-to", "wandb"]
@@ -150,11 +149,11 @@ def test_a_search_is_extended_with_a_private_wandb_and_its_runner_up_evaluated(c
         }
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_deadline_holds_although_a_worker_is_frozen(cluster, tmp_path, monkeypatch):
     out, cache = tmp_path / "run", tmp_path / "cache"
     stops = []
-    monkeypatch.setattr("raytrain_neuro.cluster.launch.Stop", lambda *given: stops.append(Stop(*given)) or stops[0])
+    monkeypatch.setattr("raytrain_neuro.commands.tune.Stop", lambda *given: stops.append(Stop(*given)) or stops[0])
 
     def freeze_and_run_out():
         send(workers(cluster.second), signal.SIGSTOP)
@@ -169,7 +168,7 @@ def test_a_deadline_holds_although_a_worker_is_frozen(cluster, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    "task", ["mtm", *(pytest.param(t, marks=pytest.mark.slow) for t in ("vision", "cells", "snn"))]
+    "task", ["mtm", *(pytest.param(t, marks=pytest.mark.drill) for t in ("vision", "cells", "snn"))]
 )
 def test_each_built_in_task_searches_on_two_workers(cluster, tmp_path, task, monkeypatch):
     options = {}
@@ -192,7 +191,7 @@ def test_each_built_in_task_searches_on_two_workers(cluster, tmp_path, task, mon
         assert not subprocess.check_output([*cluster.inside, "find", "/tmp", "-name", "*.arrow"])
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_decoder_is_searched_under_a_budget_and_evaluated_by_seeds_and_folds(cluster, tmp_path):
     data, settings = {"a": behaviour.running()}, {"data.targets": "position", "train.max_steps": 100, "model.width": 16}
     run = raytrain_neuro.tune("decode", data=data, out=tmp_path, time_budget=90, overrides=settings)
@@ -203,7 +202,7 @@ def test_a_decoder_is_searched_under_a_budget_and_evaluated_by_seeds_and_folds(c
     assert folds.document["ensemble"]["scores"]["r2"]["mean"] > folds.scores.set_index("score")["mean"]["r2"]
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_four_workers_each_fetch_their_own_sessions_and_get_the_result_of_one(cluster, tmp_path):
     from ray.tune.logger import JsonLoggerCallback
 
@@ -217,7 +216,7 @@ def test_four_workers_each_fetch_their_own_sessions_and_get_the_result_of_one(cl
     assert run.history["val/error"].tolist() == pytest.approx(alone.history["val/error"].tolist(), abs=1e-9)
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_faults_are_recorded_with_their_cause_and_the_search_goes_on(cluster, tmp_path):
     faults = ["raise", "nan", "memory", "none"]
     starts = [{"model.fault": fault} for fault in faults]
@@ -230,14 +229,14 @@ def test_faults_are_recorded_with_their_cause_and_the_search_goes_on(cluster, tm
     assert run.winner().number == 3
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_one_ranks_error_leaves_no_rank_waiting_and_is_the_cause_shown(cluster, tmp_path):
     with pytest.raises(RunError, match="Trial 0 failed: RuntimeError: the toy broke"):
         raytrain_neuro.train(TOY, out=tmp_path, workers=2, overrides={"model.fault": "raise_on_one_rank"})
     assert_nothing_is_left(cluster)
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_frozen_worker_is_replaced_and_changes_no_bit(cluster, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", "10")
     settings, out = SLOW | {"model.dropout": 0.3}, tmp_path / "frozen"
@@ -250,7 +249,7 @@ def test_a_frozen_worker_is_replaced_and_changes_no_bit(cluster, tmp_path, monke
     assert_nothing_is_left(cluster)
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_ranks_that_cannot_meet_stop_the_search_and_blame_no_trial(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr("raytrain_neuro.cluster.groups.MOST_FAILED_STARTS", 1)
     monkeypatch.setitem(WORKER, "GLOO_SOCKET_IFNAME", "")
@@ -262,7 +261,7 @@ def test_ranks_that_cannot_meet_stop_the_search_and_blame_no_trial(cluster, tmp_
 
 def test_a_group_that_is_ended_while_it_starts_gives_its_cores_back(cluster, tmp_path, monkeypatch):
     stops = []
-    monkeypatch.setattr("raytrain_neuro.cluster.launch.Stop", lambda *given: stops.append(Stop(*given)) or stops[0])
+    monkeypatch.setattr("raytrain_neuro.commands.tune.Stop", lambda *given: stops.append(Stop(*given)) or stops[0])
 
     def stop_now():
         stops[0].error = "Enough"
@@ -291,7 +290,7 @@ def test_a_budget_also_ends_the_preparation(cluster, tmp_path):
         raytrain_neuro.tune("mtm", out=tmp_path, time_budget=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_job_on_s3_with_a_labs_own_file_is_stopped_in_time_and_resumed(cluster, s3, tmp_path):
     np.savez(tmp_path / "a.npz", counts=np.random.default_rng(0).poisson(1, (60, 10, 4)), bin_size=0.02)
     Storage.of(f"{s3.url}/job/data/a.npz").write_bytes((tmp_path / "a.npz").read_bytes())
@@ -322,7 +321,7 @@ def test_the_fault_drill_at_its_smallest(cluster, s3, tmp_path):
     assert run_drill(cluster, s3, tmp_path, ["freeze S3", "kill worker"]) > 2
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_search_outlives_a_raylet_with_the_same_result(cluster, tmp_path):
     settings, out = SLOW | {"train.precision": "float64"}, tmp_path / "run"
     before = []
@@ -355,4 +354,4 @@ def test_a_search_outlasts_its_cache_and_ctrl_c_while_its_ensemble_is_chosen(clu
     with pytest.raises(InterruptedRun):
         raytrain_neuro.tune(**options)
     monkeypatch.delenv(SIGNAL_VARIABLE)
-    assert run.ensemble == before and len(run.best_model()) == 3
+    assert run.ensemble == before and len(run.best_model().members) == 3

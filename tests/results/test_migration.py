@@ -15,7 +15,7 @@ from raytrain_neuro.commands.resuming import in_run_order
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.runs.evaluation import Evaluation
 from raytrain_neuro.runs.folder import write_json
-from raytrain_neuro.runs.migration.resuming import keeps_prepared_data
+from raytrain_neuro.runs.migration.prepared import keeps_prepared_data
 from raytrain_neuro.runs.records import FORMAT_VERSION
 from tests.data.readers.test_misread_files import with_units_tables
 from tests.local_run import local_run, new_run, prepare_entries, request_for

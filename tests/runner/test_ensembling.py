@@ -6,7 +6,7 @@ from raytrain_neuro.commands.ensembling import choose_ensemble
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.training.exam import Exam
 from tests.local_run import ensemble_of_all, local_run, trained
-from tests.loops import TOY, tiny
+from tests.loops import tiny
 from tests.tasks.decode.behaviour import LEARNING, running
 
 SEEDS = [{"train.seed": seed} for seed in range(4)]
@@ -50,4 +50,4 @@ def test_no_ensemble_is_delivered_that_loses_or_that_there_is_no_time_for(tmp_pa
     assert "No ensemble beat" in choose_ensemble(run, None) and run.ensemble is None
     assert "no time" in choose_ensemble(run, 1e-9)
     with pytest.raises(InputError, match="that can be averaged"):
-        load_space(TOY, {"search.ensemble": True})
+        load_space("cells", {"search.ensemble": True})

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 from raytrain_neuro import InputError, predict
+from raytrain_neuro.commands.predict import PredictCommand
 from raytrain_neuro.data.spikes.unit_profile import Profiler, are_names, are_other_units
 from tests.local_run import local_run
 
@@ -34,7 +35,7 @@ def profile(counts):
 
 def predicted(run, data, out, overrides=None):
     """From the run as it is in memory, which some tests make look like an earlier release's."""
-    with np.load(predict(run, {"day": data}, out, overrides or {}, "npz", ensemble=True)[0]) as stored:
+    with np.load(PredictCommand(run, {"day": data}, overrides or {}, "npz").write(out, ensemble=True)[0]) as stored:
         return dict(stored)
 
 

@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.collective import ProcessGroup
-from tests.loops import TOY, make_loop, tiny
+from tests.loops import TESTS, TOY, make_loop, tiny
+from tests.training.labs_tasks import DATA
 
 EXACT = {
     "train.precision": "float64",
@@ -29,6 +30,7 @@ CASES = {
     "mtm_owned": (tiny("mtm"), EXACT | {"model.dropout": 0, "train.batches_per_step": "round"}),
     "vision": (tiny("vision"), EXACT | {"model.dropout": 0, "model.batch_norm": False}),
     "cells": (tiny("cells"), EXACT | {"model.dropout": 0, "model.batch_norm": False}),
+    "gathered_metrics": (TESTS / "training/labs_tasks.yaml", EXACT, DATA),
     "snn": (tiny("snn"), EXACT),
 }
 

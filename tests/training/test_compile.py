@@ -21,7 +21,7 @@ def losses(cache, task, **settings):
 
 @pytest.mark.parametrize(
     ("task", "backend"),
-    [*((task, "aot_eager") for task in SETTINGS), pytest.param("mtm", True, marks=pytest.mark.slow)],
+    [*((task, "aot_eager") for task in SETTINGS), pytest.param("mtm", True, marks=pytest.mark.drill)],
 )
 def test_compiled_and_eager_agree_and_a_later_trial_compiles_nothing(cache, task, backend):
     torch.compiler.reset()

@@ -5,11 +5,12 @@ import torch
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.config import TrainConfig
 from raytrain_neuro.training.schedule import Rates, Stopping
+from raytrain_neuro.training.task import Phase
 
 
 def test_the_cycle_is_torchs_onecycle():
     ours, theirs = (torch.optim.AdamW([torch.zeros(1, requires_grad=True)], lr=0.01) for _ in range(2))
-    rates = Rates([ours], TrainConfig(lr_schedule="onecycle"), 70)
+    rates = Rates([Phase(ours, None)], TrainConfig(lr_schedule="onecycle"), 70)
     reference = torch.optim.lr_scheduler.OneCycleLR(theirs, 0.01, 70, pct_start=0.15, div_factor=10)
     for step in range(69):
         rates.apply(step, 0)
@@ -21,7 +22,7 @@ def test_the_cycle_is_torchs_onecycle():
 
 def test_a_cut_lowers_every_optimiser_together():
     optimisers = [torch.optim.RMSprop([torch.zeros(1, requires_grad=True)], lr=rate) for rate in (1.0, 0.1)]
-    Rates(optimisers, TrainConfig(lr_decay=0.5), 10).apply(3, 2)
+    Rates([Phase(one, None) for one in optimisers], TrainConfig(lr_decay=0.5), 10).apply(3, 2)
     assert [optimiser.param_groups[0]["lr"] for optimiser in optimisers] == [0.25, 0.025]
 
 

@@ -1,7 +1,6 @@
 """An earlier format's records, manifest and evaluations, in the newest."""
 
 import json
-import logging
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,7 +12,7 @@ import numpy as np
 from raytrain_neuro.data.folders import expand
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.storage import Storage
-from raytrain_neuro.messages import InputError
+from raytrain_neuro.messages import InputError, warn
 from raytrain_neuro.runs.records import FORMAT_VERSION, RunManifest, RunRecord
 
 # Trained weights hardly ever end in so many zero bytes.
@@ -116,7 +115,7 @@ def may_be_split_alike(old: Session, new: Session) -> bool:
 def warn_if_zeroed(file: Storage, content: bytes) -> None:
     """For weights that were stored without a checksum."""
     if content.endswith(bytes(ZEROED_BYTES)):
-        logging.getLogger("raytrain_neuro").warning(
+        warn(
             f"{file} ends in zeros, as an unfinished copy does, and has no checksum to tell. "
             "Compare it with the original."
         )

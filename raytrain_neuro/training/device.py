@@ -1,5 +1,7 @@
-"""The number types that a setting means on a device."""
+"""How a device computes and allocates: the number types that a setting means, and the C allocator."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -49,3 +51,14 @@ class Precision:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, dtype=self._half, enabled=self._half is not None)
+
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """By default glibc returns each large tensor to the system, and the next step pays to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 512 << 20)

@@ -1,20 +1,24 @@
-"""Works out what a run of an earlier format didn't store: its splits, and whether its starting weights saw them."""
+"""What a run of an earlier format didn't store, worked out from its prepared data, and how such a run resumes."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from raytrain_neuro.config.load import load_space
+from raytrain_neuro.config.own_code import possible_references, references, relocated
+from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.blocks import BlockView, read_block
-from raytrain_neuro.data.folders import local_data
+from raytrain_neuro.data.folders import GivenData, local_data
 from raytrain_neuro.data.lineage import SEEN, Lineage, Seen, units_digest
 from raytrain_neuro.data.row_splits import earlier_places, leaks, seen_rows
 from raytrain_neuro.data.session import SPLITS, Manifest, Session, Split
 from raytrain_neuro.data.spikes import anchors, earlier, intervals
-from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.data.store import MANIFEST, SessionData, Store
 from raytrain_neuro.messages import InputError, listed
 from raytrain_neuro.runs.run import Run
@@ -141,3 +145,19 @@ def _held_out_leaks(folder: Path, lineage: Lineage, run: Run) -> bool:
         for held, used in ((own.splits["val"], trained), (own.splits["test"], trained), (own.splits["test"], validated))
     ]
     return any((part[:, 1] - part[:, 0] > data.session.bin_size / 2).any() for part in shared)
+
+
+def resumed_space(run: Run, name: PathLike, settings: Mapping[str, Any]) -> Space:
+    """What `--space` means for a run that is resumed. For one of an earlier format, it means what it did then."""
+    space, stored = load_space(name, settings), run.stored_space
+    same = run.record.migrated_from and (stored.name, stored.task) == (space.name, relocated(space).task)
+    # The run's own code is imported only if the command names it too.
+    if same and set(possible_references(stored, [])) <= set(references(relocated(space))):
+        return load_space(name, settings, stored=stored)
+    return space
+
+
+def keeps_prepared_data(run: Run, data: GivenData | None) -> bool:
+    """Whether a run of an earlier format goes on without reading its recordings, which may now give other data."""
+    own = isinstance(data, list) and [str(path) for path in data] == run.record.data
+    return bool(run.record.migrated_from and own and run.prepared())
