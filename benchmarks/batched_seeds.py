@@ -15,7 +15,7 @@ from torch.func import functional_call, stack_module_state, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raytrain_neuro.config.load import load_space
-from raytrain_neuro.models.transformer import Layer
+from raytrain_neuro.models.mtm import TransformerLayer
 
 SEEDS, WINDOWS = 4, 24
 
@@ -24,7 +24,9 @@ def speed_up(bins: int, units: int, device: str) -> float:
     config = load_space("mtm").config().model
     counts = torch.rand(WINDOWS, bins, units, device=device)
     models = [
-        nn.Sequential(nn.Linear(units, config.width), Layer(config), nn.Linear(config.width, units)).to(device).eval()
+        nn.Sequential(nn.Linear(units, config.width), TransformerLayer(config), nn.Linear(config.width, units))
+        .to(device)
+        .eval()
         for _ in range(SEEDS)
     ]
     weights, _ = stack_module_state(models)

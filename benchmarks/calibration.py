@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.spikes.autocorrelation import LEAST_VARIANCE
 from raytrain_neuro.runs.records import TrialRecord
-from raytrain_neuro.tasks.decode.chance import Chance
+from raytrain_neuro.tasks.decode.baselines import Chance
 from raytrain_neuro.tasks.decode.task import DecodeTask
 from tests import simulated
 from tests.local_run import local_evaluation, local_run, new_run

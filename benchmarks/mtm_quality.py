@@ -14,7 +14,7 @@ import pandas as pd
 from scipy import stats
 
 import raytrain_neuro
-from raytrain_neuro.models.config import MODES
+from raytrain_neuro.models.mtm import MODES
 from raytrain_neuro.training.exam import Exam, Scores
 from raytrain_neuro.training.preparation import local_store
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.models.config import MODES
+from raytrain_neuro.models.mtm import MODES
 from raytrain_neuro.tasks.mtm.config import MtmConfig
-from raytrain_neuro.tasks.mtm.loss import TYPICAL_SHARE
+from raytrain_neuro.tasks.mtm.likelihood import TYPICAL_SHARE
 
 # (counts, hidden, session, mode) -> log-rates for every bin and unit
 Forward = Callable[[torch.Tensor, torch.Tensor, int, str], torch.Tensor]

@@ -25,7 +25,7 @@ from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.plan import Planner
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.models.config import MODES
+from raytrain_neuro.models.mtm import MODES
 from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.tasks.mtm.task import MtmTask
 from raytrain_neuro.training.device import keep_freed_memory

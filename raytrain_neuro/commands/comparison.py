@@ -7,8 +7,8 @@ import numpy as np
 
 from raytrain_neuro.commands.scoring import Results
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.decoding.null_test import ShiftTest
-from raytrain_neuro.decoding.results import CHANCE, LEVEL, SessionResult, TimedEstimates
+from raytrain_neuro.decoding.held_out import SessionResult
+from raytrain_neuro.decoding.null_test import CHANCE, LEVEL, ShiftTest, TimedEstimates
 from raytrain_neuro.decoding.timeline import timelines
 from raytrain_neuro.messages import count, listed
 from raytrain_neuro.metrics import confidence

@@ -23,7 +23,7 @@ from raytrain_neuro.data.folders import normalised_data
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.decoding.probe import probe_scores
+from raytrain_neuro.decoding.held_out import probe_scores
 from raytrain_neuro.messages import InputError, InterruptedRun, RunError, count
 from raytrain_neuro.reports import write_report
 from raytrain_neuro.runs.evaluation import Evaluation

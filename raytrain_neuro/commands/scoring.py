@@ -9,8 +9,7 @@ import torch
 
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.store import SessionData, Store, prefetch
-from raytrain_neuro.decoding.held_out import decoded_result
-from raytrain_neuro.decoding.results import SessionResult
+from raytrain_neuro.decoding.held_out import SessionResult, decoded_result
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.metrics.confidence import BLOCKS, MOST_SESSIONS_IN_BLOCKS
 from raytrain_neuro.runs.spec import RunSpec

@@ -1,34 +1,60 @@
-"""Decodes and scores a session's test split as `predict` would decode it."""
+"""Decodes the test split's targets: with a decoder as `predict` would, or with a linear probe of a model's outputs.
 
-from collections.abc import Callable, Mapping, Sequence
+A network can learn a signal's usual course from where its windows start and end, with no help from the spikes. So what
+it gives for spikes from another time is taken off the estimates that go to the null test.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from raytrain_neuro.data.batch import Batch, to_device
-from raytrain_neuro.data.session import Session
-from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.data.session import CARRIED, SPLITS, Session, Split
+from raytrain_neuro.data.spikes.autocorrelation import correlation_time
+from raytrain_neuro.data.spikes.layout import shortest_trial
+from raytrain_neuro.data.spikes.stretches import LEAST_TRAINING
+from raytrain_neuro.data.splits import TEST, TRAIN
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.decoding.results import SessionResult
-from raytrain_neuro.decoding.targets import new_metric, output_name, targets_of
-from raytrain_neuro.decoding.timeline import Row, Sampling, rows_of
+from raytrain_neuro.decoding.linear import DecodingProblem, Examples, fit_linear
+from raytrain_neuro.decoding.null_test import ShiftTest, TimedEstimates
+from raytrain_neuro.decoding.targets import mean_scores, new_metric, output_name, over_targets, scores_of, targets_of
+from raytrain_neuro.decoding.timeline import Sampling, TargetRows, Timeline, distances, timelines
 from raytrain_neuro.inference.blending import joined
 from raytrain_neuro.inference.predictor import Adapter, Predictor
 from raytrain_neuro.metrics.sums import MetricState, SessionMetrics
 from raytrain_neuro.models.statistics import SAMPLE_ENTRIES
-from raytrain_neuro.training.outputs import Rows
+from raytrain_neuro.training.outputs import LATENT_OUTPUTS, Rows
 
 SPIKE_SHIFTS = 8
+# A probe reads a signal from windows of at most so many bins.
+PROBE_BINS = 200
 
 
-def shifted_spikes(data: SessionData, rows: Sequence[Row]) -> list[Callable[[Batch], Batch]]:
+@dataclass(frozen=True)
+class SessionResult:
+    """One model on one session.
+
+    Attributes:
+        blocks: What the metrics saw in each block of consecutive samples.
+        shifted: The same for a decoder's outputs with the spikes shifted in time, where those count as chance.
+    """
+
+    blocks: Sequence[MetricState]
+    estimates: TimedEstimates = field(default_factory=dict)
+    shifted: Sequence[MetricState] = ()
+
+
+def _spike_shifts(data: SessionData, rows: TargetRows) -> list[Adapter]:
     """Each gives a batch of the test split the spikes of another time in it, and leaves its edges and padding alone."""
-    edges, pool = data.row_edges("test"), list[np.ndarray]()
-    for row in rows:
-        if sum(one.size for one in pool) < SAMPLE_ENTRIES:
-            pool.append(data.gather_across("test", np.array([row.first_bin]), row.bins)["counts"][0])
-    counts = np.concatenate(pool)
+    edges, pool = data.row_edges("test"), rows[rows.offsets * len(data.session.unit_ids) < SAMPLE_ENTRIES]
+    spans = zip(pool.firsts[:, None], pool.bins.tolist(), strict=True)
+    counts = np.concatenate([data.gather_across("test", first, bins)["counts"][0] for first, bins in spans])
 
     def shift(bins: int, batch: Batch) -> Batch:
         places = (edges[batch.piece.rows] + batch.piece.offsets + bins)[:, None] + np.arange(batch["counts"].shape[1])
@@ -39,62 +65,129 @@ def shifted_spikes(data: SessionData, rows: Sequence[Row]) -> list[Callable[[Bat
     return [partial(shift, int(len(counts) * number * 0.618034)) for number in range(1, SPIKE_SHIFTS + 1)]
 
 
-def decoded_result(predictor: Predictor, data: SessionData, blocks: int) -> SessionResult:
-    """A network can learn a signal's usual course from where its windows start and end, with no help from the spikes.
+def _spans(rows: TargetRows) -> np.ndarray:
+    return np.column_stack([rows.firsts, rows.firsts + rows.bins])
 
-    What it gives for shifted spikes is therefore scored too, and is taken off the estimates for the null test.
-    """
-    targets, rows = targets_of(data.session), rows_of(data, "test")
-    spans, ends = (
-        np.array([[row.first_bin, row.first_bin + row.bins] for row in rows]),
-        np.cumsum([row.bins for row in rows]),
-    )
+
+def decoded_result(predictor: Predictor, data: SessionData, blocks: int) -> SessionResult:
+    """Of a decoder or one of its baselines."""
+    targets, rows = targets_of(data.session), TargetRows.of(data, "test")
 
     def decode(adapt: Adapter | None = None) -> Rows:
         keys = {name: output_name(name, target) for name, target in targets.items()}
-        made = predictor.by_bin(data, "test", spans, adapt=adapt)
-        return joined((bins, {name: one[key] for name, key in keys.items()}) for bins, one in made)
+        made = predictor.by_bin(data, "test", _spans(rows), adapt=adapt)
+        found = joined((bins, {name: one[key] for name, key in keys.items()}) for bins, one in made)
+        for name in (name for name, target in targets.items() if target.per_trial):  # The mean over a trial's bins.
+            found[name] = (np.add.reduceat(found[name], rows.offsets) / rows.bins[:, None]).repeat(rows.bins, 0)
+        return found
 
-    def sums(estimates: Rows) -> list[MetricState]:
-        return _block_sums(
-            data.session, rows, {name: np.split(one, ends[:-1]) for name, one in estimates.items()}, blocks
-        )
-
-    estimates, unaided = decode(), None
-    signals = [name for name, target in targets.items() if not target.per_trial]
-    if signals and isinstance(predictor.module, torch.nn.Module):
-        each = [decode(one) for one in shifted_spikes(data, rows)]
+    estimates, unaided, timed = decode(), {}, {}
+    if isinstance(predictor.module, torch.nn.Module) and not all(target.per_trial for target in targets.values()):
+        each = [decode(shift) for shift in _spike_shifts(data, rows)]
         unaided = {name: np.mean([one[name] for one in each], axis=0) for name in targets}
-    timed = {}
     for name, target in targets.items():
-        by_row = np.split(estimates[name] - (unaided[name] if unaided and name in signals else 0), ends[:-1])
-        timed[name] = Sampling(data.session, target).take(rows, [_per_trial(one, target) for one in by_row])
-    return SessionResult(sums(estimates), timed, sums(unaided) if unaided else ())
+        own = estimates[name] - (0 if target.per_trial else unaided.get(name, 0))
+        timed[name] = Sampling(data.session, target).take(rows, own)
+    states = partial(_block_states, data.session, rows, blocks)
+    return SessionResult(list(states(estimates)), timed, list(states(unaided)) if unaided else ())
 
 
-def _per_trial(values: np.ndarray, target: Target) -> np.ndarray:
-    """A trial's value is the mean over its bins."""
-    return np.broadcast_to(values.mean(0), values.shape) if target.per_trial else values
-
-
-def _block_sums(
-    session: Session, rows: Sequence[Row], estimates: Mapping[str, list[np.ndarray]], blocks: int
-) -> list[MetricState]:
-    """What the targets' metrics see in each block, from each row's estimates. A trial stays in one block."""
+def _block_states(session: Session, rows: TargetRows, blocks: int, estimates: Rows) -> Iterator[MetricState]:
+    """What the targets' metrics see in each block. A trial stays in one block, and its value counts once."""
     targets = targets_of(session)
-    whole_rows = session.spikes.trials or any(target.per_trial for target in targets.values())
-    labelled = np.flatnonzero(np.concatenate([np.isfinite(np.hstack([*row.truths.values()])).any(1) for row in rows]))
-    sums = []
-    for name, target in targets.items():
-        sides = estimates[name], [row.truths[name] for row in rows]
-        scored = [[_per_trial(one, target)[: 1 if target.per_trial else None] for one in side] for side in sides]
-        firsts = np.cumsum([0, *map(len, scored[0])])
-        firsts = firsts if whole_rows else np.r_[labelled, firsts[-1]]
-        parts = max(1, min(blocks, len(firsts) - 1))
-        cuts = firsts[np.arange(1, parts) * (len(firsts) - 1) // parts].tolist()
-        each = []
-        for block in zip(*(torch.from_numpy(np.concatenate(side)).tensor_split(cuts) for side in scored), strict=True):
-            (metric := new_metric(target)).update(*block)
-            each.append(SessionMetrics({name: metric}).state().sums)
-        sums.append(torch.stack(each))
-    return list(map(MetricState, torch.cat(sums, dim=1)))
+    truths = {name: rows.truths(name) for name in targets}
+    by_trial = [name for name, target in targets.items() if target.per_trial]
+    for name in by_trial:
+        truths[name][rows.places() > 0] = np.nan
+    labelled = np.flatnonzero(np.isfinite(np.hstack(list(truths.values()))).any(1))
+    starts = rows.offsets if by_trial or session.spikes.trials else labelled
+    blocks = max(1, min(blocks, len(starts)))
+    for start, stop in itertools.pairwise([0, *starts[np.arange(1, blocks) * len(starts) // blocks], None]):
+        metrics = {name: new_metric(target) for name, target in targets.items()}
+        for name, metric in metrics.items():
+            metric.update(torch.from_numpy(estimates[name][start:stop]), torch.from_numpy(truths[name][start:stop]))
+        yield SessionMetrics(metrics).state()
+
+
+def _kept_apart(timeline: Timeline) -> Timeline:
+    """Without the training samples within a correlation time of test ones, unless too few would be left.
+
+    MtM's splits interleave, so a slow target could otherwise be read from drift.
+    """
+    reach = round(correlation_time(timeline.values) - 1)
+    places, train = np.arange(len(timeline.times)), timeline.splits == TRAIN
+    near = train & (distances(places, places[timeline.splits == TEST]) <= reach)
+    return timeline[~near] if near.sum() <= (1 - LEAST_TRAINING) * train.sum() else timeline
+
+
+def _probe(predictor: Predictor, data: SessionData, name: str, timeline: Timeline) -> Iterator[tuple[str, Any, Any]]:
+    """For one target, each input's name, and the scores and timed estimates of a decoder tuned on validation data."""
+    session, target = data.session, targets_of(data.session)[name]
+    sampling, lengths = Sampling(session, target), np.concatenate([data.extent(split).lengths for split in SPLITS])
+    bins = shortest_trial(lengths) if target.per_trial else min(int(lengths.max()), PROBE_BINS)
+    named = predictor.task.output_layout(session).representations
+    inputs = {f"{CARRIED}counts": "smoothed spikes"} | {one: one for one in named}
+
+    def sampled(split: Split) -> TargetRows:
+        """Evenly, so that memory doesn't grow with the recording. A trial's value is read from one length of each."""
+        rows = TargetRows.of(data, split)[:: data.row_edges(split)[-1] * len(session.unit_ids) // SAMPLE_ENTRIES + 1]
+        return replace(rows, bins=rows.bins.clip(max=bins))[rows.bins >= bins] if target.per_trial else rows
+
+    def examples(split: Split, adapt: Adapter | None = None) -> dict[str, Examples]:
+        own, truths = rows[split], rows[split].truths(name)
+
+        def windows(values: np.ndarray, filler: float = 0) -> torch.Tensor:
+            by_row = torch.from_numpy(values.astype(np.float32)).split(own.bins.tolist())
+            cut = [window for row in by_row for window in row.split(bins)]
+            return pad_sequence([*cut, torch.zeros(bins, *values.shape[1:])], True, filler)[:-1]
+
+        if split == "train":  # Only where the timeline has kept it.
+            times = own.starts.repeat(own.bins) + own.places() * session.bin_size * (not sampling.by_trial)
+            truths[distances(times, timeline.times[timeline.splits == TRAIN]) >= sampling.seconds] = np.nan
+        labels, recorded = windows(truths, np.nan)[:, 0 if target.per_trial else slice(None)], np.ones(len(truths))
+        made = joined(predictor.by_bin(data, split, _spans(own), adapt=adapt))
+        found = (key for key in inputs if key in made)
+        activity = {key: made[key] if key in LATENT_OUTPUTS else np.sqrt(made[key], dtype=float) for key in found}
+        return {inputs[key]: Examples(windows(one), windows(recorded), labels) for key, one in activity.items()}
+
+    rows = {split: sampled(split) for split in SPLITS}
+    if not all(len(one.bins) for one in rows.values()):
+        return
+    splits = list(map(examples, SPLITS))
+    shifted = [] if target.per_trial else [examples("test", shift) for shift in _spike_shifts(data, rows["test"])]
+    for source in splits[0]:
+        train, val, test = (one[source] for one in splits)
+        if all(one.truths.isfinite().all(-1).sum() > 1 for one in (train, val, test)):
+            fit = fit_linear(DecodingProblem(target, train, val, session.bin_size))
+            estimates = fit(test.activity, test.recorded)
+            own = estimates - sum(fit(one[source].activity, test.recorded) / len(shifted) for one in shifted)
+            by_bin = (own[:, None].expand(-1, bins, -1) if target.per_trial else own)[test.recorded > 0]
+            yield source, scores_of(target, estimates, test.truths), sampling.take(rows["test"], by_bin.numpy())
+
+
+def probe_scores(predictor: Predictor, sessions: Sequence[SessionData]) -> dict[str, Any]:
+    """How well a linear decoder reads `data.targets` from a model's outputs, and from the spikes themselves.
+
+    `decoding` has each input's `scores`, `by_session` and `null` test. `decoding_result` says what is left out.
+    """
+    usable = [data for data in sessions if targets_of(data.session) and all(data.session.rows.values())]
+    if not usable:
+        return {}
+    known = [(data, {name: _kept_apart(one) for name, one in timelines(data).items()}) for data in usable]
+    null = ShiftTest([(data.session, [own]) for data, own in known], padded=False)
+    if null.cannot_tell:
+        return {"decoding_result": f"The targets aren't decoded from the outputs: {null.cannot_tell}."}
+    scores: dict[str, Any] = {}  # Both are by input, session and target.
+    estimates: dict[str, Any] = {}
+    for data, own in known:
+        for name, timeline in own.items() if data.session.id not in null.left_out else ():
+            for source, score, timed in _probe(predictor, data, name, timeline):
+                scores.setdefault(source, {}).setdefault(data.session.id, {})[name] = score
+                estimates.setdefault(source, {}).setdefault(data.session.id, {})[name] = timed
+    document = {}
+    for source, found in scores.items():
+        by_session = {session: over_targets(by_target) for session, by_target in found.items()}
+        overall = mean_scores(list(by_session.values()))
+        document[source] = {"scores": overall, "by_session": by_session, "null": null.results(estimates[source])}
+    left_out = " ".join(f"{session} is left out of the decoding, as {why}." for session, why in null.left_out.items())
+    return {"decoding": document, "decoding_result": left_out}

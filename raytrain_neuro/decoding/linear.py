@@ -1,11 +1,10 @@
 """Ridge and logistic regression on smoothed activity, with their settings chosen on validation data."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +12,11 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from raytrain_neuro.data.spikes.targets import Target
-from raytrain_neuro.decoding.resampling import gaussian
 from raytrain_neuro.decoding.targets import scores_of
-from raytrain_neuro.models.statistics import principal_axes
+from raytrain_neuro.models.statistics import climb, gaussian, principal_axes, smooth
 
 # From (windows, bins, features) and (windows, bins) of 1 where recorded, to a target's estimates.
 Fit = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-T = TypeVar("T")
 LinearWeights = tuple[torch.Tensor, torch.Tensor]  # and the bias
 TIME_SCALES = (0.0125, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
 LAGS = 7
@@ -43,9 +40,15 @@ class Examples:
     recorded: torch.Tensor
     truths: torch.Tensor
 
+    def moments(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each feature's mean, and a factor that standardises it. A floor keeps quiet units from being blown up."""
+        values = self.activity[self.recorded > 0]
+        variance = values.var(0, correction=0)
+        return values.mean(0), (variance + 0.5 * variance.mean()).clamp_min(1e-12).rsqrt()
+
 
 @dataclass(frozen=True)
-class Problem:
+class DecodingProblem:
     """One session's data for one target."""
 
     target: Target
@@ -60,13 +63,12 @@ class Problem:
         return -math.inf if math.isnan(score) else score
 
     def tried(self, estimates: Callable[..., torch.Tensor], *grids: Sequence[Any]) -> list[tuple[float, Fit]]:
-        """A climb's scores and fits. `estimates` takes a value from each grid, and then a `Fit`'s inputs."""
+        """A climb's scores and fits, best first. `estimates` takes a value from each grid, then a `Fit`'s inputs."""
 
-        def scored(*values: Any) -> tuple[float, Fit]:
-            fit = partial(estimates, *values)
-            return self.score(fit(self.val.activity, self.val.recorded)), fit
+        def score(*values: Any) -> float:
+            return self.score(estimates(*values, self.val.activity, self.val.recorded))
 
-        return climb(scored, *grids)
+        return [(one, partial(estimates, *values)) for one, values in climb(score, *grids, least_gain=LEAST_GAIN)[1]]
 
     def mean_of_best(self, scored: Iterable[tuple[float, Fit]]) -> Fit:
         """The validation split is too small to single out one setting, so the best few are averaged.
@@ -86,84 +88,50 @@ class Problem:
 
     def standardiser(self, most: float = math.inf) -> Fit:
         """Centres and scales the features, and keeps their `most` leading components."""
-        values = self.train.activity[self.train.recorded > 0]
-        centre, variance = values.mean(0), values.var(0, correction=0)
-        scale = (variance + 0.5 * variance.mean()).clamp_min(1e-12).rsqrt()
-        if values.shape[1] <= most:
+        (centre, scale), bins = self.train.moments(), self.train.activity.shape[1]
+        if len(centre) <= most:
             return lambda activity, recorded: (activity - centre) * scale * recorded[..., None]
-        smoothing = gaussian(
-            torch.arange(bins := self.train.activity.shape[1]), bins, 0.1 / self.bin_size, causal=False
-        )
-        axes = principal_axes((smoothing[::3] @ (self.train.activity - centre) * scale).flatten(0, 1), int(most))[0]
+        smoothing = gaussian(torch.arange(0, bins, 3), bins, 0.1 / self.bin_size)
+        axes = principal_axes((smoothing @ (self.train.activity - centre) * scale).flatten(0, 1), int(most))[0]
         return lambda activity, recorded: (activity - centre) @ (axes * scale).T * recorded[..., None]
 
 
-def climb(scored: Callable[..., tuple[float, T]], *grids: Sequence[Any]) -> list[tuple[float, T]]:
-    """From the middle of the grids, steps along one at a time while the score rises, so that wide grids cost little.
-
-    It returns all that was scored, best first.
-    """
-    found: dict[tuple[int, ...], tuple[float, T]] = {}
-
-    def score(place: tuple[int, ...]) -> float:
-        if place not in found:
-            found[place] = scored(*(grid[index] for grid, index in zip(grids, place, strict=True)))
-        return found[place][0]
-
-    place, before = tuple(len(grid) // 2 for grid in grids), None
-    score(place)
-    while place != before:
-        before = place
-        for axis, step in itertools.product(range(len(grids)), (1, -1)):
-            while 0 <= place[axis] + step < len(grids[axis]):
-                onward = (*place[:axis], place[axis] + step, *place[axis + 1 :])
-                if score(onward) <= score(place) + LEAST_GAIN:
-                    break
-                place = onward
-    return sorted(found.values(), key=lambda one: -one[0])
-
-
-def _lagged(
-    standardise: Fit, scale: float, causal: bool, activity: torch.Tensor, recorded: torch.Tensor
-) -> torch.Tensor:
-    bins = torch.arange(activity.shape[1])
-    smoothed = gaussian(bins, len(bins), scale, causal=causal) @ standardise(activity, recorded)
-    lags = (torch.arange(LAGS) - (LAGS - 1 if causal else LAGS // 2)) * max(1, round(1.5 * scale))
-    return smoothed[:, (bins[:, None] + lags).clamp(0, len(bins) - 1)].flatten(2)
-
-
-def _in_parts(standardise: Fit, parts: int, activity: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
-    """(trials, parts, features) means under overlapping Gaussians."""
-    bins = activity.shape[1]
-    weights = gaussian((torch.arange(parts) + 0.5) * bins / parts - 0.5, bins, 0.5 * bins / parts, causal=False)
-    return weights @ standardise(activity, recorded) / (weights @ recorded[..., None]).clamp_min(0.25)
-
-
-def _relevance(features: torch.Tensor, truths: torch.Tensor) -> torch.Tensor:
-    """(parts, features): the F-ratio of each feature over all parts, times that of each part over all features."""
-    values, truths = (one - one.mean(0) for one in complete_rows(features.flatten(1), truths, MOST_ROWS))
+def f_ratios(features: torch.Tensor, truths: torch.Tensor) -> torch.Tensor:
+    """For each of (trials, ...) features, the variance that the trials' values explain over what they leave."""
+    values, truths = (one - one.mean(0) for one in (features.flatten(1), truths))
     fitted = truths @ (torch.linalg.pinv(truths, rtol=1e-4) @ values)
     noise = (values - fitted).square().sum(0)
-    ratios = (fitted.square().sum(0) / (noise + 0.1 * noise.mean())).view(features.shape[1:])
-    return (ratios.mean(0) * ratios.mean(1, keepdim=True) / ratios.mean().square()).nan_to_num(1, 1)
+    return (fitted.square().sum(0) / (noise + 0.1 * noise.mean())).view(features.shape[1:])
 
 
-def _scaled(design: Fit, scale: torch.Tensor, activity: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
-    return (design(activity, recorded) * scale).flatten(1)
+def _signal_designs(problem: DecodingProblem) -> Iterable[Fit]:
+    """Ways to turn activity into a regression's inputs: smoothed at each time scale, and taken at several lags."""
+    standardise, causal = problem.standardiser(MOST_FEATURES), problem.causal
+
+    def lagged(scale: float, activity: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
+        smoothed, bins = smooth(standardise(activity, recorded), scale, causal=causal), activity.shape[1]
+        lags = (torch.arange(LAGS) - (LAGS - 1 if causal else LAGS // 2)) * max(1, round(1.5 * scale))
+        return smoothed[:, (torch.arange(bins)[:, None] + lags).clamp(0, bins - 1)].flatten(2)
+
+    return [partial(lagged, scale) for scale in problem.time_scales()]
 
 
-def _designs(problem: Problem) -> Iterable[Fit]:
-    """The ways to turn activity into a regression's inputs."""
-    train = problem.train
-    if not problem.target.per_trial:
-        standardise = problem.standardiser(MOST_FEATURES)
-        yield from (partial(_lagged, standardise, scale, problem.causal) for scale in problem.time_scales())
-        return
-    standardise = problem.standardiser()
+def _trial_designs(problem: DecodingProblem) -> Iterable[Fit]:
+    """The same for a trial's value: means over overlapping parts of the trial, weighted by their F-ratios."""
+    standardise, train = problem.standardiser(), problem.train
+
+    def in_parts(parts: int, scale: Any, activity: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
+        bins = activity.shape[1]
+        weights = gaussian((torch.arange(parts) + 0.5) * bins / parts - 0.5, bins, 0.5 * bins / parts)
+        means = weights @ standardise(activity, recorded) / (weights @ recorded[..., None]).clamp_min(0.25)
+        return (means * scale).flatten(1)
+
     for parts in sorted({min(parts, train.activity.shape[1]) for parts in TRIAL_PARTS}):
-        design = partial(_in_parts, standardise, parts)
-        relevance = _relevance(design(train.activity, train.recorded), train.truths)
-        yield from (partial(_scaled, design, relevance**power) for power in RELEVANCE_POWERS)
+        plain = in_parts(parts, 1, train.activity, train.recorded)
+        ratios = f_ratios(*complete_rows(plain, train.truths, MOST_ROWS)).view(parts, -1)
+        # That of each feature over all parts, times that of each part over all features.
+        relevance = (ratios.mean(0) * ratios.mean(1, keepdim=True) / ratios.mean().square()).nan_to_num(1, 1)
+        yield from (partial(in_parts, parts, relevance**power) for power in RELEVANCE_POWERS)
 
 
 def complete_rows(features: torch.Tensor, truths: torch.Tensor, most: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -202,7 +170,7 @@ def _logistic(penalty: float, inputs: np.ndarray, truths: np.ndarray, variances:
     return minimize(loss, start, jac=True, method="L-BFGS-B", options=limits).x.reshape(len(steps), -1) * steps
 
 
-def regression(features: torch.Tensor, truths: torch.Tensor, *, classes: bool) -> Callable[[float], LinearWeights]:
+def linear_solver(features: torch.Tensor, truths: torch.Tensor, *, classes: bool) -> Callable[[float], LinearWeights]:
     """A function of the penalty, as a multiple of a feature's variance. For classes it gives the logits' weights."""
     centre = features.mean(0)
     axes, variances = _components(features - centre)
@@ -226,22 +194,19 @@ def regression(features: torch.Tensor, truths: torch.Tensor, *, classes: bool) -
     return logistic if classes else ridge
 
 
-def fit_linear(problem: Problem) -> Fit:
+def fit_linear(problem: DecodingProblem) -> Fit:
     """Each design gets its best penalty. The best designs' estimates are averaged."""
     train, val, classes = problem.train, problem.val, problem.target.kind == "class"
 
-    def linked(values: torch.Tensor) -> torch.Tensor:
-        return values.softmax(-1) if classes else values
+    def estimates(inputs: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        return (inputs @ weights + bias).softmax(-1) if classes else inputs @ weights + bias
 
     def tuned(design: Fit) -> tuple[float, Fit]:
         most, held = MOST_LOGISTIC_ROWS if classes else MOST_ROWS, design(val.activity, val.recorded)
-        solve = regression(*complete_rows(design(train.activity, train.recorded), train.truths, most), classes=classes)
+        rows = complete_rows(design(train.activity, train.recorded), train.truths, most)
+        solve = cache(linear_solver(*rows, classes=classes))
+        _, tried = climb(lambda one: problem.score(estimates(held, *solve(one))), PENALTIES, least_gain=LEAST_GAIN)
+        score, best = tried[0][0], solve(*tried[0][1])
+        return score, lambda *inputs: estimates(design(*inputs), *best)
 
-        def scored(penalty: float) -> tuple[float, LinearWeights]:
-            weights, bias = solve(penalty)
-            return problem.score(linked(held @ weights + bias)), (weights, bias)
-
-        score, (weights, bias) = climb(scored, PENALTIES)[0]
-        return score, lambda activity, recorded: linked(design(activity, recorded) @ weights + bias)
-
-    return problem.mean_of_best(map(tuned, _designs(problem)))
+    return problem.mean_of_best(map(tuned, (_trial_designs if problem.target.per_trial else _signal_designs)(problem)))

@@ -13,41 +13,16 @@ import torch.nn.functional as F
 
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.spikes.targets import Label, Target
-from raytrain_neuro.messages import InputError
 from raytrain_neuro.metrics.decoding import BalancedAccuracy, CircularError, DecodingMetric, Regression
 from raytrain_neuro.training.outputs import Rows
 
 Estimates = dict[str, torch.Tensor]
+# The kind of target that has each score. All have `d2`.
+SCORE_KINDS = {"r2": "continuous", "distance": "continuous", "circular_error": "angle", "balanced_accuracy": "class"}
 
 
 def targets_of(session: Session) -> dict[str, Target]:
     return {name: Target(**fields) for name, fields in session.spikes.targets.items()}
-
-
-def check_alike(sessions: Sequence[Session]) -> None:
-    first = targets_of(sessions[0])
-    for session in sessions:
-        for name, target in targets_of(session).items():
-            if (target.kind, target.per_trial, target.shape) != (
-                first[name].kind,
-                first[name].per_trial,
-                first[name].shape,
-            ):
-                raise InputError(
-                    f"{name} is {first[name]} in {sessions[0].id}, and {target} in {session.id}. "
-                    "Set data.target_kinds, or train on them separately."
-                )
-            ours, theirs = first[name].column_names, target.column_names
-            if any(column in theirs and theirs.index(column) != place for place, column in enumerate(ours)):
-                raise InputError(
-                    f"{name} has the columns {', '.join(ours)} in {sessions[0].id}, and {', '.join(theirs)} in "
-                    f"{session.id}. Give their order as its `columns` in data.variables."
-                )
-
-
-def all_classes(sessions: Sequence[Session], name: str, earlier: Sequence[Label]) -> list[Label]:
-    """Those of an earlier model keep their places."""
-    return list(dict.fromkeys([*earlier, *(one for session in sessions for one in targets_of(session)[name].classes)]))
 
 
 def encoded(target: Target, stored: torch.Tensor) -> torch.Tensor:
@@ -84,9 +59,6 @@ def decoded(targets: Mapping[str, Target], rows: Rows) -> Rows:
     return rows
 
 
-KINDS = {"r2": "continuous", "distance": "continuous", "circular_error": "angle", "balanced_accuracy": "class"}
-
-
 def new_metric(target: Target) -> DecodingMetric:
     if target.kind == "class":
         return BalancedAccuracy(len(target.classes))
@@ -99,7 +71,8 @@ def scores_of(target: Target, estimates: torch.Tensor, truths: torch.Tensor) -> 
     return metric.scores()
 
 
-def _means(scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
+def mean_scores(scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each score's mean over those that have it."""
     names = dict.fromkeys(name for one in scores for name in one)
     return {name: float(np.mean([one[name] for one in scores if name in one])) for name in names}
 
@@ -107,7 +80,7 @@ def _means(scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
 def over_targets(by_target: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     """Each score's mean over the targets that have it. With several targets, also each one's own as `score_TARGET`."""
     own = {f"{score}_{name}": value for name, scores in by_target.items() for score, value in scores.items()}
-    return _means(list(by_target.values())) | (own if len(by_target) > 1 else {})
+    return mean_scores(list(by_target.values())) | (own if len(by_target) > 1 else {})
 
 
 def _pooled(targets: Sequence[Target], metrics: Sequence[DecodingMetric]) -> DecodingMetric:
@@ -124,7 +97,7 @@ def decoding_scores(
     targets: Sequence[Mapping[str, Target]], metrics: Sequence[Mapping[str, DecodingMetric]]
 ) -> dict[str, float]:
     """Both have an entry for each session."""
-    summary = over_targets({name: _means([one[name].scores() for one in metrics]) for name in targets[0]})
+    summary = over_targets({name: mean_scores([one[name].scores() for one in metrics]) for name in targets[0]})
     if len(metrics) == 1:
         return summary
     pooled = {

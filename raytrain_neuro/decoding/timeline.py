@@ -1,7 +1,8 @@
 """A session's targets in the order of time, across its splits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -18,32 +19,45 @@ TRIAL_POINTS, TRIAL_VALUES = 32, 1024
 
 
 @dataclass(frozen=True)
-class Row:
-    """A prepared row without its padding. Each of `truths` is (bins, columns), in which a trial's value repeats."""
+class TargetRows:
+    """A split's prepared rows without their padding. Values that go with them are (bins, columns), end to end.
 
-    first_bin: int
-    start: float
-    bins: int
-    truths: dict[str, np.ndarray]
+    Attributes:
+        firsts, starts, bins: Each row's first bin in the split, its time, and its length.
+        stored: Each target's encoded values for all of the split's bins. A trial's value repeats.
+    """
 
+    firsts: np.ndarray
+    starts: np.ndarray
+    bins: np.ndarray
+    stored: dict[str, np.ndarray]
 
-def rows_of(data: SessionData, split: Split) -> list[Row]:
-    if not data.session.rows[split]:
-        return []
-    edges, targets = data.row_edges(split), targets_of(data.session)
-    stored, lengths, truths = data.columns(split, {"start", "recorded", *targets}), np.diff(edges), {}
-    for name, target in targets.items():
-        values = torch.from_numpy(stored[name]).float()
-        truths[name] = (
-            encoded(target, values).numpy().repeat(lengths, 0)
-            if target.per_trial
-            else encoded(target, values[None])[0].numpy()
-        )
-    bins = np.add.reduceat(stored["recorded"], edges[:-1], dtype=np.int64) if "recorded" in stored else lengths
-    return [
-        Row(first, start, length, {name: one[first : first + length] for name, one in truths.items()})
-        for first, start, length in zip(edges[:-1].tolist(), stored["start"].tolist(), bins.tolist(), strict=True)
-    ]
+    @classmethod
+    def of(cls, data: SessionData, split: Split) -> Self:
+        """Of a split that has rows."""
+        edges, targets = data.row_edges(split), targets_of(data.session)
+        columns, lengths, stored = data.columns(split, {"start", "recorded", *targets}), np.diff(edges), {}
+        for name, target in targets.items():
+            values = torch.from_numpy(columns[name]).float()
+            values = encoded(target, values if target.per_trial else values[None]).flatten(0, -2)
+            stored[name] = values.numpy().repeat(lengths, 0) if target.per_trial else values.numpy()
+        bins = np.add.reduceat(columns["recorded"], edges[:-1], dtype=np.int64) if "recorded" in columns else lengths
+        return cls(edges[:-1], columns["start"].astype(float), bins, stored)
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> Self:
+        return replace(self, firsts=self.firsts[chosen], starts=self.starts[chosen], bins=self.bins[chosen])
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """Where each row begins in the values."""
+        return np.cumsum(self.bins) - self.bins
+
+    def places(self) -> np.ndarray:
+        """Each bin's place in its row."""
+        return np.arange(self.bins.sum()) - self.offsets.repeat(self.bins)
+
+    def truths(self, name: str) -> np.ndarray:
+        return np.asarray(self.stored[name][self.firsts.repeat(self.bins) + self.places()])
 
 
 class Sampling:
@@ -61,18 +75,14 @@ class Sampling:
         self._stride = 1 << (bins // min(MOST_SAMPLES, MOST_VALUES // target.width)).bit_length()
         self.seconds = self.bin_size * (1 if self.by_trial else self._stride) - 1e-6
 
-    def take(self, rows: Sequence[Row], values: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """(samples,) times and (samples, points x columns) values, from each row's (bins, columns)."""
-        times, taken = [], []
-        for row, one in zip(rows, values, strict=True):
-            if self.by_trial:
-                times.append(np.array([row.start]))
-                taken.append(one[(2 * np.arange(self.points) + 1) * row.bins // (2 * self.points)].reshape(1, -1))
-            else:
-                bins = np.arange(-round(row.start / self.bin_size) % self._stride, row.bins, self._stride)
-                times.append(row.start + bins * self.bin_size)
-                taken.append(one[bins])
-        return np.concatenate(times), np.concatenate(taken)
+    def take(self, rows: TargetRows, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(samples,) times and (samples, points x columns) values."""
+        if self.by_trial:
+            points = (2 * np.arange(self.points) + 1) * rows.bins[:, None] // (2 * self.points)
+            return rows.starts, values[rows.offsets[:, None] + points].reshape(len(points), -1)
+        starts, places = rows.starts.repeat(rows.bins), rows.places()
+        taken = (np.rint(starts / self.bin_size) + places) % self._stride == 0
+        return starts[taken] + places[taken] * self.bin_size, values[taken]
 
 
 @dataclass(frozen=True)
@@ -95,12 +105,12 @@ class Timeline:
 
 
 def timelines(data: SessionData, splits: Sequence[Split] = SPLITS) -> dict[str, Timeline]:
-    rows, found = {SPLITS.index(split): own for split in splits if (own := rows_of(data, split))}, {}
+    rows, found = {SPLITS.index(one): TargetRows.of(data, one) for one in splits if data.session.rows[one]}, {}
     for name, target in targets_of(data.session).items():
         sampling, parts = Sampling(data.session, target), []
         for split, own in rows.items():
-            times, values = sampling.take(own, [row.truths[name] for row in own])
-            bins = np.array([row.bins for row in own]) if sampling.by_trial else np.ones(len(times), np.int64)
+            times, values = sampling.take(own, own.truths(name))
+            bins = own.bins if sampling.by_trial else np.ones(len(times), np.int64)
             parts.append(Timeline(times, values, np.full(len(times), split), bins)[np.isfinite(values).any(1)])
         found[name] = Timeline.join(parts)
     return found

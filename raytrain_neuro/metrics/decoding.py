@@ -52,16 +52,18 @@ class Regression(DecodingMetric):
         self.columns += torch.stack([known, truths, truths.square(), squares]).sum(1)
         self.distances += torch.stack([complete, squares.sum(1).sqrt() * complete]).sum(1)
 
-    def for_pooling(self, classes: int) -> dict[str, torch.Tensor]:
-        entries, sums, squares, errors = self.columns
+    def _spread(self) -> torch.Tensor:
+        entries, sums, squares, _ = self.columns
         spread = squares - sums.square() / entries.clamp_min(1)
-        spread = spread * (spread > ROUNDING * squares)
-        return {"columns": torch.stack([entries, 0 * sums, spread, errors]), "distances": self.distances}
+        return spread * (spread > ROUNDING * squares)
+
+    def for_pooling(self, classes: int) -> dict[str, torch.Tensor]:
+        entries, sums, _, errors = self.columns
+        return {"columns": torch.stack([entries, 0 * sums, self._spread(), errors]), "distances": self.distances}
 
     def scores(self) -> dict[str, float]:
-        entries, sums, squares, errors = self.columns
-        spread = squares - sums.square() / entries.clamp_min(1)
-        varied = spread > ROUNDING * squares
+        errors, spread = self.columns[3], self._spread()
+        varied = spread > 0
         found = dict.fromkeys(("d2", "r2"), float((1 - errors / spread)[varied].mean())) if varied.any() else {}
         return found | ({"distance": float(self.distances[1] / self.distances[0])} if self.distances[0] else {})
 

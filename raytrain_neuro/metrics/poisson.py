@@ -39,9 +39,8 @@ class PoissonMetric(SumMetric):
     stirling: torch.Tensor  # sum of Stirling's term for ln y!
 
     def __init__(self, units: int) -> None:
-        super().__init__(
-            **dict.fromkeys(("entries", "spikes", "rates", "products", "saturated"), (units,)), stirling=()
-        )
+        each = (units,)
+        super().__init__(entries=each, spikes=each, rates=each, products=each, saturated=each, stirling=())
 
     def update(
         self,
@@ -84,10 +83,7 @@ class PoissonMetric(SumMetric):
 
     def bits_per_spike(self) -> torch.Tensor:
         """BrainWideBench's: against each unit's mean over the scored entries, less the units with no spike there."""
-        fired = self.spikes > 0
-        spikes = self.spikes[fired]
-        null = spikes * (1 - (spikes / self.entries[fired]).log())
-        return (null - (self.rates - self.products)[fired]).sum() / (math.log(2) * spikes.sum())
+        return self._bits_gained(self.spikes / self.entries)[self.spikes > 0].sum() / self.spikes.sum()
 
     def bits_per_spike_nlb(self) -> torch.Tensor:
         """Neural Latents': against the same means but over all units, so any rate for a silent unit costs."""
@@ -96,13 +92,15 @@ class PoissonMetric(SumMetric):
 
     def by_unit(self) -> torch.Tensor:
         """Each unit's own bits per spike, which is NaN where it has no spike."""
-        null = self.spikes * (1 - (self.spikes / self.entries).log())
-        return (null - (self.rates - self.products)) / (math.log(2) * self.spikes)
+        return self._bits_gained(self.spikes / self.entries).where(self.spikes > 0, math.nan) / self.spikes
 
     def bits_per_spike_against(self, mean_counts: torch.Tensor) -> torch.Tensor:
         """Over all units, against the given (units,) mean counts a bin, so false spikes for silent units cost."""
+        return self._bits_gained(mean_counts).sum() / self.spikes.sum()
+
+    def _bits_gained(self, mean_counts: torch.Tensor) -> torch.Tensor:
         null = self.entries * mean_counts - torch.xlogy(self.spikes, mean_counts)
-        return (null - (self.rates - self.products)).sum() / (math.log(2) * self.spikes.sum())
+        return (null - (self.rates - self.products)) / math.log(2)
 
     def d2(self) -> torch.Tensor:
         """The mean over units of the share of deviance explained. Units whose count never varies are left out."""

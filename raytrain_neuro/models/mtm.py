@@ -1,20 +1,195 @@
-"""The MtM network: a stitcher and a readout a session, around a shared transformer."""
+"""The MtM network and its settings: a stitcher and a readout for each session, around a shared transformer."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import Literal, Self, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
+from raytrain_neuro.data.batch import to_device
+from raytrain_neuro.data.config import Section
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.inference.ensemble import members_of
-from raytrain_neuro.models.config import MODES, MtmModelConfig
-from raytrain_neuro.models.dropout import add_dropped
-from raytrain_neuro.models.forecast import ForecastHead, SpikeHistory
 from raytrain_neuro.models.masked_batch import MaskedBatch
 from raytrain_neuro.models.stitcher import Smoothing, Stitcher
-from raytrain_neuro.models.transformer import Layer
+from raytrain_neuro.training.plugins import NamedPlugin
+
+MODES = ("neuron", "causal", "inter_region", "intra_region")
+MTM_PAPER = (
+    'Zhang Y, et al. (2024). Towards a "universal translator" for neural dynamics at single-cell, single-spike '
+    "resolution. NeurIPS 37."
+)
+# Smoothing over the past alone lags behind, so it starts narrower.
+NARROWING = 0.5
+
+# A unit's recent rate is shrunk to its mean by this many spikes' worth of evidence.
+PRIOR_SPIKES = 0.5
+
+# The log-rate starts by following this share of a change in the recent one.
+START_WEIGHT = 0.3
+
+
+class MtmModelConfig(Section):
+    """The defaults are the published recipe. docs/mtm.md explains each key."""
+
+    body: Literal["transformer", "feedforward"] = "transformer"
+    width: PositiveInt = 256
+    layers: NonNegativeInt = 12
+    heads: PositiveInt = 8
+    feedforward: PositiveInt = 4
+    dropout: float = Field(default=0.2, ge=0, lt=1)
+    dropout_style: Literal["token", "window"] = "token"
+    stitcher_width: PositiveInt | None = 668
+    final_norm: bool = True
+    start: Literal["random", "data"] = "random"
+    scale_inputs: bool = False
+    smoothing: list[PositiveFloat] = Field(default_factory=list)
+    smoothing_scale: PositiveFloat = 1.0
+    extend_smoothing: bool = False
+    correct_for_mask: bool = False
+    session_positions: bool = False
+    prefix_tokens: bool = True
+    autoregressive: bool = False
+    spike_history: list[PositiveFloat] = Field(default_factory=list)
+    network: NamedPlugin | None = None
+
+    @property
+    def smoothing_widths(self) -> list[float]:
+        """In bins."""
+        given = self.smoothing
+        extended = self.extend_smoothing and given and (self.stitcher_width or self.width) % (len(given) + 2) == 0
+        widths = [min(given) / 3, *given, 3 * max(given)] if extended else given
+        return [one * self.smoothing_scale for one in widths]
+
+    @property
+    def channels(self) -> int:
+        """The stitcher's outputs. Each smoothing width makes a copy of them."""
+        return (self.stitcher_width or self.width) // (len(self.smoothing_widths) or 1)
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.body == "transformer" and self.width % self.heads:
+            raise ValueError(f"width {self.width} must be a multiple of heads, {self.heads}")
+        if (self.stitcher_width or self.width) % (len(self.smoothing_widths) or 1):
+            raise ValueError(
+                f"the stitcher's width must be a multiple of the {len(self.smoothing_widths)} smoothing widths"
+            )
+        return self
+
+
+def dropped(values: torch.Tensor, share: float) -> torch.Tensor:
+    """Dropout on (windows, steps, features) with one mask a window, which draws far fewer random numbers."""
+    return values * torch.bernoulli(values.detach()[:, :1], 1 - share).div_(1 - share) if share else values
+
+
+def _add_dropped(base: torch.Tensor, branch: torch.Tensor, share: float, each_token: bool) -> torch.Tensor:
+    """`base` plus `branch` under dropout. `each_token` makes it the usual kind, with a mask for every step."""
+    if each_token or not share:
+        return base + F.dropout(branch, share)
+    return torch.addcmul(base, branch, torch.bernoulli(branch.detach()[:, :1], 1 - share), value=1 / (1 - share))
+
+
+class TransformerLayer(nn.Module):
+    """Pre-norm. Without attention, a bin knows of others only through the smoothing."""
+
+    def __init__(self, config: MtmModelConfig) -> None:
+        super().__init__()
+        width = config.width
+        self.heads = config.heads if config.body == "transformer" else 0
+        self.dropout = config.dropout
+        self.each_token = config.dropout_style == "token"
+        # In this order, because a stored optimiser state goes by the order of the parameters.
+        if self.heads:
+            self.attention_norm = nn.LayerNorm(width)
+        self.feedforward_norm = nn.LayerNorm(width)
+        if self.heads:
+            self.query_key_value, self.attention_out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, config.feedforward * width), nn.Linear(config.feedforward * width, width)
+        ends = [self.attention_out, self.down] if self.heads else [self.down]
+        with torch.no_grad():
+            if config.start == "data":
+                # Small branches let the readout use the principal components from the first step.
+                for linear in ends:
+                    linear.weight.mul_(0.1)
+                    linear.bias.zero_()
+            else:
+                t_fixup = 0.67 * config.layers**-0.25
+                if self.heads:
+                    self.query_key_value.weight[2 * width :].mul_(t_fixup * 2**0.5)
+                for linear in (self.up, *ends):
+                    linear.weight.mul_(t_fixup)
+
+    def forward(self, tokens: torch.Tensor, first: int = 0, *, causal: bool = False) -> torch.Tensor:
+        """The tokens from `first` on. The earlier ones are only attended to. With `causal`, `first` must be 0."""
+        share = self.dropout if self.training else 0.0
+        kept = tokens[:, first:] if first else tokens
+        if self.heads:
+            branch = self.attend(tokens, first, causal, share if self.each_token else 0.0)
+            kept = _add_dropped(kept, branch, share, self.each_token)
+        return _add_dropped(kept, self.feed_forward(kept), share, self.each_token)
+
+    def attend(self, tokens: torch.Tensor, first: int, causal: bool, dropout: float) -> torch.Tensor:
+        windows, length, width = tokens.shape
+        mixed = self.query_key_value(self.attention_norm(tokens)).view(windows, length, 3, self.heads, -1)
+        query, key, value = (part.transpose(1, 2) for part in mixed.unbind(2))
+        query = query[:, :, first:] if first else query
+        attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=causal)
+        return self.attention_out(attended.transpose(1, 2).reshape(windows, -1, width))
+
+    def feed_forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.down(F.gelu(self.up(self.feedforward_norm(tokens))))
+
+
+class ForecastHead(nn.Module):
+    """Carries the latents of a forecast's origin to a later bin, by a linear map that changes with the horizon."""
+
+    def __init__(self, config: MtmModelConfig) -> None:
+        super().__init__()
+        widths = [NARROWING * one for one in config.smoothing_widths]
+        self.smoothing = Smoothing(config.channels, widths) if widths else None
+        self.change = nn.Linear(2 * config.width, config.width)
+        nn.init.zeros_(self.change.weight)
+        nn.init.zeros_(self.change.bias)
+
+    def forward(self, tokens: torch.Tensor, masked: MaskedBatch) -> torch.Tensor:
+        reach = to_device(np.log(masked.horizons[:, None]), tokens.device).to(tokens.dtype)
+        known = tokens.index_select(1, to_device(masked.origins, tokens.device))
+        return known + self.change(torch.cat([known, known * reach], dim=2))
+
+
+def history_filters(time_constants: Sequence[float], origins: np.ndarray, bins: int) -> np.ndarray:
+    """(time constants, origins, bins) weights that decay exponentially into the past of each origin."""
+    lags = origins[:, None] - np.arange(bins)
+    return np.exp(-np.minimum(np.abs(lags) / np.array(time_constants)[:, None, None], 30)) * (lags >= 0)
+
+
+class SpikeHistory(nn.Module):
+    """Adds what a unit's own recent spikes say of its log-rate, which the few shared channels can't carry."""
+
+    mean: torch.Tensor
+
+    def __init__(self, units: int, time_constants: Sequence[float]) -> None:
+        super().__init__()
+        self._time_constants = time_constants
+        self.weight = nn.Parameter(torch.full((len(time_constants), units), START_WEIGHT / len(time_constants)))
+        self.register_buffer("mean", torch.ones(units))
+
+    def forward(self, log_rates: torch.Tensor, masked: MaskedBatch) -> torch.Tensor:
+        decays = history_filters(self._time_constants, masked.origins, masked.counts.shape[1])
+        filters = to_device(decays, log_rates.device).to(self.mean.dtype)
+        evidence = filters.sum(2, keepdim=True)
+        # A hidden entry doesn't say that its unit was quiet.
+        if masked.mask.hidden[:, : masked.origins.max() + 1].any():
+            evidence = filters[:, None] @ masked.visible.expand(-1, filters.shape[2], -1)
+        expected = evidence * self.mean + PRIOR_SPIKES
+        # In bits, since torch's natural log is slow on some processors.
+        for one, usual, weight in zip(filters, expected, math.log(2) * self.weight, strict=True):
+            log_rates = torch.addcmul(log_rates, (one @ masked.counts).add_(PRIOR_SPIKES).div_(usual).log2_(), weight)
+        return log_rates
 
 
 class SessionParts(nn.Module):
@@ -22,17 +197,15 @@ class SessionParts(nn.Module):
 
     def __init__(self, session: Session, config: MtmModelConfig) -> None:
         super().__init__()
-        units = len(session.regions)
-        self.stitcher = Stitcher(units, config)
+        units, bins = len(session.regions), session.window or 1
+        self.stitcher = Stitcher(units, config.channels, scaled=config.scale_inputs, corrected=config.correct_for_mask)
         self.token = nn.Parameter(0.02 * torch.randn(config.width)) if config.prefix_tokens else None
         self.readout = nn.Linear(config.width, units)
-        self.positions = (
-            nn.Parameter(torch.zeros(session.window or 1, config.width)) if config.session_positions else None
-        )
+        self.positions = nn.Parameter(torch.zeros(bins, config.width)) if config.session_positions else None
         self.history = SpikeHistory(units, config.spike_history) if config.spike_history else None
 
     def start_from(self, statistics: Mapping[str, np.ndarray], config: MtmModelConfig) -> None:
-        self.stitcher.start_from(statistics)
+        self.stitcher.start_from(statistics, components=config.start == "data")
         if self.history:
             self.history.mean.copy_(torch.from_numpy(statistics["mean"]))
         if config.start == "data":
@@ -51,23 +224,20 @@ class MtmModel(nn.Module):
             self.embed = nn.Sequential(nn.Linear(stitched, 2 * stitched), nn.Softsign(), nn.Linear(2 * stitched, width))
         self.positions = nn.Parameter(0.02 * torch.randn(max(session.window or 1 for session in sessions), width))
         self.mode_tokens = nn.Parameter(0.02 * torch.randn(len(MODES), width))
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.layers = nn.ModuleList(TransformerLayer(config) for _ in range(config.layers))
         self.norm = nn.LayerNorm(width) if config.final_norm else nn.Identity()
         self.forecast = ForecastHead(config) if config.autoregressive else None
         self.sessions = nn.ModuleList(SessionParts(session, config) for session in sessions)
 
     def parts(self, session: int) -> SessionParts:
-        # By name: indexing a ModuleList takes longer the more sessions it has.
-        parts = getattr(self.sessions, str(session))
-        assert isinstance(parts, SessionParts)
-        return parts
+        return cast(SessionParts, self.sessions[session])
 
     def forward(self, masked: MaskedBatch) -> torch.Tensor:
         parts = self.parts(masked.session)
-        weight, bias = (
-            part if masked.units is None else part.index_select(0, masked.units)
-            for part in (parts.readout.weight, parts.readout.bias)
-        )
+        weight: torch.Tensor = parts.readout.weight
+        bias: torch.Tensor = parts.readout.bias
+        if masked.units is not None:
+            weight, bias = weight.index_select(0, masked.units), bias.index_select(0, masked.units)
         log_rates = F.linear(self.latents(masked), weight, bias)
         return parts.history(log_rates, masked) if parts.history and masked.mask.first_bin else log_rates
 
@@ -82,12 +252,8 @@ class MtmModel(nn.Module):
         positions, mode = _first(self.positions, bins), self.mode_tokens[MODES.index(masked.mask.mode)]
         if parts.positions is not None:
             positions = positions + _first(parts.positions, bins)
-        tokens = add_dropped(
-            positions + mode if parts.token is None else positions,
-            self.embed(channels),
-            config.dropout if self.training else 0.0,
-            each_token=config.dropout_style == "token",
-        )
+        base, share = positions + mode if parts.token is None else positions, config.dropout * self.training
+        tokens = _add_dropped(base, self.embed(channels), share, config.dropout_style == "token")
         if parts.token is not None:
             tokens = torch.cat([torch.stack([parts.token, mode]).expand(windows, -1, -1), tokens], dim=1)
         prefix = tokens.shape[1] - bins

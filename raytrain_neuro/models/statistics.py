@@ -1,8 +1,11 @@
-"""Estimates from a session's training split: mean rates, input scales and principal components."""
+"""How the networks and the baselines estimate from a session's spikes: samples, smoothing, components and settings."""
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +13,6 @@ import torch
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.store import SessionData
 
-# Components come from an even sample of windows, so that memory doesn't grow with the recording.
 SAMPLE_ENTRIES = 16_000_000
 COMPONENTS = 128
 SMOOTHING_BINS = 0.7
@@ -34,18 +36,22 @@ class Counts:
         return self.counts if self.observed is None else self.counts * self.observed
 
 
-def sample(data: SessionData, split: Split) -> Counts:
-    """(windows, bins, units), of a split that has some."""
-    entries = (data.session.window or 1) * len(data.session.regions)
-    return Counts.of(data.read(split, limit=max(2, SAMPLE_ENTRIES // entries)))
+def even_sample(data: SessionData, split: Split) -> dict[str, np.ndarray]:
+    """Evenly spread windows of each column, so that memory doesn't grow with the recording. Empty if the split is."""
+    entries = (data.session.window or 1) * len(data.session.unit_ids)
+    return data.read(split, limit=max(2, SAMPLE_ENTRIES // entries))
 
 
-def smooth(values: torch.Tensor, sigma: float, *, past_only: bool = False) -> torch.Tensor:
+def gaussian(centres: torch.Tensor, bins: int, sigma: float, *, causal: bool = False) -> torch.Tensor:
+    """(centres, bins) weights that add up to 1. Causal ones give later bins exactly nothing."""
+    ahead = torch.arange(bins) - centres[:, None]
+    closeness = (-0.5 * (ahead / max(sigma, 1e-2)).square()).clamp_min(-30)  # Denormal weights would be slow.
+    return (closeness.masked_fill(ahead > 0, -math.inf) if causal else closeness).softmax(1)
+
+
+def smooth(values: torch.Tensor, sigma: float, *, causal: bool = False) -> torch.Tensor:
     """Gaussian smoothing of (windows, bins, units) over bins, within each window."""
-    bins = torch.arange(values.shape[1], dtype=values.dtype)
-    kernel = (-0.5 * ((bins[:, None] - bins) / sigma).square()).clamp_min(-30).exp()
-    kernel = kernel.tril() if past_only else kernel
-    return (kernel / kernel.sum(1, keepdim=True)) @ values
+    return gaussian(torch.arange(values.shape[1]), values.shape[1], sigma, causal=causal) @ values
 
 
 def principal_axes(centred: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -61,7 +67,34 @@ def principal_axes(centred: torch.Tensor, count: int) -> tuple[torch.Tensor, tor
     return axes, variances.flip(0)[:count].clamp_min(0).sqrt().float()
 
 
+def climb(score: Callable[..., float], *grids: Sequence[Any], least_gain: float) -> tuple[Any, list[tuple[float, Any]]]:
+    """From the middle of the grids, steps along one at a time while the score rises, so that wide grids cost little.
+
+    `score` takes a value from each grid. This returns the values where it ends, and all (score, values), best first.
+    """
+    tried: dict[tuple[int, ...], tuple[float, Any]] = {}
+
+    def height(place: tuple[int, ...]) -> float:
+        if place not in tried:
+            values = tuple(grid[index] for grid, index in zip(grids, place, strict=True))
+            tried[place] = score(*values), values
+        return tried[place][0]
+
+    place, before = tuple(len(grid) // 2 for grid in grids), None
+    height(place)
+    while place != before:
+        before = place
+        for axis, step in itertools.product(range(len(grids)), (1, -1)):
+            while 0 <= place[axis] + step < len(grids[axis]):
+                onward = (*place[:axis], place[axis] + step, *place[axis + 1 :])
+                if not height(onward) > height(place) + least_gain:  # NaN is no gain either.
+                    break
+                place = onward
+    return tried[place][1], sorted(tried.values(), key=lambda one: -one[0])
+
+
 def input_statistics(data: SessionData) -> dict[str, np.ndarray]:
+    """What MtM's network starts from: mean rates, input scales and principal components."""
     spikes, bins = np.zeros((2, len(data.session.regions)))
     for chunk in data.chunks("train"):
         counts, observed = chunk["counts"], chunk.get("observed")
@@ -71,7 +104,7 @@ def input_statistics(data: SessionData) -> dict[str, np.ndarray]:
     mean = torch.from_numpy(np.maximum(spikes, 0.5) / np.where(bins > 0, bins, bins.max())).float()
     # Poisson noise has a variance equal to the mean. The floor keeps near-silent units from being blown up.
     scale = (mean + 0.5 * mean.mean()).rsqrt()
-    train = sample(data, "train")
+    train = Counts.of(even_sample(data, "train"))
     roots = train.spikes.sqrt_()  # The root keeps a burst from outweighing the other units.
     centre = roots.mean((0, 1))
     if train.observed is not None:

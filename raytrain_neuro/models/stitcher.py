@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from raytrain_neuro.data.batch import to_device
-from raytrain_neuro.models.config import MtmModelConfig
 from raytrain_neuro.models.masked_batch import MaskedBatch
 
 # The prior's weight on the strongest component, against 1 for seeing all the units. Weaker ones get more.
@@ -22,8 +21,8 @@ BARRED = 1e9
 class Stitcher(nn.Module):
     """A linear map from units to channels.
 
-    Hiding units shrinks and mixes the channels, differently for each mask. With `model.correct_for_mask`, the
-    leading ones are corrected for that by least squares, as factor analysis does for missing data.
+    Hiding units shrinks and mixes the channels, differently for each mask. With `corrected`, the leading ones are
+    corrected for that by least squares, as factor analysis does for missing data.
     """
 
     centre: torch.Tensor
@@ -35,30 +34,29 @@ class Stitcher(nn.Module):
     identity: torch.Tensor
     by_unit: torch.Tensor
 
-    def __init__(self, units: int, config: MtmModelConfig) -> None:
+    def __init__(self, units: int, channels: int, *, scaled: bool, corrected: bool) -> None:
         super().__init__()
-        self._config = config
-        self.linear = nn.Linear(units, config.channels)
-        corrected = min(MOST_CORRECTED, config.channels) if config.correct_for_mask else 0
+        self._scaled = scaled
+        self.linear = nn.Linear(units, channels)
+        leading = min(MOST_CORRECTED, channels) if corrected else 0
         self.register_buffer("centre", torch.zeros(units))
         self.register_buffer("scale", torch.ones(units))
-        self.register_buffer("axes", torch.zeros(corrected, units))
-        self.register_buffer("gains", torch.ones(corrected))
-        self.register_buffer("prior", PRIOR * torch.eye(corrected), persistent=False)
-        self.register_buffer("rescaling", torch.full((corrected, corrected), PRIOR), persistent=False)
-        self.register_buffer("identity", torch.eye(config.channels if corrected else 0), persistent=False)
-        self.register_buffer("by_unit", torch.zeros(2 + corrected, units), persistent=False)
+        self.register_buffer("axes", torch.zeros(leading, units))
+        self.register_buffer("gains", torch.ones(leading))
+        self.register_buffer("prior", PRIOR * torch.eye(leading), persistent=False)
+        self.register_buffer("rescaling", torch.full((leading, leading), PRIOR), persistent=False)
+        self.register_buffer("identity", torch.eye(channels if corrected else 0), persistent=False)
+        self.register_buffer("by_unit", torch.zeros(2 + leading, units), persistent=False)
         self.by_unit[0] = 1
         self.register_load_state_dict_post_hook(Stitcher._derive)
 
-    def start_from(self, statistics: Mapping[str, np.ndarray]) -> None:
-        centre, scale, axes, spread = (
-            torch.from_numpy(statistics[name]) for name in ("centre", "scale", "axes", "spread")
-        )
-        if self._config.scale_inputs:
-            self.centre.copy_(centre)
+    def start_from(self, statistics: Mapping[str, np.ndarray], *, components: bool) -> None:
+        """With `components`, the channels start as the principal components."""
+        scale, axes, spread = (torch.from_numpy(statistics[name]) for name in ("scale", "axes", "spread"))
+        if self._scaled:
+            self.centre.copy_(torch.from_numpy(statistics["centre"]))
             self.scale.copy_(scale)
-        if self._config.start == "data" and len(spread):
+        if components and len(spread):
             # Halfway to whitening: the weak components are mostly noise.
             gains = (spread * spread[0]).rsqrt()
             started, corrected = min(len(axes), self.linear.out_features), min(len(axes), len(self.axes))
@@ -71,7 +69,7 @@ class Stitcher(nn.Module):
     def forward(self, masked: MaskedBatch) -> torch.Tensor:
         """(windows, bins, channels)."""
         by_unit = masked.narrow(self.by_unit)
-        inputs = masked.standardised(by_unit[0], by_unit[1]) if self._config.scale_inputs else masked.raw()
+        inputs = masked.standardised(by_unit[0], by_unit[1]) if self._scaled else masked.raw()
         weight, bias = masked.narrow(self.linear.weight), self.linear.bias
         if not len(self.axes) or masked.mask.first_bin:
             return F.linear(inputs, weight, bias)

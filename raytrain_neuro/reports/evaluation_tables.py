@@ -3,7 +3,7 @@
 from typing import Any
 
 from raytrain_neuro.data.storage import Storage
-from raytrain_neuro.decoding.results import LEVEL
+from raytrain_neuro.decoding.null_test import LEVEL
 from raytrain_neuro.messages import count, describe
 from raytrain_neuro.reports.snapshot import Snapshot
 from raytrain_neuro.reports.tables import Table, score, shown_scores

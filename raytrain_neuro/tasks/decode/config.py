@@ -31,7 +31,7 @@ class _FileBins(DecodeDataConfig):
     use_file_bins: ClassVar[bool] = True
 
 
-class ModelConfig(Section):
+class DecoderConfig(Section):
     """`stride`, `smoothing` and `context` are in seconds."""
 
     body: Literal["recurrent", "convolutional", "transformer"] = "recurrent"
@@ -80,7 +80,7 @@ class DecodeTrainConfig(TrainConfig):
 
 class DecodeConfig(SpikeTaskConfig):
     data: DecodeDataConfig = DecodeDataConfig()
-    model: ModelConfig = ModelConfig()
+    model: DecoderConfig = DecoderConfig()
     encoder: EncoderConfig = EncoderConfig()
     train: DecodeTrainConfig = DecodeTrainConfig()
 

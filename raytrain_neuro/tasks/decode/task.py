@@ -14,14 +14,13 @@ from raytrain_neuro.data.batch import Batch, to_device
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.discovery import find_sources
+from raytrain_neuro.data.spikes.targets import Target
 from raytrain_neuro.data.spikes.writing import write_session
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.decoding.targets import (
-    KINDS,
+    SCORE_KINDS,
     Estimates,
-    all_classes,
-    check_alike,
     decoded,
     decoding_scores,
     encoded,
@@ -33,21 +32,42 @@ from raytrain_neuro.figures.predictions import TaskFigure
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.inference.samples import Samples
 from raytrain_neuro.messages import InputError
-from raytrain_neuro.models.config import MtmModelConfig
-from raytrain_neuro.models.statistics import input_statistics
-from raytrain_neuro.tasks.decode.baselines import session_baselines
-from raytrain_neuro.tasks.decode.chance import Chance
+from raytrain_neuro.models.mtm import MtmModelConfig
+from raytrain_neuro.tasks.decode.baselines import Chance, decoding_baselines
 from raytrain_neuro.tasks.decode.config import DecodeConfig
-from raytrain_neuro.tasks.decode.figures import decoding_figures
-from raytrain_neuro.tasks.decode.methods import decoding_methods
-from raytrain_neuro.tasks.decode.model import Decoder
-from raytrain_neuro.tasks.decode.statistics import session_statistics
+from raytrain_neuro.tasks.decode.model import DecoderModel, decoder_statistics
+from raytrain_neuro.tasks.decode.reporting import decoding_figures, decoding_methods
 from raytrain_neuro.training.config import Direction
 from raytrain_neuro.training.outputs import Methods, OutputLayout
 from raytrain_neuro.training.spike_task import SpikeTask
 from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, Task
 
 BUILT_IN_TARGETS = ["velocity"]
+
+
+def _check_alike(name: str, first: Target, first_session: str, other: Target, other_session: str) -> None:
+    if (first.kind, first.per_trial, first.shape) != (other.kind, other.per_trial, other.shape):
+        raise InputError(
+            f"{name} is {first} in {first_session}, and {other} in {other_session}. "
+            "Set data.target_kinds, or train on them separately."
+        )
+    ours, theirs = first.column_names, other.column_names
+    if any(column in theirs and theirs.index(column) != place for place, column in enumerate(ours)):
+        raise InputError(
+            f"{name} has the columns {', '.join(ours)} in {first_session}, and {', '.join(theirs)} in "
+            f"{other_session}. Give their order as its `columns` in data.variables."
+        )
+
+
+def _estimates(model: Callable[..., Estimates], batch: Batch) -> Estimates:
+    """Of the network or a baseline. A short trial is padded, as it was in training."""
+    if isinstance(model, Chance):
+        return model(batch)
+    counts = batch["counts"].to(batch.dtype)
+    recorded = batch["recorded"].to(batch.dtype) if "recorded" in batch.tensors else counts.new_ones(counts.shape[:2])
+    if padding := (batch.session.window or 1) - counts.shape[1]:
+        counts, recorded = F.pad(counts, (0, 0, 0, padding)), F.pad(recorded, (0, padding))
+    return model(counts, recorded, batch.session)
 
 
 class DecodeTask(SpikeTask[DecodeConfig]):
@@ -67,13 +87,17 @@ class DecodeTask(SpikeTask[DecodeConfig]):
 
     def __init__(self, config: DecodeConfig, sessions: Sequence[Session]) -> None:
         super().__init__(config, sessions)
-        check_alike(sessions)
         # torch doesn't compile an LSTM, which is one fused kernel already.
         self.compiled = [] if config.model.body == "recurrent" else ["body.forward"]
         self._targets = {session.id: targets_of(session) for session in sessions}
         self.targets = self._targets[sessions[0].id]
-        earlier = dict(zip(self.targets, config.model.classes, strict=False))
-        self._classes = [all_classes(sessions, name, earlier.get(name, [])) for name in self.targets]
+        # A pretrained model's classes keep their places in the head.
+        classes = dict(zip(self.targets, map(list, config.model.classes), strict=False))
+        for session, targets in self._targets.items():
+            for name, target in targets.items():
+                _check_alike(name, self.targets[name], sessions[0].id, target, session)
+                classes.setdefault(name, []).extend(target.classes)
+        self._classes = [list(dict.fromkeys(classes[name])) for name in self.targets]
 
     @classmethod
     def sources(cls, data: Data, config: DecodeConfig) -> list[Source]:
@@ -88,8 +112,7 @@ class DecodeTask(SpikeTask[DecodeConfig]):
 
     @classmethod
     def statistics(cls, data: SessionData, config: DecodeConfig) -> dict[str, np.ndarray]:
-        for_encoder = {f"encoder {name}": one for name, one in input_statistics(data).items()}
-        return session_statistics(data) | for_encoder
+        return decoder_statistics(data)
 
     @classmethod
     def check_search(cls, searched: Mapping[str, Sequence[Any]], config: DecodeConfig) -> None:
@@ -97,24 +120,17 @@ class DecodeTask(SpikeTask[DecodeConfig]):
             raise InputError("model.causal can't be searched: seeing later bins always wins. Give it one value.")
 
     def cannot_score(self, name: str) -> str | None:
-        kind = KINDS.get(name.removeprefix("val/"))
+        kind = SCORE_KINDS.get(name.removeprefix("val/"))
         lacking = kind and all(target.kind != kind for target in self.targets.values())
         return f"no target is of the kind `{kind}`" if lacking else None
 
-    def build_model(self) -> Decoder:
-        return Decoder(self.config, self.sessions, self._classes)
+    def build_model(self) -> DecoderModel:
+        return DecoderModel(self.config, self.sessions, self._classes)
 
-    def initialise(self, model: Decoder, data: Sequence[SessionData]) -> None:
-        found = {one.session.index: statistics for one in data if (statistics := one.statistics())}
-        for index, statistics in found.items():
-            model.parts(index).start_from(statistics)
-            if model.encoder:
-                own = {name.removeprefix("encoder "): one for name, one in statistics.items() if "encoder " in name}
-                model.encoder.network.parts(index).start_from(own, model.encoder.network.config)
-        for place, head in enumerate(model.heads):
-            head.start_from(np.concatenate([one[f"examples {place}"] for one in found.values()]))  # type: ignore[operator]
+    def initialise(self, model: DecoderModel, data: Sequence[SessionData]) -> None:
+        model.start_from({one.session.index: statistics for one in data if (statistics := one.statistics())})
 
-    def phases(self, model: Decoder) -> list[Phase]:
+    def phases(self, model: DecoderModel) -> list[Phase]:
         train, tuning = self.config.train, self.config.encoder.tuning
         if model.encoder and tuning == "frozen":
             model.encoder.requires_grad_(False)
@@ -133,23 +149,19 @@ class DecodeTask(SpikeTask[DecodeConfig]):
             [group for group in groups if group["params"]], train.base_lr, weight_decay=train.weight_decay, fused=True
         )
         stages = model.encoder.stages() if model.encoder and tuning == "gradual" else []
-        return [
-            Phase(
-                optimiser, partial(self._loss, model, stages), partial(self._penalty, model) if train.input_l2 else None
-            )
-        ]
+        penalty = partial(self._penalty, model) if train.input_l2 else None
+        return [Phase(optimiser, partial(self._loss, model, stages), penalty)]
 
-    def _penalty(self, model: Decoder, sessions: Sequence[Session]) -> dict[str, torch.Tensor]:
+    def _penalty(self, model: DecoderModel, sessions: Sequence[Session]) -> dict[str, torch.Tensor]:
         """A Gaussian prior on the input layers, so a session with few labels is held back more than one with many."""
         per_bin = not all(target.per_trial for target in self.targets.values())
-        labels = [session.sample_count("train") * ((session.window or 1) if per_bin else 1) for session in sessions]
-        terms = [
-            model.parts(one.index).linear.weight.square().sum() / count
-            for one, count in zip(sessions, labels, strict=True)
-        ]
+        terms = []
+        for session in sessions:
+            labels = session.sample_count("train") * ((session.window or 1) if per_bin else 1)
+            terms.append(model.parts(session.index).linear.weight.square().sum() / labels)
         return {"input_l2": self.config.train.input_l2 * torch.stack(terms).mean()}
 
-    def _loss(self, model: Decoder, stages: Sequence[tuple[float, list[nn.Parameter]]], batch: Batch) -> Loss:
+    def _loss(self, model: DecoderModel, stages: Sequence[tuple[float, list[nn.Parameter]]], batch: Batch) -> Loss:
         """Each window weighs the same, so that a trial's value and a signal count alike."""
         for share, parameters in stages:
             for parameter in parameters:
@@ -167,11 +179,7 @@ class DecodeTask(SpikeTask[DecodeConfig]):
         return {name: new_metric(target) for name, target in self._targets[session.id].items()}
 
     def examine(self, model: Any, batch: Batch, metrics: Any) -> None:
-        inputs = batch["counts"].to(batch.dtype), batch["recorded"].to(batch.dtype)
-        estimates, context = (
-            model(batch) if isinstance(model, Chance) else model(*inputs, batch.session),
-            self._overlap(batch.session),
-        )
+        estimates, context = _estimates(model, batch), self._overlap(batch.session)
         for name, target in self._targets[batch.session.id].items():
             truths = encoded(target, batch[name].double())
             if context:  # The window before has scored these bins.
@@ -190,9 +198,9 @@ class DecodeTask(SpikeTask[DecodeConfig]):
         return decoding_scores([self._targets[session] for session in metrics], list(metrics.values()))
 
     def baselines(self, data: SessionData) -> dict[str, Any]:
-        return session_baselines(data, causal=self.config.model.causal)
+        return decoding_baselines(data, causal=self.config.model.causal)
 
-    def session_modules(self, model: Decoder, session: Session) -> list[nn.Module]:
+    def session_modules(self, model: DecoderModel, session: Session) -> list[nn.Module]:
         return [model.parts(session.index), *([model.encoder.network.parts(session.index)] if model.encoder else [])]
 
     @classmethod
@@ -211,30 +219,14 @@ class DecodeTask(SpikeTask[DecodeConfig]):
             "data.bin_size": max(session.bin_size for session in pretrained.sessions),
         }
 
-    def outputs(
-        self,
-        model: Callable[..., Estimates],
-        counts: torch.Tensor,
-        session: Session,
-        recorded: torch.Tensor | None = None,
-    ) -> dict[str, torch.Tensor]:
-        """Every target's estimates for each bin. A short trial is padded, as it was in training."""
-        targets, bins = self._targets[session.id], counts.shape[1]
-        padding = (session.window or 1) - bins
-        recorded = F.pad(counts.new_ones(counts.shape[:2]) if recorded is None else recorded, (0, padding))
-        return {
-            output_name(name, targets[name]): one[:, None].expand(-1, bins, -1)
-            if targets[name].per_trial
-            else one[:, :bins]
-            for name, one in model(F.pad(counts, (0, 0, 0, padding)), recorded, session).items()
-        }
-
     def predict(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
-        if isinstance(model, Chance):
-            guesses = model(batch)
-            return self.outputs(lambda *_: guesses, batch["counts"], batch.session)
-        recorded = batch["recorded"].to(batch.dtype) if "recorded" in batch.tensors else None
-        return self.outputs(model, batch["counts"].to(batch.dtype), batch.session, recorded)
+        """Every target's estimates for each bin."""
+        targets, bins = self._targets[batch.session.id], batch["counts"].shape[1]
+        outputs = {}
+        for name, one in _estimates(model, batch).items():
+            by_bin = one[:, None].expand(-1, bins, -1) if targets[name].per_trial else one[:, :bins]
+            outputs[output_name(name, targets[name])] = by_bin
+        return outputs
 
     def output_layout(self, session: Session) -> OutputLayout:
         targets, layout = self._targets[session.id], super().output_layout(session)
@@ -260,11 +252,11 @@ class DecodeTask(SpikeTask[DecodeConfig]):
     def methods(self) -> Methods:
         return decoding_methods(self.config, self.targets)
 
-    def fitted(self, model: nn.Module) -> "FittedDecoder":
-        return FittedDecoder(self, model)
+    def fitted(self, model: nn.Module) -> "DecodePredictor":
+        return DecodePredictor(self, model)
 
 
-class FittedDecoder(Predictor):
+class DecodePredictor(Predictor):
     """What `run.best_model()` returns."""
 
     def predict(self, counts: Any, *, session: str) -> dict[str, np.ndarray]:

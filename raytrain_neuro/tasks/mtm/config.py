@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from raytrain_neuro.data.config import Section
-from raytrain_neuro.models.config import MtmModelConfig
+from raytrain_neuro.models.mtm import MtmModelConfig
 from raytrain_neuro.training.config import ExamConfig, TrainConfig
 from raytrain_neuro.training.plugins import NamedPlugin
 from raytrain_neuro.training.spike_task import SpikeTaskConfig

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -12,8 +13,8 @@ from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.messages import InputError
-from raytrain_neuro.models.config import MODES
 from raytrain_neuro.models.masked_batch import Mask
+from raytrain_neuro.models.mtm import MODES
 from raytrain_neuro.tasks.mtm.config import MaskingConfig, MtmExamConfig
 
 
@@ -40,26 +41,24 @@ def own_mask(given: Any, batch: Batch) -> Mask:
 class Masker:
     """One session's masks."""
 
-    def __init__(self, session: Session, exam: MtmExamConfig) -> None:
+    def __init__(self, session: Session, exam: MtmExamConfig, training: MaskingConfig) -> None:
         labels = np.asarray(session.regions, dtype=str)
-        self._session, self._exam = session, exam
+        self.session, self._exam, self._training = session, exam, training
         self._units, self._bins = len(labels), session.window or 1
         names = sorted(set(labels.tolist()))
         targets = [name for name in names if name and name not in exam.non_target_regions]
         self.regions = [np.flatnonzero(labels == name) for name in targets] if len(names) > 1 else []
         self.modes = MODES if self.regions else MODES[:2]
+        weights = [getattr(training.weights, mode) for mode in self.modes]
+        if not sum(weights):
+            raise InputError(f"masking.weights: session {session.id} can use only {', '.join(self.modes)}.")
+        # A uniform number's place among these picks the mode.
+        self._thresholds = [*accumulate(weight / sum(weights) for weight in weights[:-1])]
 
-    def shares(self, config: MaskingConfig) -> list[float]:
-        """How often each of `modes` is drawn."""
-        weights = [getattr(config.weights, mode) for mode in self.modes]
-        if not (total := sum(weights)):
-            raise InputError(f"masking.weights: session {self._session.id} can use only {', '.join(self.modes)}.")
-        return [weight / total for weight in weights]
-
-    def draw(self, batch: Batch, config: MaskingConfig, *, autoregressive: bool = False) -> Mask:
+    def draw(self, batch: Batch, *, autoregressive: bool = False) -> Mask:
         """A training mask. The mode and region belong to the whole batch, and the hidden units may."""
-        shared = batch.shared_random("mask")
-        mode = self.modes[min(bisect_right([*accumulate(self.shares(config))], shared.random()), len(self.modes) - 1)]
+        config, shared = self._training, batch.shared_random("mask")
+        mode = self.modes[bisect_right(self._thresholds, shared.random())]
         if mode == "causal":
             return self._forecasts(config.causal_ratio, shared) if autoregressive else self._causal(config.causal_ratio)
         region = None if mode == "neuron" else self.regions[shared.integers(len(self.regions))]
@@ -75,7 +74,12 @@ class Masker:
 
     def exam(self, *, complete: bool) -> list[Mask]:
         """Masks that score each entry at most once a mode. Complete ones score every unit and every region."""
-        random = keyed_generator("exam masks", self._exam.seed, self._session.id)
+        most = None if complete else self._exam.masks_per_mode
+        return [mask for masks in self._exam_by_mode for mask in masks[:most]]
+
+    @cached_property
+    def _exam_by_mode(self) -> list[list[Mask]]:
+        random = keyed_generator("exam masks", self._exam.seed, self.session.id)
         folds = round(1 / self._exam.ratio)
 
         def divide(units: np.ndarray) -> list[np.ndarray]:
@@ -92,7 +96,7 @@ class Masker:
             within = [(turn, region, fold) for region in regions for turn, fold in enumerate(divide(region))]
             within.sort(key=lambda entry: entry[0])
             by_mode.append([self._hiding("intra_region", fold, within=region) for _, region, fold in within])
-        return [mask for masks in by_mode for mask in masks[: None if complete else self._exam.masks_per_mode]]
+        return by_mode
 
     def _hiding(self, mode: str, units: np.ndarray, within: np.ndarray | None = None) -> Mask:
         hidden = np.full((1, 1, self._units), within is not None)

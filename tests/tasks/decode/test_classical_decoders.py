@@ -8,9 +8,10 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from raytrain_neuro.data.spikes.targets import Target
 from raytrain_neuro.decoding import linear
-from raytrain_neuro.decoding.linear import Examples, Problem
+from raytrain_neuro.decoding.linear import DecodingProblem, Examples
 from raytrain_neuro.decoding.targets import scores_of
-from raytrain_neuro.tasks.decode import classical
+from raytrain_neuro.models.statistics import climb
+from raytrain_neuro.tasks.decode import baselines as classical
 
 SIGNAL = Target(kind="continuous", per_trial=False, shape=(1,))
 
@@ -21,7 +22,7 @@ def held_out_score(fit, target, counts, truths, bin_size=0.05, causal=False):
     edges = [len(roots) * 3 // 5, len(roots) * 4 // 5]
     parts = zip(roots.tensor_split(edges), truths.tensor_split(edges), strict=True)
     train, val, test = (Examples(one, torch.ones(one.shape[:2]), values) for one, values in parts)
-    estimates = fit(Problem(target, train, val, bin_size, causal))(test.activity, test.recorded)
+    estimates = fit(DecodingProblem(target, train, val, bin_size, causal))(test.activity, test.recorded)
     return scores_of(target, estimates, test.truths)
 
 
@@ -37,7 +38,7 @@ def tuned_units(smoothness, lead=0, gain=1.0, rate=1.0, units=12):
 @pytest.mark.parametrize("rows", [15, 200])
 def test_ridge_equals_scikit_learns(rows):
     features, truths = torch.randn(rows, 32, generator=torch.Generator().manual_seed(0)).split([30, 2], dim=1)
-    unit, solve = features.var(0, correction=0).mean().item(), linear.regression(features, truths, classes=False)
+    unit, solve = features.var(0, correction=0).mean().item(), linear.linear_solver(features, truths, classes=False)
     for penalty in linear.PENALTIES:
         weights, bias = solve(penalty)
         oracle = Ridge(penalty * unit * rows).fit(features.double(), truths.double())
@@ -49,7 +50,7 @@ def test_ridge_equals_scikit_learns(rows):
 def test_logistic_regression_equals_scikit_learns(rows, penalty):
     features = torch.randn(rows, 30, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 3, 30) + 5
     labels = torch.bucketize(features[:, -1].contiguous(), torch.tensor([3.0, 4.5]))
-    weights, bias = linear.regression(features, torch.eye(4)[labels], classes=True)(penalty)
+    weights, bias = linear.linear_solver(features, torch.eye(4)[labels], classes=True)(penalty)
     strength = linear.LOGISTIC_CURVATURE * penalty * features.var(0, correction=0).mean().item() * rows
     oracle = LogisticRegression(C=1 / strength, class_weight="balanced", tol=1e-8, max_iter=5000)
     expected = oracle.fit(features.double(), labels).predict_proba(features.double())
@@ -60,10 +61,10 @@ def test_logistic_regression_equals_scikit_learns(rows, penalty):
 @pytest.mark.parametrize("peak", [(0, 0), (3, 19), (29, 7)])
 def test_a_climb_finds_the_peak_of_coupled_settings_without_trying_them_all(peak):
     def scored(a, b):
-        return -((a - peak[0]) ** 2) - (b - peak[1]) ** 2 - 0.9 * (a - peak[0]) * (b - peak[1]), (a, b)
+        return -((a - peak[0]) ** 2) - (b - peak[1]) ** 2 - 0.9 * (a - peak[0]) * (b - peak[1])
 
-    tried = linear.climb(scored, range(30), range(20))
-    assert tried[0][1] == peak and len(tried) < 60
+    end, tried = climb(scored, range(30), range(20), least_gain=0)
+    assert end == tried[0][1] == peak and len(tried) < 60
 
 
 @pytest.mark.parametrize("fit", [classical.fit_kalman, classical.fit_bayesian])
@@ -116,5 +117,5 @@ def test_odd_data_gives_finite_estimates(kind, oddity):
     recorded = torch.ones(counts.shape[:2])
     train, val = (Examples(counts[rows].sqrt(), recorded[rows], truths[rows]) for rows in (slice(9), slice(9, None)))
     fit = {"Kalman": classical.fit_kalman, "Bayesian": classical.fit_bayesian}.get(kind, linear.fit_linear)
-    estimates = fit(Problem(target, train, val, 0.05))(val.activity, val.recorded)
+    estimates = fit(DecodingProblem(target, train, val, 0.05))(val.activity, val.recorded)
     assert estimates.shape == val.truths.shape and estimates.isfinite().all()

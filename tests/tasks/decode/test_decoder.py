@@ -5,7 +5,7 @@ import torch
 from raytrain_neuro import InputError
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.tasks.decode import classical
+from raytrain_neuro.tasks.decode import baselines as classical
 from raytrain_neuro.training.exam import CPU, Exam
 from tests.loops import make_loop
 from tests.tasks.decode.behaviour import LEARNING, SPACE, choosing, running

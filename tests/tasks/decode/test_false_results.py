@@ -15,7 +15,7 @@ from raytrain_neuro.data.spikes import holding_out, layout, unobserved
 from raytrain_neuro.data.spikes.autocorrelation import correlation_time
 from raytrain_neuro.data.spikes.stretches import Samples, Stretches
 from raytrain_neuro.data.spikes.targets import Target
-from raytrain_neuro.decoding import shifts
+from raytrain_neuro.decoding.null_test import shift_p_value, shifted_correlations
 from raytrain_neuro.decoding.targets import decoding_scores
 from raytrain_neuro.metrics.decoding import BalancedAccuracy, Regression
 from raytrain_neuro.training.exam import Exam
@@ -58,7 +58,7 @@ def test_the_shift_test_holds_its_level_where_a_linear_decoder_reads_drift(label
         activity, train, test = simulated.drift(random, len(truths)), splits == 0, np.flatnonzero(splits == 2)
         weights = np.linalg.lstsq(activity[train] - activity[train].mean(0), truths[train])[0]
         known = np.where(splits >= 0, truths, np.nan)[:, None]
-        p_values.append(shifts.p_value([[shifts.shifted(known, test, activity[test] @ weights[:, None])]]))
+        p_values.append(shift_p_value([[shifted_correlations(known, test, activity[test] @ weights[:, None])]]))
     assert np.mean(np.array(p_values) < 0.05) <= 0.11 and 0.4 < np.mean(p_values) < 0.65
 
 
@@ -228,7 +228,7 @@ def test_decoding_from_an_mtm_runs_outputs_is_not_fooled_either(tmp_path, null):
     ("path", "target"),
     [
         ("head-direction/A2929-200711.nwb", "ry"),
-        pytest.param("perich2018/c_20131023_center_out_reaching.h5", "cursor/vel", marks=pytest.mark.slow),
+        ("perich2018/c_20131023_center_out_reaching.h5", "cursor/vel"),
         ("ratgps/R2192.npz", "position"),
     ],
 )

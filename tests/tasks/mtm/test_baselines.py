@@ -6,8 +6,14 @@ import torch
 
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.models.statistics import Counts
-from raytrain_neuro.tasks.mtm.baselines import AVERAGE_START, DESCRIPTIONS, time_courses
-from raytrain_neuro.tasks.mtm.glm import OWN_PENALTY, START, best_settings, fit_poisson
+from raytrain_neuro.tasks.mtm.baselines import (
+    AVERAGE_START,
+    OWN_PENALTY,
+    START,
+    best_settings,
+    fit_poisson,
+    time_courses,
+)
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.preparation import local_store
 from tests.loops import tiny
@@ -21,7 +27,7 @@ def baselines_of(cache, counts, settings=None, **more):
     store = local_store(space.task_class, space.config(), {"s": {"counts": counts, "bin_size": 0.02, **more}}, cache)
     task = space.task_class(space.config(), store.sessions)
     models = task.baselines(store[0])
-    assert set(models) <= set(DESCRIPTIONS)
+    assert set(models) <= set(task.methods().baselines)
     return models, {name: Exam(task, store, "test").score(model).overall for name, model in models.items()}
 
 
@@ -41,7 +47,7 @@ def test_the_solver_agrees_with_scikit_learn():
 
 @pytest.mark.parametrize("best", [(1 / 64, 4096.0), (128.0, 1 / 16), (1.0, 1.0)])
 def test_settings_go_as_far_as_they_gain(best):
-    assert best_settings(lambda one: -np.square(np.log(np.divide(one, best))).sum(), (1.0, 1.0), (2, 4)) == best
+    assert best_settings(lambda *one: -np.square(np.log(np.divide(one, best))).sum(), (1.0, 1.0), (2, 4)) == best
 
 
 @pytest.mark.parametrize(("bins_alike", "narrower"), [(1, True), (20, False)])

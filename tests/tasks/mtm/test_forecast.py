@@ -61,5 +61,5 @@ def test_a_units_own_past_predicts_what_the_population_cannot(cache):
 def test_the_space_keeps_a_files_bins_where_they_are_wider(cache, file_bins, expected):
     data = {"a": {"counts": np.random.default_rng(0).poisson(0.5, (4000, 6)), "bin_size": file_bins}}
     (session,) = make_loop(cache, "mtm", data=data).task.sessions
-    assert (session.info["bin_size"], session.window) == expected
+    assert (session.bin_size, session.window) == expected
     assert any("keeps them" in note for note in session.notes) == (file_bins == 0.2)

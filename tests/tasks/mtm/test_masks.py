@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.plan import SessionBatch
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.models.config import MODES
+from raytrain_neuro.models.mtm import MODES
 from raytrain_neuro.tasks.mtm.config import MaskingConfig, MtmExamConfig
 from raytrain_neuro.tasks.mtm.masks import Masker, causal_bins
 
 labels = st.lists(st.sampled_from(["CA1", "VISp", "TH", "root", ""]), min_size=1, max_size=30)
 
 
-def masker(regions, bins=20):
-    return Masker(Session(id="s", window=bins, info={"regions": regions}), MtmExamConfig())
+def masker(regions, **masking):
+    return Masker(Session(id="s", window=20, info={"regions": regions}), MtmExamConfig(), MaskingConfig(**masking))
 
 
 def batch(step, windows=4):
@@ -32,7 +32,7 @@ def scored(mask, bins=20):
 
 @given(labels, st.integers(0, 999))
 def test_training_masks_follow_their_mode(regions, step):
-    mask, regions = masker(regions).draw(batch(step), MaskingConfig()), np.array(regions)
+    mask, regions = masker(regions).draw(batch(step)), np.array(regions)
     if mask.mode == "causal":
         assert scored(mask)[0].all(1).tolist() == [False] * 18 + [True] * 2 and mask.first_bin == 18
     elif mask.mode == "neuron":
@@ -46,7 +46,7 @@ def test_training_masks_follow_their_mode(regions, step):
 
 @given(labels, st.integers(0, 999))
 def test_a_mask_for_the_whole_batch_is_its_first_windows_and_asks_only_for_what_it_scores(regions, step):
-    own, shared = (masker(regions).draw(batch(step), MaskingConfig(per_window=on)) for on in (True, False))
+    own, shared = (masker(regions, per_window=on).draw(batch(step)) for on in (True, False))
     assert shared.mode == own.mode and np.array_equal(shared.hidden, own.hidden[:1])
     assert np.array_equal(scored(shared), scored(own)[:1])
     assert shared.empty == (not scored(shared).any())
@@ -55,8 +55,8 @@ def test_a_mask_for_the_whole_batch_is_its_first_windows_and_asks_only_for_what_
 
 @pytest.mark.parametrize("per_window", [True, False])
 def test_modes_and_units_are_drawn_at_their_rates(per_window):
-    config = MaskingConfig(ratio=0.2, weights={"neuron": 5}, per_window=per_window)
-    masks = [masker(["a"] * 20 + ["b"] * 20).draw(batch(step), config) for step in range(800)]
+    one = masker(["a"] * 20 + ["b"] * 20, ratio=0.2, weights={"neuron": 5}, per_window=per_window)
+    masks = [one.draw(batch(step)) for step in range(800)]
     assert [np.mean([mask.mode == mode for mask in masks]) for mode in MODES] == pytest.approx(
         [5 / 8] + [1 / 8] * 3, abs=0.04
     )

@@ -11,10 +11,10 @@ from raytrain_neuro import InputError
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.plan import SessionBatch
-from raytrain_neuro.models.config import MODES
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch
+from raytrain_neuro.models.mtm import MODES
 from raytrain_neuro.tasks.mtm.config import MaskingConfig
-from raytrain_neuro.tasks.mtm.loss import masked_loss
+from raytrain_neuro.tasks.mtm.likelihood import masked_loss
 from raytrain_neuro.tasks.mtm.masks import Masker
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.preparation import local_store
@@ -85,14 +85,14 @@ def test_held_out_data_changes_no_estimate_and_test_data_changes_nothing(cache):
         counts[np.round(data.read(split)["start"] / 0.2).astype(int)] += 1
         loops[split] = make_loop(cache, TINY, data={"s": original | {"counts": counts}}).run()
     assert loops["test"].history == loops["none"].history != loops["val"].history
-    assert same_weights(loops["val"].judged_weights, loops["none"].judged_weights)
+    assert same_weights(loops["val"].validated_weights, loops["none"].validated_weights)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_hidden_entries_never_reach_the_model(trained, mode):
     session = trained.task.sessions[0]
     model, random = trained.task.fitted(trained.model.eval()), np.random.default_rng(0)
-    counts = random.poisson(1, (3, 10, len(session.info["regions"]))).astype(float)
+    counts = random.poisson(1, (3, 10, len(session.regions))).astype(float)
     hidden = random.random(counts.shape[1:]) < 0.3
     answer = model.predict(counts, session=session.id, hidden=hidden, mode=mode)
     assert answer.shape == counts.shape and np.isfinite(answer).all()
@@ -104,7 +104,7 @@ def test_hidden_entries_never_reach_the_model(trained, mode):
 
 def test_predict_gives_what_the_exam_scored(trained):
     session = trained.task.sessions[1]
-    counts = torch.poisson(torch.ones(2, 10, len(session.info["regions"])))
+    counts = torch.poisson(torch.ones(2, 10, len(session.regions)))
     model = trained.task.fitted(trained.model.eval())
     for mask in trained.task.exam_masks(session, complete=False):
         masked = MaskedBatch(1, counts, mask)
@@ -120,7 +120,7 @@ def batch_and_mask(loop, cache, mode, **masking):
     piece = SessionBatch(0, np.arange(5), np.zeros(5, int), (mode,), 0, 5)
     batch = Batch.gather(data, "train", piece, torch.device("cpu"), torch.float64)
     config = MaskingConfig(weights={name: float(name == mode) for name in MODES}, **masking)
-    return batch, Masker(data.session, loop.config.exam).draw(batch, config)
+    return batch, Masker(data.session, loop.config.exam, config).draw(batch)
 
 
 @pytest.mark.parametrize("per_window", [True, False])

@@ -1,6 +1,7 @@
-"""MtM's training loss."""
+"""The Poisson likelihood of the hidden counts, as the training loss and as the exam's scores."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,9 +9,10 @@ from torch import nn
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.metrics.poisson import fast_exp, stirling
+from raytrain_neuro.decoding.targets import mean_scores
+from raytrain_neuro.metrics.poisson import BitsPerSpike, fast_exp, stirling
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch
-from raytrain_neuro.models.mtm import MtmModel
+from raytrain_neuro.models.mtm import MODES, MtmModel
 from raytrain_neuro.training.exam import CPU
 from raytrain_neuro.training.task import Loss
 
@@ -22,7 +24,9 @@ class _PoissonSum(torch.autograd.Function):
     """The sum of exp(z) - y z where `scored`. By hand, it takes half the passes over the largest arrays."""
 
     @staticmethod
-    def forward(context, log_rates: torch.Tensor, counts: torch.Tensor, scored: torch.Tensor | None) -> torch.Tensor:  # type: ignore[no-untyped-def]
+    def forward(
+        context: Any, log_rates: torch.Tensor, counts: torch.Tensor, scored: torch.Tensor | None
+    ) -> torch.Tensor:
         # `counts` is already zero where not scored.
         rates = fast_exp(log_rates)
         if scored is not None:
@@ -32,24 +36,10 @@ class _PoissonSum(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(context, outer: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[no-untyped-def]
+    def backward(context: Any, outer: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         (gradient,) = context.saved_tensors
         # Asking a GPU for the value would wait for it.
         return gradient if outer.device == CPU and outer.item() == 1 else gradient * outer, None, None
-
-
-class _SquaredNorm(torch.autograd.Function):
-    """`share` times the sum of squares, in half the operations."""
-
-    @staticmethod
-    def forward(context, weight: torch.Tensor, share: float) -> torch.Tensor:  # type: ignore[no-untyped-def]
-        context.save_for_backward(weight)
-        context.slope = 2 * share
-        return torch.dot(weight.view(-1), weight.view(-1)) * share
-
-    @staticmethod
-    def backward(context, outer: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[no-untyped-def]
-        return context.saved_tensors[0] * (context.slope * outer), None
 
 
 def masked_loss(model: nn.Module, batch: Batch, mask: Mask, *, equal_entries: bool = False) -> Loss:
@@ -62,9 +52,7 @@ def masked_loss(model: nn.Module, batch: Batch, mask: Mask, *, equal_entries: bo
     masked = MaskedBatch(batch.session.index, counts, mask)
     log_rates = model(masked).to(batch.dtype)
     hidden = (mask.hidden if mask.units is None else mask.hidden.take(mask.units, 2)) | bool(mask.first_bin)
-    targets, scored = masked.wanted(counts), None
-    if not hidden.all():
-        scored = 1 - masked.wanted(masked.visible)
+    targets, scored = masked.wanted(counts), None if hidden.all() else 1 - masked.wanted(masked.visible)
     if "observed" in batch.tensors:
         observed = masked.wanted(batch["observed"]).to(batch.dtype)
         scored = observed if scored is None else scored * observed
@@ -86,7 +74,35 @@ def readout_penalty(model: MtmModel, strength: float, sessions: Sequence[Session
     """
     terms = []
     for session in sessions:
-        weight = model.parts(session.index).readout.weight
-        share = strength / (2 * len(weight) * session.spikes.training_bins * len(sessions))
-        terms.append(_SquaredNorm.apply(weight, share))
+        weights = model.parts(session.index).readout.weight.view(-1)
+        entries = len(session.regions) * session.spikes.training_bins
+        terms.append(torch.dot(weights, weights) * (strength / (2 * entries * len(sessions))))
     return {"readout_l2": sum(terms[1:], terms[0])}
+
+
+def session_scores(metrics: Mapping[str, BitsPerSpike], session: Session) -> dict[str, float]:
+    """As `score_MODE`. Whether a score exists depends on the counts alone, so this never hides a model's NaN."""
+    scores, training_means = {}, torch.tensor(session.spikes.mean_counts, dtype=torch.float64)
+    silent = {mode: metric.silent() for mode, metric in metrics.items()}
+    for mode, metric in metrics.items():
+        if metric.entries.any():
+            scores[f"loss_{mode}"] = metric.loss()
+        if metric.spikes.any():
+            scores[f"bps_{mode}"] = metric.bits_per_spike()
+            scores[f"bps_nlb_{mode}"] = metric.bits_per_spike_nlb()
+            scores[f"bps_all_units_{mode}"] = metric.bits_per_spike_against(training_means)
+        if metric.varied().any():
+            scores[f"d2_{mode}"] = metric.d2()
+        scores[f"silent_units_{mode}"] = silent[mode].sum()
+    scores["silent_units"] = torch.stack(list(silent.values())).any(0).sum()
+    return {name: score.item() for name, score in scores.items()}
+
+
+def over_modes(sessions: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Scores are averaged over sessions for each mode, and then over modes. Silent units are added up."""
+    means, summary = mean_scores(sessions), {}
+    for name in ("bps", "bps_nlb", "d2", "loss", "bps_all_units"):
+        if modes := {key: means[key] for mode in MODES if (key := f"{name}_{mode}") in means}:
+            summary[name] = float(np.mean(list(modes.values())))
+            summary |= modes if name != "bps_all_units" else {}
+    return summary | {name: sum(one.get(name, 0) for one in sessions) for name in means if name.startswith("silent")}
