@@ -3,9 +3,9 @@
 import importlib
 from typing import Any
 
-from raytrain_neuro.figures import font_cache
+from raytrain_neuro.figures import keep_font_cache_out_of_home
 
-font_cache.keep_out_of_home()
+keep_font_cache_out_of_home()
 
 # Loaded on first use, so that importing the package costs neither torch nor Ray.
 _PUBLIC = {
@@ -13,7 +13,7 @@ _PUBLIC = {
     "data.spikes.recording": ("Recording",),
     "training.spike_task": ("SpikeTask", "SpikeTaskConfig"),
     "runs.run": ("load_run",),
-    "reports.comparison": ("compare_runs",),
+    "runs.compare": ("compare_runs",),
     "messages": ("InputError", "RunError"),
     "data.config": ("Section", "DataConfig"),
     "training.task": ("Task", "Phase", "Loss"),

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 import yaml
 
-from raytrain_neuro.cli.arguments import build_parser
+from raytrain_neuro.cli.main import build_parser
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 RAY_JOB = yaml.safe_load((EXAMPLES / "kuberay.yaml").read_text())

@@ -1,12 +1,13 @@
 """Carries out `check`: trains every task briefly on a device, and compares it with float32 on the CPU."""
 
+import json
 import math
 import multiprocessing
 import resource
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 
 from raytrain_neuro.config.load import load_space
-from raytrain_neuro.messages import InputError, describe
+from raytrain_neuro.messages import InputError, RunError, count, describe, printable, size
+from raytrain_neuro.tasks import BUILT_IN
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.exam import CPU
 from raytrain_neuro.training.loop import Loop, local_loop
@@ -28,10 +30,31 @@ RESUMED_TOLERANCE = 0.01
 NOISE_KEYS = ("dropout", "unit_dropout", "bin_dropout")
 
 
-def chosen_device(name: str) -> torch.device:
-    if name == "gpu" and not torch.cuda.is_available():
+def check_machine(device_name: str, *, as_json: bool) -> None:
+    """Print each task's results as they come, or all as JSON at the end. Raises RunError if any has a problem."""
+    if device_name == "gpu" and not torch.cuda.is_available():
         raise InputError(f"--device gpu: torch {torch.__version__} finds no GPU. It needs a CUDA build and a driver.")
-    return torch.device(0) if name != "cpu" and torch.cuda.is_available() else CPU
+    device = torch.device(0) if device_name != "cpu" and torch.cuda.is_available() else CPU
+    name, tasks = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU", {}
+    if not as_json:
+        print(f"Checking torch {torch.__version__} on {name}, which takes a few minutes.", flush=True)
+    for task, precisions, together in _check_tasks(device):
+        tasks[task] = {"precisions": precisions, "together": together}
+        if not as_json:
+            print(printable("\n  ".join([task, *_lines(precisions, together)])), flush=True)
+    failed = [task for task, found in tasks.items() if any(one["problems"] for one in found["precisions"].values())]
+    if as_json:
+        print(json.dumps({"torch": torch.__version__, "device": name, "passed": not failed, "tasks": tasks}, indent=1))
+    if failed:
+        raise RunError(f"The check failed for {', '.join(failed)}.")
+
+
+def _lines(precisions: dict, together: dict) -> Iterator[str]:
+    for precision, one in precisions.items():
+        speed = "values" in one and f"{one['samples_per_second']:,.0f} samples/s, peak {size(one['peak_bytes'])}, "
+        yield f"{precision}: {speed or ''}{'; '.join(one['problems']) or 'agrees and resumes'}"
+    if rates := [f"{rate:,.0f} with {count(trials, 'trial')}" for trials, rate in together.items()]:
+        yield f"samples/s in all: {', '.join(rates)}"
 
 
 def _loop(task: str, precision: str, device: torch.device, cache: Path, steps: int = STEPS) -> Loop:
@@ -91,7 +114,7 @@ def _rate_in_company(task: str, device: torch.device, cache: Path, barrier: Any)
     return _rate(_loop(task, "auto", device, cache, 10**6), barrier)
 
 
-def check_tasks(tasks: Sequence[str], device: torch.device) -> Iterator[tuple[str, dict[str, Any]]]:
+def _check_tasks(device: torch.device) -> Iterator[tuple[str, dict, dict]]:
     """Each task's results by precision, and its total samples a second by the number of trials that run together."""
     torch.set_num_threads(1)
     context = multiprocessing.get_context("spawn")
@@ -101,7 +124,7 @@ def check_tasks(tasks: Sequence[str], device: torch.device) -> Iterator[tuple[st
         ProcessPoolExecutor(max(TRIALS_TOGETHER), context, torch.set_num_threads, (1,)) as pool,
     ):
         cache = Path(folder)
-        for task in tasks:
+        for task in BUILT_IN:
             expected, precisions = _results(_loop(task, "float32", CPU, cache)), {}
             for precision in TOLERANCES:
                 try:
@@ -109,8 +132,8 @@ def check_tasks(tasks: Sequence[str], device: torch.device) -> Iterator[tuple[st
                 except Exception as error:
                     precisions[precision] = {"problems": [describe(error)]}
             together = {}
-            for count in () if any(one["problems"] for one in precisions.values()) else TRIALS_TOGETHER:
-                barrier = manager.Barrier(count)
-                rates = [pool.submit(_rate_in_company, task, device, cache, barrier) for _ in range(count)]
-                together[count] = sum(rate.result() for rate in rates)
-            yield task, {"precisions": precisions, "together": together}
+            for trials in () if any(one["problems"] for one in precisions.values()) else TRIALS_TOGETHER:
+                barrier = manager.Barrier(trials)
+                rates = [pool.submit(_rate_in_company, task, device, cache, barrier) for _ in range(trials)]
+                together[trials] = sum(rate.result() for rate in rates)
+            yield task, precisions, together

@@ -8,7 +8,7 @@ import numpy as np
 
 from raytrain_neuro.commands.comparison import Comparison
 from raytrain_neuro.commands.scoring import Member, Results, each_fold, over_folds
-from raytrain_neuro.config.dimension import Dimension
+from raytrain_neuro.config.space import Dimension
 from raytrain_neuro.data.keys import keyed_seed
 from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.spikes import intervals

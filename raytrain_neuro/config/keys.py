@@ -85,7 +85,7 @@ def validated(model: type[ModelT], values: Mapping[str, Any], prefix: str = "") 
     try:
         return model.model_validate(_over_defaults(model, nested))
     except ValidationError as error:
-        raise InputError(explain(error, model, prefix)) from None
+        raise InputError(_explain(error, model, prefix)) from None
 
 
 def _over_defaults(model: type[BaseModel], values: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +98,7 @@ def _over_defaults(model: type[BaseModel], values: dict[str, Any]) -> dict[str, 
     return values
 
 
-def explain(error: ValidationError, model: type[BaseModel], prefix: str = "") -> str:
+def _explain(error: ValidationError, model: type[BaseModel], prefix: str = "") -> str:
     problem = error.errors()[0]
     place = [str(part) for part in problem["loc"] if str(part).isidentifier()]
     key = ".".join([prefix, *place]).strip(".")

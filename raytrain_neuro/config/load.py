@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_neuro.config import BUILT_IN_FOLDER, built_in_spaces, keys
-from raytrain_neuro.config.dimension import Dimension
-from raytrain_neuro.config.keys import dotted
 from raytrain_neuro.config.own_code import anchored, references
-from raytrain_neuro.config.space import SearchConfig, Space
+from raytrain_neuro.config.space import Dimension, SearchConfig, Space
 from raytrain_neuro.config.yaml_text import read_yaml
 from raytrain_neuro.messages import InputError, suggest
 from raytrain_neuro.tasks import task_class
@@ -107,7 +105,7 @@ def _build(name: str, task: str, layers: list[Layer], overrides: Mapping[str, An
         starts = {key: _start(key, dimension, task_defaults.get(key)) for key, dimension in searched.items()}
         values = keys.dotted(keys.validated(model, fixed | starts))
         space = Space(name, task, values, searched, keys.validated(SearchConfig, search, "search"))
-        check_space(space)
+        _check(space)
     return space
 
 
@@ -129,7 +127,7 @@ def _start(key: str, dimension: Dimension, task_default: Any) -> Any:
     return dimension.default
 
 
-def check_space(space: Space) -> None:
+def _check(space: Space) -> None:
     extremes = {key: dimension.extremes() for key, dimension in space.searched.items()}
     for key, dimension in space.searched.items():
         for other in dimension.when:
@@ -143,10 +141,10 @@ def check_space(space: Space) -> None:
             space.config({key: int(limit) if dimension.integer else limit})
         if key.startswith(("data.", "exam.")):
             raise InputError(
-                f"{key} can't be searched: it changes the validation exam, so the trials' scores couldn't be "
-                "compared. Give it one value, and compare values in separate runs."
+                f"{key} can't be searched: it changes the validation data or its scoring, so the trials' scores "
+                "couldn't be compared. Give it one value, and compare values in separate runs."
             )
-        if any(isinstance(dotted(space.config({key: value}))[key], dict) for value in extremes[key]):
+        if any(isinstance(keys.dotted(space.config({key: value}))[key], dict) for value in extremes[key]):
             raise InputError(f"{key} can't be searched: it names your own code. Compare classes in separate runs.")
     # Pairs catch settings that constrain each other, such as a width and a number of heads.
     for size in (1, 2):

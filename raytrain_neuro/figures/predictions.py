@@ -3,16 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.figures import style
-from raytrain_neuro.figures.style import NothingToPlotError, label
+from raytrain_neuro.figures.style import label
 from raytrain_neuro.messages import brief
 
 TRACES, MOST_ROWS, MOST_NAMED = 3, 100, 20
+MANY_WINDOWS, TRACED_WINDOWS = 100, 4
+# These are compared with the column `label`.
+CLASS_OUTPUTS = ("class", "probabilities", "logits", "scores")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,54 @@ class Sample:
     @property
     def title(self) -> str:
         return f"session {label(self.session.id, 50)}"
+
+
+def by_output_names(spread: Callable[..., Sample], classes: Sequence[str]) -> Figure:
+    """The figure that suits a task's outputs and the columns named like them. `spread` is that of `Samples`."""
+    sample = spread()
+    session, outputs = sample.session, sample.outputs
+    if "embedding" in outputs and outputs["embedding"].ndim == 2:
+        return embedding([sample])
+    if session.bin_size and "rates" in outputs and outputs["rates"].shape == np.shape(sample.inputs.get("counts", ())):
+        return rates_over_spikes(sample)
+    for name in outputs:
+        column = "label" if name in CLASS_OUTPUTS and name not in sample.inputs else name
+        if column not in sample.inputs:
+            continue
+        timed = column in session.columns and session.columns[column].kind == "timed"
+        per_unit = sample.inputs[column].shape[1 + timed :] == (len(session.unit_ids),)
+        shown = spread(MANY_WINDOWS) if session.window and not (timed and per_unit) else sample
+        observed, predicted = shown.inputs[column], shown.outputs[name]
+        if table := _classified(observed, predicted, 1 + timed, classes):
+            return confusion(*table, f"{shown.title}: {len(table[0])} {'bins' if timed else 'samples'}")
+        if observed.squeeze().shape == predicted.squeeze().shape and observed.dtype.kind in "biuf":
+            draw = _over_time if timed and not per_unit else _against_observed
+            return draw(shown, name, observed.astype(float), predicted.reshape(observed.shape).astype(float))
+    return _outputs_alone(sample)
+
+
+def _classified(
+    labels: np.ndarray, scores: np.ndarray, axes: int, classes: Sequence[str]
+) -> tuple[np.ndarray, np.ndarray, Sequence[object]] | None:
+    """What `confusion` takes, if each sample or bin has a class as its label, and scores or a class as its output.
+
+    A label is a place among the scores, or one of `classes`, or NaN. A lone score is that of the second of two classes.
+    """
+    if labels.shape[:axes] != scores.shape[:axes] or labels.shape[axes:] not in ((), (1,)):
+        return None
+    labels, scores = labels.ravel(), scores.reshape(labels.size, -1)
+    if labels.dtype.kind not in "biuf":
+        labels = np.array([list(classes).index(name) if name in classes else -1 for name in labels])
+    if scores.shape[1] > 1:
+        guesses, count = scores.argmax(1), scores.shape[1]
+    elif scores.dtype.kind == "f":
+        guesses, count = scores[:, 0] > (0.5 if scores.min() >= 0 and scores.max() <= 1 else 0), 2
+    else:
+        guesses, count = scores[:, 0], len(classes)
+    known = ~np.isnan(labels)
+    if not known.any() or not np.isin([labels[known], guesses[known]], range(count)).all():
+        return None
+    return labels[known].astype(int), guesses[known].astype(int), classes if len(classes) == count else range(count)
 
 
 def rates_over_spikes(sample: Sample) -> Figure:
@@ -67,39 +120,41 @@ def rates_over_spikes(sample: Sample) -> Figure:
         edges = np.arange(len(times) + 1) * session.bin_size
         axes.stairs(counts[unit] / session.bin_size, edges, fill=True, color="#ccd4de", label="observed")
         axes.plot(times, rates[unit], color=style.WINNER, linewidth=1.4, label="predicted")
-        axes.set(
-            title=label(f"unit {session.unit_ids[unit]} {regions[unit] and f'({regions[unit]})'}", 50),
-            ylabel="spikes/s",
-        )
+        name = f"unit {session.unit_ids[unit]} {regions[unit] and f'({regions[unit]})'}"
+        axes.set(title=label(name, 50), ylabel="spikes/s")
         axes.locator_params(axis="y", nbins=3)
-    for axes in figure.axes:
-        axes.grid(False)
-        axes.set_xlim(0, seconds)
-        for edge in range(1, windows):
-            axes.axvline(edge * seconds / windows, color="white" if axes is raster else style.RULE, linewidth=2)
-    for axes in (raster, figure.axes[-1]):
-        axes.set_xlabel("time (s)" + (f", over {windows} separate windows" if windows > 1 else ""))
+    _mark_windows([raster], windows, seconds, colour="white")
+    _mark_windows(figure.axes[1:], windows, seconds)
     style.add_legend(figure, figure.axes[1])
     return figure
 
 
-def predicted_against_observed(sample: Sample, name: str) -> Figure:
-    units = sample.outputs[name].shape[-1] if sample.outputs[name].ndim > 1 else 1
-    observed, predicted = (side[name].reshape(-1, units).T.astype(float) for side in (sample.inputs, sample.outputs))
+def _scatter(axes: Axes, observed: np.ndarray, predicted: np.ndarray, **look: Any) -> None:
+    axes.plot(predicted, observed, "o", color=style.WINNER, alpha=0.5, mew=0, **look)
+    middle = float(predicted.mean())
+    axes.axline((middle, middle), slope=1, color=style.MUTED, linewidth=0.9, linestyle=":")
+
+
+def _correlations(observed: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """Of each row, where something was observed."""
     seen = np.isfinite(observed)
     x, y = (
         np.where(seen, side - (np.where(seen, side, 0).sum(1) / seen.sum(1).clip(1))[:, None], 0)
         for side in (observed, predicted)
     )
-    correlations = (x * y).sum(1) / np.sqrt((x * x).sum(1) * (y * y).sum(1)).clip(1e-30)
+    return (x * y).sum(1) / np.sqrt((x * x).sum(1) * (y * y).sum(1)).clip(1e-30)
+
+
+def _against_observed(sample: Sample, name: str, observed: np.ndarray, predicted: np.ndarray) -> Figure:
+    units = observed.shape[-1] if observed.ndim > 1 else 1
+    observed, predicted = (side.reshape(-1, units).T for side in (observed, predicted))
+    correlations = _correlations(observed, predicted)
     order, ids = np.argsort(-correlations), sample.session.unit_ids
     shown = {"": 0} if units == 1 else {"best": order[0], "median": order[units // 2]}
     figure = style.new_figure(style.FULL if units > 1 else style.HALF)
     panels = figure.subplots(1, 3 if units > 1 else 1, squeeze=False)[0]
     for axes, (rank, unit) in zip(panels, shown.items(), strict=False):
-        axes.plot(predicted[unit], observed[unit], "o", color=style.WINNER, markersize=4, alpha=0.5, mew=0)
-        middle = float(predicted[unit].mean())
-        axes.axline((middle, middle), slope=1, color=style.MUTED, linewidth=0.9, linestyle=":")
+        _scatter(axes, observed[unit], predicted[unit], markersize=4)
         who = f"{rank} unit ({label(ids[unit] if len(ids) == units else unit, 20)})" if rank else sample.title
         axes.set(xlabel=f"predicted {label(name)}", ylabel="observed", title=f"{who}: r = {correlations[unit]:.2f}")
     if units > 1:
@@ -109,10 +164,61 @@ def predicted_against_observed(sample: Sample, name: str) -> Figure:
     return figure
 
 
+def _over_time(sample: Sample, name: str, observed: np.ndarray, predicted: np.ndarray) -> Figure:
+    """For each of a signal's first columns, a few windows over time, and all of them against the observations."""
+    observed, predicted = (side.reshape(*side.shape[:2], -1)[..., :TRACES] for side in (observed, predicted))
+    _, bins, columns = observed.shape
+    traced = np.sort(np.argsort(np.isnan(observed).sum((1, 2)), kind="stable")[:TRACED_WINDOWS])  # The best measured.
+    correlations = _correlations(observed.reshape(-1, columns).T, predicted.reshape(-1, columns).T)
+    step = sample.session.bin_size or 1
+    times = (np.arange(len(traced) * bins) + 0.5) * step
+    figure = style.new_figure(style.FULL, 1 + 2 * columns)
+    panels = figure.subplots(columns, 2, width_ratios=(3.5, 1), squeeze=False)
+    for column, (trace, scatter) in enumerate(panels):
+        for side, colour, who in ((observed, style.INK, "observed"), (predicted, style.WINNER, "predicted")):
+            trace.plot(times.reshape(-1, bins).T, side[traced, :, column].T, color=colour, linewidth=1.2, label=who)
+        trace.set(ylabel=label(name, 24) + (f" {column}" if columns > 1 else ""))
+        _scatter(scatter, observed[..., column].ravel(), predicted[..., column].ravel(), markersize=2, rasterized=True)
+        scatter.set(xlabel="predicted", ylabel="observed", title=f"r = {correlations[column]:.2f}")
+    _mark_windows(list(panels[:, 0]), len(traced), len(times) * step, "s" if sample.session.bin_size else "bins")
+    panels[0, 0].set_title(sample.title)
+    style.add_legend(figure, panels[0, 0])
+    return figure
+
+
+def _mark_windows(
+    panels: Sequence[Axes], windows: int, length: float, unit: str = "s", colour: str = style.RULE
+) -> None:
+    """For panels, one above the other, whose time axis has several windows end to end."""
+    for axes in panels:
+        axes.grid(False)
+        axes.set_xlim(0, length)
+        for edge in range(1, windows):
+            axes.axvline(edge * length / windows, color=colour, linewidth=2)
+    panels[-1].set_xlabel(f"time ({unit})" + (f", over {windows} separate windows" if windows > 1 else ""))
+
+
+def _outputs_alone(sample: Sample) -> Figure:
+    """Each of the first outputs over its samples or bins: as lines, or with many columns as an image."""
+    outputs = list(sample.outputs.items())[:TRACES]
+    figure = style.new_figure(style.FULL, 0.8 + 2 * len(outputs))
+    for axes, (name, values) in zip(figure.subplots(len(outputs), squeeze=False)[:, 0], outputs, strict=True):
+        timed = values.shape[1:2] == (sample.session.window,)
+        rows = values.reshape(len(values) * (values.shape[1] if timed else 1), -1).astype(float)
+        if rows.shape[1] <= TRACES:
+            axes.set_prop_cycle(color=style.SERIES)
+            axes.plot(rows, "-" if timed else "o", linewidth=1.2, markersize=4)
+        else:
+            figure.colorbar(axes.imshow(rows.T, aspect="auto", interpolation="none"), pad=0.01)
+        axes.set(xlabel="sample", ylabel=label(name, 24), title=sample.title)
+        if timed:
+            _mark_windows([axes], len(values), len(rows), "bins")
+        axes.grid(False)
+    return figure
+
+
 def embedding(samples: Sequence[Sample]) -> Figure:
     points = np.concatenate([sample.outputs["embedding"] for sample in samples]).astype(float)
-    if points.ndim != 2:
-        raise NothingToPlotError("The embedding isn't one vector a sample.")
     groups = np.array(
         [
             " / ".join(dict.fromkeys(filter(None, (sample.session.id, batch))))
@@ -152,18 +258,3 @@ def confusion(truths: np.ndarray, guesses: np.ndarray, classes: Sequence[object]
     axes.set(xlabel="predicted class", ylabel="true class", title=title)
     axes.grid(False)
     return figure
-
-
-def by_output_names(sample: Sample, classes: Sequence[str]) -> Figure:
-    """The figure that the names of a task's outputs call for."""
-    if "embedding" in sample.outputs:
-        return embedding([sample])
-    if "rates" in sample.outputs and "counts" in sample.inputs and sample.session.bin_size:
-        return rates_over_spikes(sample)
-    if "class" in sample.outputs and classes:
-        truths = np.array([list(classes).index(name) for name in sample.inputs["label"]])
-        return confusion(truths, sample.outputs["class"], classes, f"{sample.title}: {len(truths)} samples")
-    for name, values in sample.outputs.items():
-        if name in sample.inputs and sample.inputs[name].shape == values.shape:
-            return predicted_against_observed(sample, name)
-    raise NothingToPlotError("None of the task's outputs is named like a column of its data, to be compared with it.")

@@ -1,21 +1,25 @@
-"""The run's HTML report, and the tables that go with it."""
+"""Writes a run's HTML report, and its trials and history as CSV and Parquet."""
 
 import gc
 import logging
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+
 from raytrain_neuro.messages import describe, printable
-from raytrain_neuro.reports.snapshot import Snapshot
 from raytrain_neuro.runs.run import Run
+from raytrain_neuro.runs.snapshot import Snapshot
+
+# A spreadsheet runs a cell that starts so, even if it is quoted, unless an apostrophe comes first.
+FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
 
 def write_report_and_tables(run: Run) -> Path | str:
-    # Imported here, so that nobody pays for them before a report is due.
-    from raytrain_neuro.reports.export import export_tables
-    from raytrain_neuro.reports.page import render
+    from raytrain_neuro.reports.page import render  # Here, so that nobody pays for it before a report is due.
 
-    snapshot = Snapshot.of(run)
-    collecting = gc.isenabled()
+    snapshot, collecting = Snapshot.of(run), gc.isenabled()
     gc.disable()  # Figures make enough objects to set off full collections, which are slow once torch is loaded.
     try:
         run.files.report.write_bytes(render(snapshot).encode())
@@ -33,3 +37,17 @@ def write_report(run: Run) -> None:
     except Exception as error:
         message = f"The report is incomplete ({describe(error)}). To try again: raytrain-neuro report {run.folder}"
         logging.getLogger("raytrain_neuro").warning(printable(message))
+
+
+def export_tables(run: Run) -> None:
+    for name, frame in (("trials", run.trials), ("history", run.history)):
+        # A column has one type, so choices such as [1, round] become text. So does a column with no values.
+        kinds = {title: set(map(type, column.dropna())) for title, column in frame.items() if column.dtype == object}
+        frame = frame.astype({title: "string" for title, types in kinds.items() if types != {bool}})
+        harmless = frame.replace(FORMULA, r"'\1", regex=True)
+        harmless.columns = frame.columns.str.replace(FORMULA, r"'\1", regex=True)
+        csv, parquet = run.files.tables[name]
+        with csv.writing() as scratch:
+            pyarrow.csv.write_csv(pa.Table.from_pandas(harmless), scratch)
+        with parquet.writing() as scratch:
+            pyarrow.parquet.write_table(pa.Table.from_pandas(frame).replace_schema_metadata(), scratch)

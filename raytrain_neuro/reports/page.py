@@ -1,13 +1,11 @@
-"""Gathers a run's figures, tables and sentences, and fills the template with them."""
+"""The report's page. page.html lays it out, and calls on what is here and in `overview` for each part."""
 
 import base64
 import io
 import shlex
 import time
 import warnings
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,100 +13,23 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from raytrain_neuro import plots
+from raytrain_neuro.data.session import SPLITS
+from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.decoding.null_test import LEVEL
 from raytrain_neuro.figures import style
 from raytrain_neuro.figures.predictions import TaskFigure
-from raytrain_neuro.messages import InputError, describe, printable
-from raytrain_neuro.reports import evaluation_tables, tables
-from raytrain_neuro.reports.methods import methods
-from raytrain_neuro.reports.overview import cautions, data_lines, outlook, search_gains
-from raytrain_neuro.reports.search_plots import best_score, importances, learning_curves, score_against_cost, slices
-from raytrain_neuro.reports.snapshot import Snapshot, score_family
-from raytrain_neuro.reports.winner_plots import predictions, scores_by_mode, scores_by_session, task_figures
+from raytrain_neuro.messages import InputError, brief, count, describe, listed, printable
+from raytrain_neuro.reports import overview
+from raytrain_neuro.reports.methods import methods_paragraph
+from raytrain_neuro.reports.overview import Results, TextTable, score_text, setting_text
+from raytrain_neuro.runs.migration.documents import read_evaluation
 from raytrain_neuro.runs.records import CEILING
+from raytrain_neuro.runs.snapshot import Snapshot, score_family
 
-PLOTS: list[Callable[[Snapshot], Figure]] = [
-    best_score,
-    learning_curves,
-    score_against_cost,
-    importances,
-    slices,
-    scores_by_mode,
-    scores_by_session,
-]
-ONLY_FOR_SEARCHES = (score_against_cost, importances, slices)
-
-
-@dataclass(frozen=True)
-class Picture:
-    """A figure as a data address, or the reason that there is none."""
-
-    address: str = ""
-    wide: bool = False
-    reason: str = ""
-
-
-def _picture(draw: Callable[[], Figure]) -> Picture:
-    try:
-        with warnings.catch_warnings(), style.styled():
-            warnings.simplefilter("ignore")  # Such as of glyphs that matplotlib lacks, which the browser will draw.
-            figure, svg = draw(), io.BytesIO()
-            if layout := figure.get_layout_engine():  # Left to savefig, this would draw the figure twice.
-                layout.execute(figure)
-                figure.set_layout_engine(None)
-            figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
-    except InputError as error:
-        return Picture(reason=str(error))
-    except Exception as error:  # A lab's own task may raise anything, and the rest of the report still stands.
-        return Picture(reason=f"It couldn't be drawn ({describe(error)}).")
-    address = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-    return Picture(address, wide=figure.get_figwidth() > style.HALF)
-
-
-def _task_figures(run: Snapshot) -> list[TaskFigure]:
-    try:
-        return list(task_figures(run).values())
-    except Exception:  # Drawing fails in the same way, which puts the reason in the figure's place.
-        return [TaskFigure("Predictions", "", partial(predictions, run))]
-
-
-def _duration(seconds: float) -> str:
-    return (
-        f"{seconds / 3600:.1f} h"
-        if seconds > 7200
-        else f"{seconds / 60:.1f} min"
-        if seconds > 90
-        else f"{seconds:.0f} s"
-    )
-
-
-def _headlines(run: Snapshot, evaluation: dict[str, Any] | None) -> list[tuple[str, str, str]]:
-    """(title, figure, remark) of each card at the top."""
-    records, name, cards = run.files.trial_records(), run.objective.score_name, []
-    if ranking := run.ranking():
-        better = "higher" if run.objective.direction == "max" else "lower"
-        title = f"{'validation' if run.validated else 'training'} {run.record.score_names.get(name, name)}"
-        cards.append((title, tables.score(ranking[0].objective), f"trial {ranking[0].number}; {better} is better"))
-    if ensemble := run.ensemble:
-        remark = f"the mean of {len(ensemble['trials'])} trials"
-        cards.append((f"ensemble's validation {name}", tables.score(ensemble["scores"][name]), remark))
-    rivals = {other: entry["scores"].get(name) for other, entry in run.baselines.items() if other != CEILING}
-    if known := {other: score for other, score in rivals.items() if score is not None}:
-        best = max(known, key=lambda other: run.objective.signed(known[other]))
-        cards.append((f"best baseline's validation {name}", tables.score(known[best]), best))
-    cards += [evaluation_tables.headline(evaluation)] if evaluation else []
-    statuses = Counter(record.status for record in records).most_common()
-    cards.append(("trials", str(len(records)), ", ".join(f"{number} {status}" for status, number in statuses)))
-    return [*cards, ("compute", _duration(sum(record.seconds for record in records)), "summed over the trials")]
-
-
-def _repeating(run: Snapshot) -> list[str]:
-    """The run's first command, for a new folder, and with any trials that were added since."""
-    words, search = list(run.record.command), run.stored_space.search
-    counted = run.record.kind == "tune" and ("--trials" in words or "--time-budget" not in words)
-    for flag in ("--out", "--trials"):
-        if flag in words:
-            del words[words.index(flag) : words.index(flag) + 2]
-    return words + ["--trials", str(search.trials)] * counted
+# More time is worth trying if the later half of the trials raised the score by this share.
+NOTABLE_GAIN = 0.01
+FEWEST_TRIALS, MOST_TRIAL_NUMBERS = 6, 12
 
 
 def render(run: Snapshot) -> str:
@@ -120,38 +41,205 @@ def render(run: Snapshot) -> str:
         lstrip_blocks=True,
     )
     environment.filters["text"] = printable
-    document, test_cautions = evaluation_tables.current(run, run.files.test_scores)
-    folds, fold_cautions = evaluation_tables.current(run, run.files.fold_scores)
-    evaluations = [one for one in (document, folds) if one]
-    won, (summary, *notes) = bool(run.ranking()), data_lines(run)
-    pointless: list[object] = [] if run.record.kind == "tune" else [*ONLY_FOR_SEARCHES]
-    if won and len(score_family(run.objective.score_name, run.winner().scores)) == 1:
-        pointless.append(scores_by_mode)
+    test, test_cautions = _current_results(run, run.files.test_scores)
+    folds, fold_cautions = _current_results(run, run.files.fold_scores)
+    evaluations, won = [one for one in (test, folds) if one], bool(run.ranking())
     return environment.get_template("page.html").render(
-        name=run.files.path.name,
-        record=run.record,
-        space=run.stored_space,
-        started=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(run.record.created)),
-        headlines=_headlines(run, document),
-        cautions=list(dict.fromkeys(cautions(run) + test_cautions + fold_cautions)),
-        search_gains=search_gains(run),
-        outlook=outlook(run),
+        run=run,
+        won=won,
+        overview=overview,
+        evaluations=evaluations,
+        plot=lambda name: _picture(partial(getattr(plots, name), run)),
         task_figures=[(one, _picture(one.draw)) for one in _task_figures(run)],
-        methods=methods(run, evaluations) if won else None,
-        pictures={draw.__name__: _picture(partial(draw, run)) for draw in PLOTS if draw not in pointless},
-        winning_settings=tables.winning_settings(run) if won else None,
-        validation=tables.validation(run) if won else None,
+        has_modes=not won or len(score_family(run.objective.score_name, run.winner().scores)) > 1,
         has_ceiling=CEILING in run.baselines,
-        tests=[
-            (evaluation_tables.title(one), evaluation_tables.sentences(one), evaluation_tables.tables(one))
-            for one in evaluations
-        ],
-        trials=tables.trials(run),
-        failures=tables.failures(run),
-        sessions=tables.sessions(run),
-        all_settings=tables.all_settings(run),
-        data_summary=summary.removeprefix("Data: "),
-        notes=notes,
+        headlines=_headlines(run, test),
+        cautions=list(dict.fromkeys([*_cautions(run), *test_cautions, *fold_cautions])),
+        search_gains=_search_gains(run),
+        outlook=_outlook(run),
+        trials=_trials(run),
+        failures=_failures(run),
+        sessions=_sessions(run),
+        methods=methods_paragraph(run, evaluations) if won else None,
+        all_settings=_all_settings(run),
+        started=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(run.record.created)),
         command=shlex.join(_repeating(run)),
         evaluate_command=shlex.join(["raytrain-neuro", "evaluate", str(run.folder)]),
     )
+
+
+def _picture(draw: Callable[[], Figure]) -> dict[str, Any]:
+    """A figure's `svg` in base64 and whether it is `wide`, or the `reason` that there is none."""
+    try:
+        with warnings.catch_warnings(), style.styled():
+            warnings.simplefilter("ignore")  # Such as of glyphs that matplotlib lacks, which the browser will draw.
+            figure, svg = draw(), io.BytesIO()
+            if layout := figure.get_layout_engine():  # Left to savefig, this would draw the figure twice.
+                layout.execute(figure)
+                figure.set_layout_engine(None)
+            figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
+    except InputError as error:
+        return {"reason": str(error)}
+    except Exception as error:  # A lab's own task may raise anything, and the rest of the report still stands.
+        return {"reason": f"It couldn't be drawn ({describe(error)})."}
+    return {"svg": base64.b64encode(svg.getvalue()).decode(), "wide": figure.get_figwidth() > style.HALF}
+
+
+def _task_figures(run: Snapshot) -> list[TaskFigure]:
+    try:
+        return list(plots.task_figures(run).values())
+    except Exception:  # Drawing fails in the same way, which puts the reason in the figure's place.
+        return [TaskFigure("Predictions", "", partial(plots.predictions, run))]
+
+
+def _current_results(run: Snapshot, file: Storage) -> tuple[Results | None, list[str]]:
+    """What `evaluate` stored, without the scores of an ensemble that has since changed, and any cautions about it."""
+    if not file.exists():
+        return None, []
+    try:
+        results = read_evaluation(file)
+        overview.evaluation_tables(results)
+        first = results["trials"][0]
+    except (ValueError, LookupError, TypeError) as error:
+        return None, [f"The test results are left out, because {file} is damaged ({describe(error)})."]
+    unsupported = not results["valid"] or any(one["p_value"] >= LEVEL for one in first["null"].values())
+    found = [results["result"]] if unsupported else []
+    for name, gain in first["gains"].items():
+        if name != CEILING and (gain["gain"] or 0) < 0:
+            found.append(f"On the test split, the winner loses to the baseline “{name}”.")
+    if run.ranking() and first["trial"] != run.winner().number:
+        found.append(f"The test results are of trial {first['trial']}, which no longer leads. Run evaluate again.")
+    scored = {"trials": results.get("ensemble", {}).get("trials")}
+    scored |= {"checksum": results["checksum"]} if "checksum" in results else {}
+    if not results.get("folds") and any((run.ensemble or {}).get(key) != value for key, value in scored.items()):
+        found.append("The ensemble has changed since the test split was scored. Run evaluate again.")
+        results = {key: value for key, value in results.items() if not key.startswith(("ensemble", "decoding"))}
+    return results, found
+
+
+def _headlines(run: Snapshot, test: Results | None) -> Iterator[tuple[str, str, str]]:
+    """The title, figure and remark of each card at the top."""
+    records, name = run.files.trial_records(), run.objective.score_name
+    for winner in run.ranking()[:1]:
+        better = "higher" if run.objective.direction == "max" else "lower"
+        title = f"{'validation' if run.validated else 'training'} {run.record.score_names.get(name, name)}"
+        yield title, score_text(winner.objective), f"trial {winner.number}; {better} is better"
+    if ensemble := run.ensemble:
+        remark = f"the mean of {len(ensemble['trials'])} trials"
+        yield f"ensemble's validation {name}", score_text(ensemble["scores"][name]), remark
+    if baseline := run.best_baseline():
+        yield f"best baseline's validation {name}", score_text(baseline[1]), baseline[0]
+    if test and not test["valid"]:
+        yield f"test {test['score']}", "no claim", "see the test results"
+    elif test:
+        first = test["trials"][0]
+        entry = first["scores"][test["score"]]
+        deviation = "" if entry["sd"] is None else f"± {entry['sd']:.4f} over "
+        remarks = [f"{deviation}{count(len(entry['values']), 'seed')} of trial {first['trial']}"]
+        remarks += [f"{other} {first['scores'][other]['mean']:.4g}" for other in overview.scores_beside(test)]
+        remarks += [f"{target}: p = {one['p_value']:.2g}" for target, one in first["null"].items()]
+        yield f"test {test['score']}", score_text(entry["mean"]), "; ".join(remarks)
+    yield "trials", str(len(records)), overview.status_counts(run)
+    used = sum(record.seconds for record in records)
+    compute = f"{used / 3600:.1f} h" if used > 7200 else f"{used / 60:.1f} min" if used > 90 else f"{used:.0f} s"
+    yield "compute", compute, "summed over the trials"
+
+
+def _cautions(run: Snapshot) -> Iterator[str]:
+    yield from run.damage()
+    statuses = [record.status for record in run.files.trial_records()]
+    if running := statuses.count("running"):
+        yield f"This run isn't finished ({count(running, 'trial')} running)."
+    elif stopped := statuses.count("interrupted"):
+        yield f"The time budget or a signal cut {count(stopped, 'trial')} short. Resume the run to go on."
+    if not run.ranking():
+        yield "No trial has given a model."
+        return
+    winner = run.winner()
+    yield from (note for note in run.record.notes if run.record.init_from and "weights" in note)
+    yield from overview.divergence_notes(winner)
+    if not run.validated:
+        yield "There is no validation data, so the score is the training loss and says nothing of new data."
+    for name in run.better_baselines():
+        theirs = run.baseline_objectives()[name]
+        yield f"The winner loses to the baseline “{name}”: {winner.objective:.4f} against {theirs:.4f}."
+    for key, side in run.edges().items():
+        value = brief(winner.params[key])
+        yield f"The winner's {key} ({value}) is at the {side} edge of its range. A wider range may do better."
+
+
+def _search_gains(run: Snapshot) -> TextTable:
+    """The gains have no interval. The same data chose the winner, so even a search that gained nothing shows one."""
+    default = next((one for one in run.ranking() if one.number == 0), None)
+    if run.record.kind != "tune" or not run.validated or not default:
+        return TextTable()
+    winner, name, start = run.winner(), run.objective.score_name, default.objective or 0
+    models = [(f"best single model (trial {winner.number})", winner.objective or 0, f"{winner.seconds:.0f}")]
+    if ensemble := run.ensemble:
+        models.append(
+            (f"ensemble of {len(ensemble['trials'])}", ensemble["scores"][name], f"{ensemble['seconds']:.0f}")
+        )
+    if baseline := run.best_baseline():
+        models.append((f"best baseline ({baseline[0]})", baseline[1], "-"))
+    rows = [["the defaults", score_text(start), "-", f"{default.seconds:.0f}"]]
+    for model, score, seconds in models:
+        rows.append([model, score_text(score), score_text(run.objective.signed(score - start)), seconds])
+    return TextTable(["model", f"validation {name}", "difference", "training seconds"], rows)
+
+
+def _outlook(run: Snapshot) -> str:
+    trials = sorted((one for one in run.ranking() if one.repeats is None), key=lambda one: one.number)
+    if len(trials) < FEWEST_TRIALS:
+        return "So few trials have a score that more time is likely to help."
+    scores = [run.objective.signed(one.objective or 0) for one in trials]
+    early, best = max(scores[: len(scores) // 2]), max(scores)
+    if best - early > NOTABLE_GAIN * abs(early):
+        return f"The later half of the trials still gained {score_text(best - early)}, so more time is likely to help."
+    return f"The later half of the trials gained under {NOTABLE_GAIN:.0%}, so more time is unlikely to help much."
+
+
+def _trials(run: Snapshot) -> TextTable:
+    keys, rows = list(run.stored_space.searched), []
+    for one in {record.number: record for record in [*run.ranking(), *run.files.trial_records()]}.values():
+        status = one.status + ("" if one.repeats is None else f" (repeats {one.repeats})")
+        values = [setting_text(one.params.get(key)) for key in keys]
+        rows.append([one.number, status, score_text(one.objective), one.epochs, f"{one.seconds:.1f}", *values])
+    return TextTable(["trial", "status", run.objective.name, "epochs", "seconds", *keys], rows)
+
+
+def _failures(run: Snapshot) -> TextTable:
+    numbers: dict[tuple[str, str], list[str]] = {}
+    for record in run.files.trial_records():
+        if record.status in ("failed", "diverged"):
+            numbers.setdefault((record.status, record.cause or "No cause was recorded."), []).append(str(record.number))
+    rows = [[listed(found, MOST_TRIAL_NUMBERS), status, cause] for (status, cause), found in numbers.items()]
+    return TextTable(["trials", "status", "cause"], rows)
+
+
+def _sessions(run: Snapshot) -> TextTable:
+    scores, rows = run.winner().by_session if run.ranking() else {}, []
+    for one in run.record.sessions:
+        sizes = " / ".join(f"{one.sample_count(split):,}" for split in SPLITS)
+        score = score_text(scores.get(one.id, {}).get(run.objective.score_name))
+        regions = ", ".join(sorted(filter(None, set(one.regions))))
+        rows.append([one.id, len(one.unit_ids) or "-", sizes, score, regions, " ".join(one.notes)])
+    splits = f"{run.record.sample_name}: train / val / test"
+    return TextTable(["session", "units", splits, "score", "regions", "notes"], rows)
+
+
+def _all_settings(run: Snapshot) -> TextTable:
+    values = run.best_config if run.ranking() else dict(run.stored_space.values)
+    values |= {f"search.{key}": value for key, value in run.stored_space.search.model_dump().items()}
+    # Unrounded, since these are for reproducing the run.
+    rows = [[key, value if isinstance(value, float) else setting_text(value)] for key, value in values.items()]
+    return TextTable(["setting", "value"], rows)
+
+
+def _repeating(run: Snapshot) -> list[str]:
+    """The run's first command, for a new folder, and with any trials that were added since."""
+    words = list(run.record.command)
+    counted = run.record.kind == "tune" and ("--trials" in words or "--time-budget" not in words)
+    for flag in ("--out", "--trials"):
+        if flag in words:
+            del words[words.index(flag) : words.index(flag) + 2]
+    return words + ["--trials", str(run.stored_space.search.trials)] * counted

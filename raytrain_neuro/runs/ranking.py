@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from raytrain_neuro.config.dimension import Dimension
-from raytrain_neuro.config.space import Space
+from raytrain_neuro.config.space import Dimension, Space
 from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.training.config import Objective
 

@@ -6,11 +6,14 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from raytrain_neuro.data.storage import with_urls
 from raytrain_neuro.messages import count, duration, listed, printable
-from raytrain_neuro.runs.records import TrialRecord
-from raytrain_neuro.training.config import Objective
+
+if TYPE_CHECKING:  # Both import torch, which the command line must not do before it has started Ray.
+    from raytrain_neuro.runs.records import TrialRecord
+    from raytrain_neuro.training.config import Objective
 
 SECONDS_BETWEEN_LINES = 15
 
@@ -27,9 +30,9 @@ class SearchStatus:
 
     def __init__(
         self,
-        objective: Objective,
+        objective: "Objective",
         total: int | None,
-        earlier: Sequence[TrialRecord],
+        earlier: Sequence["TrialRecord"],
         epochs: int,
         deadline: float | None = None,
         most_steps: int | None = None,
@@ -45,7 +48,7 @@ class SearchStatus:
                 self.update(record)
         self._done_before = self.done
 
-    def update(self, record: TrialRecord) -> None:
+    def update(self, record: "TrialRecord") -> None:
         others = {number: one for number, one in self.running.items() if number != record.number}
         self.running = others | {record.number: record} if record.status == "running" else others
         self.done += record.finished
@@ -59,7 +62,7 @@ class SearchStatus:
         ):
             self.best = record
 
-    def epochs(self, record: TrialRecord) -> str:
+    def epochs(self, record: "TrialRecord") -> str:
         planned = record.params.get("train.epochs", self._epochs)
         if self._most_steps and record.progress:
             return f"step {record.steps}/{round(record.steps / record.progress)}"
@@ -106,7 +109,7 @@ class Progress:
         """The trials are about to start."""
         self.status = status
 
-    def trial(self, record: TrialRecord) -> None:
+    def trial(self, record: "TrialRecord") -> None:
         """A trial has moved on, or has ended."""
         with self._lock:
             if status := self.status:

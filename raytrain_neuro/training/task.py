@@ -257,7 +257,7 @@ class Task(ABC, Generic[ConfigT]):
 
         caption = "Evenly spread validation samples, from the session with the median score."
         return {
-            "predictions": TaskFigure("Predictions", caption, lambda: by_output_names(samples.spread(), self.classes))
+            "predictions": TaskFigure("Predictions", caption, lambda: by_output_names(samples.spread, self.classes))
         }
 
     def methods(self) -> Methods:

@@ -3,14 +3,13 @@ import json
 import pytest
 import torch
 
-from raytrain_neuro.cli import output as command
 from raytrain_neuro.cli.main import main
 from raytrain_neuro.commands import check as checking
 
 
 @pytest.fixture(autouse=True)
 def smallest(monkeypatch):
-    monkeypatch.setattr(command, "BUILT_IN", ["mtm"])
+    monkeypatch.setattr(checking, "BUILT_IN", ["mtm"])
     monkeypatch.setattr(checking, "TIMED_SECONDS", 0.01)
     monkeypatch.setattr(checking, "STEPS", 2)
     monkeypatch.setattr(checking, "TRIALS_TOGETHER", [1])

@@ -3,7 +3,7 @@ import time
 
 from rich.console import Console
 
-from raytrain_neuro.cli.live import LiveProgress
+from raytrain_neuro.cli.terminal import LiveProgress
 from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.search.progress import SearchStatus
 from raytrain_neuro.training.config import TRAINING_LOSS

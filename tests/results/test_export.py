@@ -4,7 +4,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from raytrain_neuro.reports.export import export_tables
+from raytrain_neuro.reports import export_tables
 from raytrain_neuro.runs.folder import history_lines
 from tests.local_run import end_at_once, local_run, new_run
 

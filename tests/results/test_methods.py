@@ -8,9 +8,8 @@ import pytest
 
 from raytrain_neuro import load_run
 from raytrain_neuro.data.session import SPLITS, Session
-from raytrain_neuro.reports import Snapshot
-from raytrain_neuro.reports.data_methods import data_sentences
-from raytrain_neuro.reports.methods import methods
+from raytrain_neuro.reports.methods import data_sentences, methods_paragraph
+from raytrain_neuro.runs.snapshot import Snapshot
 from tests.local_run import finish, local_evaluation, local_run, new_run, open_trial
 from tests.loops import TOY, tiny
 from tests.tasks.decode.behaviour import choosing, running
@@ -19,7 +18,7 @@ from tests.tasks.vision.recordings import clips, stills
 
 def written(run, *evaluations):
     """The text. Every citation must have its reference, and every reference be cited."""
-    found = methods(Snapshot.of(run), evaluations)
+    found = methods_paragraph(Snapshot.of(run), evaluations)
     cited = set(re.findall(r"([A-Z]\w+)(?: et al\.| and [A-Z]\w+)? (\d{4})[);]", found.text))
     assert cited == {match.groups() for one in found.references if (match := re.match(r"(\w+) .*?\((\d{4})\)", one))}
     assert ("ibl-bwb-eval" in found.text) == any("ibl-bwb-eval" in one for one in found.references)
@@ -35,7 +34,7 @@ def task_text(run, **settings):
 
 
 def assert_describes_baselines(run, text):
-    own = run.task().methods().baselines
+    own = run.task({}).methods().baselines
     assert run.baselines and f"with {len(run.baselines)} baseline" in text
     assert all(f"“{name}”" in text for name in run.baselines)
     assert {name for name in own if own[name] in text} == set(run.baselines) - {"mean response"}
@@ -242,11 +241,11 @@ def test_a_labs_own_task_gives_its_data_training_search_and_baselines(tmp_path):
     assert "ASHA" not in written(run)
     finish(run, open_trial(run, {"train.base_lr": 1e-4}), prune_after=1)
     winner = run.winner()
-    for text in map(written, (run, load_run(run.folder))):
+    for text, model in ((written(run), "(Network, 67 parameters)"), (written(load_run(run.folder)), "ToyTask")):
         assert (
             "3 sessions. We used 36 samples (69%) for training, 8 (15%) for validation and 8 (15%) for testing" in text
         )
-        assert "ToyTask" in text and str(TOY.parent) not in text and "1 baseline" in text and "“zero”" in text
+        assert model in text and str(TOY.parent) not in text and "1 baseline" in text and "“zero”" in text
         assert f"for {winner.steps} steps with batches of up to 8 samples" in text
         assert f"from step {winner.checkpoints[0].step}, where error was best on the validation split" in text
         assert "1 hyperparameter by validation error in 3 search trials" in text and "Gaussian-process" in text

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from raytrain_neuro import InputError, load_run, predict, report
-from raytrain_neuro.cli.arguments import build_parser
+from raytrain_neuro.cli.main import build_parser
 from raytrain_neuro.commands.ensembling import choose_ensemble
 from raytrain_neuro.commands.resolution import resolve
 from raytrain_neuro.commands.resuming import in_run_order

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.figure import Figure
+from sklearn.metrics import confusion_matrix
 
 import raytrain_neuro
 from raytrain_neuro import InputError, plots
 from tests.local_run import finish, local_run, open_trial
+from tests.training.labs_tasks import DATA
 
 TOY = Path(__file__).parents[1] / "toy.yaml"
 
@@ -81,3 +83,68 @@ def test_predictions_are_of_the_validation_split(run):
 def test_a_plot_with_nothing_to_show_says_why(tmp_path):
     with pytest.raises(InputError, match="no setting was searched"):
         plots.slices(local_run(tmp_path / "run", TOY, kind="train"))
+
+
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    """A lab's decoder of a signal that is often unmeasured."""
+    random = np.random.default_rng(0)
+    velocity = np.sin(np.arange(40 * 20).reshape(40, 20, 1) / [3, 5])
+    counts = random.poisson(np.exp(velocity @ random.normal(size=(2, 12))))
+    velocity[:, 5:8] = np.nan
+    data = {"a": {"counts": counts, "bin_size": 0.05, "velocity": velocity}}
+    space, settings = TOY.parents[1] / "examples/own_task.yaml", {"train.epochs": 1, "data.bin_size": 0.05}
+    return local_run(tmp_path_factory.mktemp("decoder"), space, data=data, overrides=settings)
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    space = TOY.parent / "training/labs_tasks.yaml"
+    return local_run(tmp_path_factory.mktemp("classifier"), space, data=DATA, overrides={"train.epochs": 1})
+
+
+def drawn(run, monkeypatch, outputs):
+    """The panels of a lab's task whose `predict` gives these outputs for a batch."""
+    monkeypatch.setattr(run.space.task_class, "predict", lambda task, model, batch: outputs(batch))
+    figure = plots.predictions(run, session="a")
+    figure.savefig(io.BytesIO(), format="svg")
+    return figure.axes
+
+
+def test_a_labs_decoded_signal_is_drawn_over_time_and_against_the_measured_one(decoder):
+    columns = decoder.store()[0].read("val")
+    observed = columns["velocity"][..., 1]
+    predicted = decoder.predictor().apply(counts=columns["counts"])["velocity"][..., 1]
+    *_, trace, scatter = plots.predictions(decoder).axes
+    for name, values in (("observed", observed), ("predicted", predicted)):
+        first = next(line for line in trace.lines if line.get_label() == name)
+        np.testing.assert_allclose(first.get_ydata(), values[0], atol=1e-5)
+        np.testing.assert_allclose(first.get_xdata(), 0.05 * (np.arange(20) + 0.5))
+    np.testing.assert_allclose(scatter.lines[0].get_xydata().T, [predicted.ravel(), observed.ravel()], atol=1e-5)
+    known = ~np.isnan(observed)
+    assert not known.all()
+    assert scatter.get_title("left") == f"r = {np.corrcoef(observed[known], predicted[known])[0, 1]:.2f}"
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        lambda batch: {"label": batch["x"][:, 0].sigmoid()},
+        lambda batch: {"label": batch["x"][:, :1]},
+        lambda batch: {"logits": batch["x"][:, :1] * torch.tensor([-1, 1])},
+    ],
+)
+def test_a_labs_class_scores_give_a_confusion_matrix(classifier, monkeypatch, outputs):
+    columns = classifier.store()[0].read("val")
+    expected = confusion_matrix(columns["label"], columns["x"][:, 0] > 0)
+    (axes,) = drawn(classifier, monkeypatch, outputs)
+    assert [int(text.get_text()) for text in axes.texts] == expected[expected > 0].tolist()
+
+
+def test_a_labs_outputs_that_match_no_column_are_drawn_alone(classifier, decoder, monkeypatch):
+    x = classifier.store()[0].read("val")["x"]
+    few, many, _ = drawn(classifier, monkeypatch, lambda batch: {"first": batch["x"][:, 0], "all": batch["x"]})
+    np.testing.assert_array_equal(few.lines[0].get_ydata(), x[:, 0])
+    np.testing.assert_array_equal(many.images[0].get_array(), x.T)
+    (timed,) = drawn(decoder, monkeypatch, lambda batch: {"latents": batch["counts"][..., :2]})
+    assert len(timed.lines[0].get_ydata()) == 4 * 20 and "over 4 separate windows" in timed.get_xlabel()

@@ -15,16 +15,15 @@ import pytest
 
 import raytrain_neuro
 from raytrain_neuro.cli.main import main
-from raytrain_neuro.config.dimension import Dimension
-from raytrain_neuro.reports import Snapshot, page, write_report
-from raytrain_neuro.reports.overview import cautions
-from raytrain_neuro.reports.tables import edge
+from raytrain_neuro.config.space import Dimension
+from raytrain_neuro.reports import write_report
 from raytrain_neuro.runs.records import TrialRecord
 from tests.browser import visit
 from tests.local_run import end_at_once, local_evaluation, local_run, new_run, open_trial
 
 TESTS = Path(__file__).parents[1]
 TOY = TESTS / "toy.yaml"
+PLOTS = set(raytrain_neuro.plots.__all__) - {"compare"}
 SESSIONS = ["<img src=x onerror=alert(1)>", "=1+1 $\\frac{a$ {{7*7}}", "_神経\x1b[31m"]
 REGIONS = ["</svg><script>", "$^$ & =A1"]
 
@@ -53,7 +52,7 @@ def hostile(tmp_path_factory):
 
 def test_a_search_has_every_figure_and_a_command_that_a_shell_reads_back(hostile):
     run, text = hostile
-    assert set(figures(text)) >= {"predictions", *(draw.__name__ for draw in page.PLOTS)}
+    assert set(figures(text)) >= PLOTS
     command = shlex.split(html.unescape(re.search(r'<pre id="command">(.*?)</pre>', text)[1]))
     first = [word for word in run.record.command if word not in ("--out", str(run.folder))]
     assert command == [*first, "--trials", str(run.stored_space.search.trials)]
@@ -75,7 +74,7 @@ def test_a_browser_shows_it_with_no_error_or_outside_request(hostile, tmp_path):
     probe = "[[...document.images].map(image => image.naturalWidth), document.body.textContent]"
     seen = visit(run.files.report.local, probe, tmp_path / "profile")
     widths, text = seen.value
-    assert len(widths) == len(page.PLOTS) + 4 and all(widths)
+    assert len(widths) == len(PLOTS) + 3 and all(widths)
     assert all(name in text for name in (*SESSIONS[:2], *REGIONS, run.folder.name))
     assert seen.messages == []
     assert [address for address in seen.requests if not address.startswith("data:")] == [
@@ -108,7 +107,7 @@ def test_it_warns_of_an_edge_and_a_better_baseline_but_not_of_the_ceiling(tmp_pa
 def test_a_trial_that_was_cut_short_is_told_from_a_running_one(tmp_path, status, said):
     run = new_run(tmp_path / "run", TOY)
     run.files.trial(0).write(TrialRecord(number=0, params={}, status=status))
-    assert said in cautions(Snapshot.of(run))[0]
+    assert said in re.search(r'<ul id="cautions"><li>(.*?)</li>', html.unescape(report(run)))[1]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +124,7 @@ def test_a_trial_that_was_cut_short_is_told_from_a_running_one(tmp_path, status,
     ],
 )
 def test_edges(dimension, value, side):
-    assert edge(Dimension(**dimension), value) == side
+    assert Dimension(**dimension).edge(value) == side
 
 
 def test_a_run_from_its_start_through_failures_to_a_trial_in_progress(tmp_path):
@@ -202,4 +201,4 @@ def test_nothing_is_written_in_the_home_folder(hostile, tmp_path):
 @pytest.mark.parametrize(("fraction", "offered"), [(0, False), (0.1, True)])
 def test_evaluation_is_offered_only_with_a_test_split(tmp_path, fraction, offered):
     run = new_run(tmp_path, Path(__file__).parents[1] / "tiny/mtm.yaml", overrides={"data.test_fraction": fraction})
-    assert ("raytrain-neuro evaluate" in page.render(Snapshot.of(run))) == offered
+    assert ("raytrain-neuro evaluate" in report(run)) == offered

@@ -76,8 +76,8 @@ def test_set_pins_a_value_and_extends_layers_files(load):
     [
         ("train: {base_lt: 1}", "Did you mean train.base_lr"),
         ("base_lr: 1", "Did you mean train.base_lr"),
-        ("data: {bin_size: {choices: [0.01, 0.02]}}", "changes the validation exam"),
-        ("exam: {ratio: {low: 0.1, high: 0.3}}", "changes the validation exam"),
+        ("data: {bin_size: {choices: [0.01, 0.02]}}", "changes the validation data or its scoring"),
+        ("exam: {ratio: {low: 0.1, high: 0.3}}", "changes the validation data or its scoring"),
         ("train: {base_lr: {low: 1, high: 0.1}}", "must be below"),
         ("train: {base_lr: {low: 0, high: 0.1, log: true}}", "log range"),
         ("train: {base_lr: {default: 9, low: 1, high: 2}}", "not among the searched"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from raytrain_neuro.cli.inspection import show_inspection
+from raytrain_neuro.cli.terminal import show_inspection
 from tests.spike_sessions import inspect, prepare, refusal
 
 
@@ -84,7 +84,7 @@ def test_names_stay_text(terminal):
 
 def test_inspect_needs_neither_ray_nor_torch():
     script = (
-        "import sys, raytrain_neuro.cli.inspection\n"
+        "import sys, raytrain_neuro.cli.main\n"
         "from raytrain_neuro.data.spikes.summary import SpikeDataConfig, inspect_sessions\n"
         "inspect_sessions([], SpikeDataConfig())\n"
         "assert not {'ray', 'torch', 'h5py'} & set(sys.modules)"
