@@ -14,12 +14,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from neighbours import batch_mixing, nearest, neighbour_accuracy
 from sklearn.decomposition import PCA
 from snn_quality import trained
 
-from raytrain_neuro.data.cells.sessions import column_name
-from raytrain_neuro.metrics.neighbours import batch_mixing, nearest, neighbour_accuracy
-from raytrain_neuro.tasks.cells.cells import Measured
+from raytrain_neuro.data.cells import CellInfo, modality_column
+from raytrain_neuro.tasks.cells.levels import Measured
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.loop import Loop
 
@@ -39,8 +39,8 @@ def neighbour_scores(embed, train, held):
 def principal_components(session, size, train, val):
     def levels(rows):
         parts = [
-            Measured.whole(torch.from_numpy(rows[column_name(name)]).double(), about["counts"]).levels()
-            for name, about in session.info["modalities"].items()
+            Measured.whole(torch.from_numpy(rows[modality_column(name)]).double(), about["counts"]).levels()
+            for name, about in CellInfo(session.info).modalities.items()
         ]
         return torch.cat(parts, 1).numpy()
 
@@ -64,7 +64,7 @@ def session_scores(task, models, data, split):
 
     def embedding(model):
         return lambda rows: task.fitted(model).predict(
-            {name: rows[column_name(name)] for name in session.info["modalities"]}, session=session.id
+            {name: rows[modality_column(name)] for name in CellInfo(session.info).modalities}, session=session.id
         )
 
     scores = {name: (likelihood(one), *neighbour_scores(embedding(one), train, held)) for name, one in models.items()}

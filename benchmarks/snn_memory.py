@@ -11,9 +11,9 @@ from collections import Counter
 
 import torch
 
-from raytrain_neuro.tasks.snn.classifier import SpikingClassifier, count_loss
 from raytrain_neuro.tasks.snn.config import SnnConfig
-from raytrain_neuro.tasks.snn.fitted import keyed_uniform
+from raytrain_neuro.tasks.snn.network import SpikingClassifier, count_loss
+from raytrain_neuro.tasks.snn.stimulus import keyed_uniform
 
 TARGET = 4
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import nn
 
 from raytrain_neuro.data.batch import Batch
@@ -81,12 +82,20 @@ class Predictor:
         self, data: "SessionData | _Arrays", split: Split, known: Session | None = None, adapt: Adapter | None = None
     ) -> Iterator[tuple[Batch, Rows]]:
         """For rows without bins. `known` is the session as the model has it, and `adapt` makes a batch fit that."""
+        return ((batch, self.for_batch(batch)) for batch in self._sample_batches(data, split, known, adapt))
+
+    def batches(self, session: str | None = None, **columns: Any) -> Iterator[Batch]:
+        """The batches that `apply` makes of columns without bins."""
+        return self._sample_batches(_Arrays(self.session(session), columns), "test")
+
+    def _sample_batches(
+        self, data: "SessionData | _Arrays", split: Split, known: Session | None = None, adapt: Adapter | None = None
+    ) -> Iterator[Batch]:
         session, rows = known or data.session, np.arange(data.row_edges(split)[-1])
         samples = SessionBatch(session.index, rows, 0 * rows, exam_key(self.task, session, split), 0, len(rows))
         for part in samples.parts(self.task.config.exam.batch_size):
             batch = Batch.of(data.gather(split, part.rows, part.offsets), session, split, part, *self.placement)
-            batch = self._transforms(adapt(batch) if adapt else batch)
-            yield batch, self.for_batch(batch)
+            yield self._transforms(adapt(batch) if adapt else batch)
 
     def by_bin(
         self,
@@ -122,9 +131,11 @@ class Predictor:
         """The outputs that the `predict` command gives, for a session's columns in memory.
 
         Each column is (samples, ...), or (trials, bins, ...) if it runs over time, with any number of bins. Spike
-        `counts` have every unit of the file in its order, and may lack the axis of trials.
+        `counts` have every unit of the file in its order, and may lack the axis of trials. A sparse matrix stays
+        sparse until it is in a batch.
         """
-        known, arrays = self.session(session), {name: np.asarray(values) for name, values in columns.items()}
+        known = self.session(session)
+        arrays = {name: one.tocsr() if sparse.issparse(one) else np.asarray(one) for name, one in columns.items()}
         layout, single = self.task.output_layout(known), False
         if unknown := sorted(arrays.keys() - known.columns.keys()):
             raise InputError(f"Session {known.id} has no column {unknown[0]}. {suggest(unknown[0], known.columns)}")
@@ -147,13 +158,13 @@ class _Arrays:
     """Columns in memory, read as a `SessionData` is. A decoder of trials gets as many bins as it trained on."""
 
     def __init__(self, session: Session, arrays: Rows) -> None:
-        self.session, self._rows = session, len(next(iter(arrays.values()), ()))
+        self.session, self._rows = session, max((one.shape[0] for one in arrays.values()), default=0)
         self._timed = {
             n: one[:, : session.spikes.trial_bins] for n, one in arrays.items() if session.columns[n].kind == "timed"
         }
         self._fixed = {name: one for name, one in arrays.items() if name not in self._timed}
         lengths = {one.shape[1] for one in self._timed.values()} or {1}
-        if not self._rows or len(lengths) > 1 or any(len(one) != self._rows for one in arrays.values()):
+        if not self._rows or len(lengths) > 1 or any(one.shape[0] != self._rows for one in arrays.values()):
             raise InputError("Give at least one sample, and the same samples and bins in every column.")
         self._bins = lengths.pop()
 
@@ -161,7 +172,8 @@ class _Arrays:
         return np.arange(self._rows + 1) * self._bins
 
     def gather(self, split: Split, rows: np.ndarray, offsets: np.ndarray) -> Rows:
-        return {name: values[rows] for name, values in self._fixed.items()}
+        chosen: dict[str, Any] = {name: values[rows] for name, values in self._fixed.items()}
+        return {name: one.toarray() if sparse.issparse(one) else one for name, one in chosen.items()}
 
     def gather_across(self, split: Split, starts: np.ndarray, bins: int) -> Rows:
         rows, offsets = np.divmod(starts, self._bins)

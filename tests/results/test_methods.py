@@ -194,7 +194,7 @@ def test_the_other_tasks_give_their_splits_and_baselines(others, name):
 def others(tmp_path_factory):
     options = {"vision": {"data": {"a": stills()}}, "cells": {}, "snn": {}}
     with pytest.MonkeyPatch.context() as patch:  # The baselines needn't be good here.
-        for constant in ("cells.baseline.STEPS", "snn.baseline.EPOCHS", "snn.baseline.ITERATIONS"):
+        for constant in ("cells.baselines.STEPS", "snn.baselines.EPOCHS", "snn.baselines.ITERATIONS"):
             patch.setattr(f"raytrain_neuro.tasks.{constant}", 2)
         return {
             name: local_run(tmp_path_factory.mktemp(name), tiny(name), baselines=True, **own)

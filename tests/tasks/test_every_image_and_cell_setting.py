@@ -44,7 +44,7 @@ KINDS = {
 
 @pytest.fixture(autouse=True)
 def short_simulation(monkeypatch):
-    monkeypatch.setattr("raytrain_neuro.data.images.simulation.SESSIONS", {"simulated-1": (12, 2)})
+    monkeypatch.setattr("raytrain_neuro.data.images.image_sources.SIMULATED", {"simulated-1": (12, 2)})
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +118,7 @@ def outcome(task, data, settings, given=()):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_every_key_has_a_case(task):
-    assert {*CASES[task], "skip_bad_files"} == set(type(TASKS[task][1]().data).model_fields)
+    assert {*CASES[task], "skip_bad_files", "folds", "fold"} == set(type(TASKS[task][1]().data).model_fields)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from scipy import sparse
 
 from benchmarks.streaming_preparation import CELL_FORMATS, IMAGE_FORMATS, write_cells, write_images
-from raytrain_neuro.data import spool as spans
+from raytrain_neuro.data import spool
 from raytrain_neuro.data.blocks import read_block
 from raytrain_neuro.data.files import tables, text
 from raytrain_neuro.data.writer import SessionWriter
@@ -23,9 +23,9 @@ FORMS = [np.asarray, sparse.csr_matrix, sparse.csc_matrix]
 
 
 @pytest.fixture
-def small_slabs(monkeypatch):
+def small_chunks(monkeypatch):
     def use(values=20):
-        monkeypatch.setattr(spans, "CHUNK_VALUES", values)
+        monkeypatch.setattr(spool, "CHUNK_VALUES", values)
         monkeypatch.setattr(tables, "BLOCK_CHARACTERS", 8 * values)
         monkeypatch.setattr(text, "MAX_LINE", 1 << 16)
 
@@ -56,26 +56,26 @@ def saved(path, values, cells=range(40)):
 
 
 @pytest.mark.parametrize("name", CELL_FORMATS + IMAGE_FORMATS)
-def test_small_slabs_give_the_same_blocks_and_leave_no_other_files(tmp_path, small_slabs, name):
+def test_small_chunks_give_the_same_blocks_and_leave_no_other_files(tmp_path, small_chunks, name):
     task = written(tmp_path / name, 200, 16)
     expected = prepare(task, [tmp_path / name], tmp_path / "one")
-    small_slabs(50)
+    small_chunks(50)
     assert prepare(task, [tmp_path / name], tmp_path / "many") == expected
     assert blocks(tmp_path / "many") == blocks(tmp_path / "one")
     assert set(blocks(tmp_path / "many")) == {block.file for split in expected.blocks.values() for block in split}
 
 
 @pytest.mark.parametrize("name", CELL_FORMATS + IMAGE_FORMATS[:3])
-def test_preparation_allocates_far_less_than_the_session(tmp_path, small_slabs, name):
-    shape = (1500, 2000) if name in CELL_FORMATS else (6000, 400) if name.endswith(".csv") else (4000, 3600)
-    small_slabs(1 << 14)
+def test_preparation_allocates_far_less_than_the_session(tmp_path, small_chunks, name):
+    shape = (1500, 2000) if name in CELL_FORMATS else (20_000, 120) if name.endswith(".csv") else (4000, 3600)
+    small_chunks(1 << 14)
 
     def traced(rows, folder):
         task = written(tmp_path / name, rows, shape[1])
         if name.endswith(".csv"):
             # Tables are slow to trace. One fraction makes this one's images float32, and so four times as large.
             with (tmp_path / name).open("a") as file:
-                file.write("0" + ",0.5" * 400)
+                file.write("0" + ",0.5" * shape[1])
         tracemalloc.start()
         manifest = prepare(task, [tmp_path / name], tmp_path / folder, block_bytes=1 << 17)
         peak = tracemalloc.get_traced_memory()[1]
@@ -84,20 +84,20 @@ def test_preparation_allocates_far_less_than_the_session(tmp_path, small_slabs, 
 
     chardet.detect(b"caf\xe9")  # This loads its models, once.
     # pandas spends some memory on each column of a table, however few rows it has.
-    fixed = traced(400, "few")[0] if name.endswith(".csv") else 0
+    fixed = traced(1400, "few")[0] if name.endswith(".csv") else 0
     peak, size = traced(shape[0], "all")
     assert peak - fixed < size / 3
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("last", [3, 0.5, -1, 2**31])
-def test_paired_files_match_matrices_in_memory_whatever_the_last_slab_holds(tmp_path, small_slabs, form, last):
+def test_paired_files_match_matrices_in_memory_whatever_the_last_chunk_holds(tmp_path, small_chunks, form, last):
     rna, order = COUNTS.copy(), np.random.default_rng(0).permutation(40)
     rna[-2, -1] = last
     paths = [saved(tmp_path / "a_atac.h5ad", form(COUNTS)), saved(tmp_path / "a_rna.h5ad", form(rna[order]), order)]
     given = {"atac": anndata.read_h5ad(paths[0]), "rna": anndata.read_h5ad(paths[1])[order.argsort()].copy()}
     expected = prepare(CellsTask, {"a": given}, tmp_path / "memory", layer="X")
-    small_slabs()
+    small_chunks()
     info = prepare(CellsTask, paths, tmp_path / "files", layer="X").session.info
     assert info == expected.session.info and blocks(tmp_path / "files") == blocks(tmp_path / "memory")
     assert (info["modalities"]["rna"]["counts"], info["modalities"]["rna"]["negative"]) == (last > 1, last < 0)
@@ -107,16 +107,16 @@ def test_paired_files_match_matrices_in_memory_whatever_the_last_slab_holds(tmp_
 @pytest.mark.parametrize(
     ("part", "value", "cause"), [("data", np.nan, "NaN"), ("indices", 99, "damaged"), ("indptr", 1, "damaged")]
 )
-def test_a_fault_in_the_last_slab_is_refused(tmp_path, small_slabs, form, part, value, cause):
+def test_a_fault_in_the_last_chunk_is_refused(tmp_path, small_chunks, form, part, value, cause):
     with h5py.File(path := saved(tmp_path / "a.h5ad", form(COUNTS)), "r+") as file:
         file["X"][part][-1] = value
-    small_slabs()
+    small_chunks()
     with pytest.raises(InputError, match=f"a.h5ad.*{cause}"):
         prepare(CellsTask, [path], tmp_path / "blocks", layer="X")
 
 
-def test_a_tables_last_row_decides_its_type_and_is_named_if_bad(tmp_path, small_slabs):
-    small_slabs()
+def test_a_tables_last_row_decides_its_type_and_is_named_if_bad(tmp_path, small_chunks):
+    small_chunks()
     rows = "label,a,b,c\n" + "0,1,2,3\n1,4,5,6\n" * 20
     (path := tmp_path / "a.csv").write_text(rows + "1,4,5,0.5\n")
     prepare(SnnTask, [path], tmp_path / "good")

@@ -1,8 +1,11 @@
-"""The data settings of single-cell files."""
+"""The settings with which cells are read, and what is then known of a session."""
 
-from typing import ClassVar, Literal
+import hashlib
+import json
+from typing import ClassVar, Literal, TypedDict
 
 from raytrain_neuro.data.config import DataConfig
+from raytrain_neuro.data.session import InfoFields
 
 
 class CellDataConfig(DataConfig):
@@ -24,3 +27,26 @@ class CellDataConfig(DataConfig):
     layer: str | None = None
     batch_key: str | None = None
     matrix_rows: Literal["features", "cells"] | None = None
+
+
+class ModalityInfo(TypedDict):
+    features: list[str]
+    counts: bool  # Every value is a whole number, and none is negative.
+    negative: bool
+
+
+class CellInfo(InfoFields):
+    """Of a session of cells. Both fields are sorted by name."""
+
+    batches: list[str]
+    modalities: dict[str, ModalityInfo]
+
+    @property
+    def panel(self) -> str:
+        """A key that is the same for sessions that measure the same features."""
+        panel = sorted((name, about["features"], about["counts"]) for name, about in self.modalities.items())
+        return hashlib.sha256(json.dumps(panel).encode()).hexdigest()[:12]
+
+
+def modality_column(modality: str) -> str:
+    return f"values/{modality}"

@@ -3,25 +3,19 @@
 import csv
 import io
 import re
+from collections.abc import Iterator
 from itertools import dropwhile, product
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import scipy.io
+from scipy import sparse
 
+from raytrain_neuro.data.cells.cell_table import FEATURE_TYPES, RNA, UNTYPED, Outline, modality_names, text_array
 from raytrain_neuro.data.cells.config import CellDataConfig
-from raytrain_neuro.data.cells.spooled import Matrix
-from raytrain_neuro.data.cells.table import (
-    FEATURE_TYPES,
-    RNA,
-    UNTYPED,
-    Outline,
-    checked_matrix,
-    modality_names,
-    texts,
-)
 from raytrain_neuro.data.files.text import open_bytes, open_text
+from raytrain_neuro.data.spool import spans
 from raytrain_neuro.messages import InputError
 
 Entries = list[list[str]]
@@ -33,27 +27,11 @@ DEFAULT_HEADING = re.compile(r"x|V\d|\d|")
 NAME_HEADING = re.compile(r"(?i).*symbols?|((gene|feature)[ ._]?)?names?")
 
 
-def companions(matrix: Path) -> tuple[Path, Path]:
-    """The barcodes and features beside a matrix. GEO and kallisto put a sample's name in front of all three."""
-    stem = matrix.name.removesuffix(".gz").removesuffix(".mtx")
-    prefixes = [stem.removesuffix("matrix")] if stem.endswith("matrix") else ["", f"{stem}.", f"{stem}_"]
-
-    def find(*names: str) -> Path:
-        paths = [matrix.with_name("".join(parts)) for parts in product(prefixes, names, ENDINGS)]
-        # Cell Ranger's own ending goes before a stray features.csv.
-        paths.sort(key=lambda path: ".tsv" not in path.suffixes)
-        if not (present := [path for path in paths if path.is_file()]):
-            raise InputError(f"has no {paths[0].name} beside it. Put the table of its {names[0]} there, by that name.")
-        return present[0]
-
-    return find("barcodes"), find("features", "genes", "peaks")
-
-
-def outline(path: Path, config: CellDataConfig) -> Outline:
+def matrix_market_outline(path: Path, config: CellDataConfig) -> Outline:
     with _open(path) as file:
         start = file.read(1 << 16)
     shape = scipy.io.mminfo(io.BytesIO(start))[:2]
-    paths = companions(path)
+    paths = _companions(path)
     all_cells, all_features = (_rows(one) for one in paths)
     # A first row is a header only if it reads like one, and the matrix has no row or column for it.
     readings = product((False, True), (all_cells, _body(all_cells)), (all_features, _body(all_features)))
@@ -77,21 +55,32 @@ def outline(path: Path, config: CellDataConfig) -> Outline:
     cells = _without_row_numbers(cells)
     header = all_features[-len(features) - 1] if len(features) < len(all_features) else []
     ids, names, types = _features(features, header, paths[1], notes)
-    return Outline(
-        texts(row[0] for row in cells),
-        names,
-        types,
-        feature_ids=ids,
-        transposed=transposed,
-        ambiguous=ambiguous,
-        notes=notes,
-    )
+
+    def chunks(folder: Path) -> Iterator[sparse.csr_matrix]:
+        """The entries may come in any order, so all are loaded first."""
+        with _open(path) as file:
+            matrix = scipy.io.mmread(file)
+        matrix = sparse.csr_matrix(matrix if transposed else matrix.T)
+        return (matrix[span] for span in spans(matrix.getnnz(axis=1)))
+
+    barcodes = text_array(row[0] for row in cells)
+    return Outline(barcodes, names, types, chunks, feature_ids=ids, companions=paths, ambiguous=ambiguous, notes=notes)
 
 
-def values(path: Path, outline: Outline, folder: Path) -> Matrix:
-    with _open(path) as file:
-        matrix = scipy.io.mmread(file)
-    return checked_matrix(matrix if outline.transposed else matrix.T)
+def _companions(matrix: Path) -> tuple[Path, Path]:
+    """The barcodes and features beside a matrix. GEO and kallisto put a sample's name in front of all three."""
+    stem = matrix.name.removesuffix(".gz").removesuffix(".mtx")
+    prefixes = [stem.removesuffix("matrix")] if stem.endswith("matrix") else ["", f"{stem}.", f"{stem}_"]
+
+    def find(*names: str) -> Path:
+        paths = [matrix.with_name("".join(parts)) for parts in product(prefixes, names, ENDINGS)]
+        # Cell Ranger's own ending goes before a stray features.csv.
+        paths.sort(key=lambda path: ".tsv" not in path.suffixes)
+        if not (present := [path for path in paths if path.is_file()]):
+            raise InputError(f"has no {paths[0].name} beside it. Put the table of its {names[0]} there, by that name.")
+        return present[0]
+
+    return find("barcodes"), find("features", "genes", "peaks")
 
 
 def _open(path: Path) -> IO[bytes]:
@@ -132,10 +121,10 @@ def _features(
     width = max(map(len, rows), default=1)
     if width > 2 and set(modality_names(row[0] for row in rows)) <= FEATURE_TYPES:
         rows, header = [row[::-1] for row in rows], header[::-1]
-    ids, *others = columns = [texts(row[min(place, len(row) - 1)] for row in rows) for place in range(width)]
+    ids, *others = columns = [text_array(row[min(place, len(row) - 1)] for row in rows) for place in range(width)]
     has_places = width > 2 and all(row[0].startswith("chr") and "".join(row[1:3])[:1].isdigit() for row in rows)
     if re.search(r"peaks\.\w+(\.gz)?$", path.name) or has_places:
-        names = texts(_peak(row, path) for row in rows)
+        names = text_array(_peak(row, path) for row in rows)
         return names, names, np.full(len(rows), "atac")
     # From the right, because the row names may have no heading.
     named = [one for one, cell in zip(columns[::-1], header[::-1], strict=False) if NAME_HEADING.fullmatch(cell)]
@@ -148,7 +137,7 @@ def _features(
         return ids, ids, types
     if width > 2:
         notes.append(f"{path.name} has no column of feature types, such as Gene Expression, so all are read as {RNA}.")
-    return ids, names, texts(RNA if row[1:] else UNTYPED for row in rows)
+    return ids, names, text_array(RNA if row[1:] else UNTYPED for row in rows)
 
 
 def _peak(row: list[str], path: Path) -> str:

@@ -1,27 +1,21 @@
-"""How images and responses become rows."""
+"""The settings with which images are read, and what is then known of a session."""
 
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from raytrain_neuro.data.config import DataConfig
+from raytrain_neuro.data.session import InfoFields
 
 
 class ImageDataConfig(DataConfig):
-    """docs/vision.md explains each."""
+    """For images with responses. docs/vision.md explains each."""
 
     has_folds: ClassVar[bool] = False
     fixed_by_training: ClassVar[tuple[str, ...]] = (
         *DataConfig.fixed_by_training,
-        *(
-            "image_height",
-            "behaviour",
-            "eye_position",
-            "window_frames",
-            "skip_frames",
-            "response_start",
-            "response_end",
-        ),
+        *("image_height", "behaviour", "eye_position"),
+        *("window_frames", "skip_frames", "response_start", "response_end"),
     )
 
     idle_causes: ClassVar[dict[str, str]] = DataConfig.idle_causes | {
@@ -48,3 +42,29 @@ class ImageDataConfig(DataConfig):
         if self.response_start >= self.response_end:
             raise ValueError("response_start must be before response_end")
         return self
+
+
+class ImageInfo(InfoFields):
+    """Of a session of images with responses."""
+
+    unit_ids: list[str]
+    video: bool
+    image_shape: list[int]  # (channels, height, width)
+    behaviour_shape: list[int]  # (values,), a map's (height, width), or () without behaviour.
+    counts: bool  # Every response is a whole number.
+
+
+class LabelledDataConfig(DataConfig):
+    """`label_column` is "first", "last" or a name in a CSV file's header. By default it is worked out."""
+
+    has_folds: ClassVar[bool] = False
+    idle_causes: ClassVar[dict[str, str]] = DataConfig.idle_causes | {"label_column": "no file is a CSV or TSV table"}
+
+    label_column: str | None = None
+
+
+class LabelledInfo(InfoFields):
+    """Of a session of labelled images."""
+
+    shape: list[int]  # Of one image, with any height and width last.
+    classes: list[str]

@@ -2,22 +2,24 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import PurePosixPath
+from typing import Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from raytrain_neuro.data.images.config import ImageDataConfig
-from raytrain_neuro.data.images.experanto_devices import Sequence, checked, load_yaml
-from raytrain_neuro.data.images.file_tree import FileTree, in_number_order
-from raytrain_neuro.data.images.pixels import channels_first
-from raytrain_neuro.data.images.recording import Recording, as_texts
-from raytrain_neuro.data.images.tiers import split_of
+from raytrain_neuro.data.images.image_folders import FileTree, in_number_order
+from raytrain_neuro.data.images.image_trials import ImageTrials, channels_first, check_numeric, tier_split
 from raytrain_neuro.messages import InputError
 
-MARKER = "screen/meta.yml"
 TIMES, COMBINED, UNIT_IDS = "screen/timestamps.npy", "screen/combined_meta.json", "responses/meta/unit_ids.npy"
 BEHAVIOUR = ("eye_tracker", "treadmill")
+# A sample that is on an interval's edge, but for rounding, belongs to the interval that starts there.
+EDGE_SAMPLES = 1e-4
+MetaT = TypeVar("MetaT", bound=BaseModel)
 
 
 class _Stimulus(BaseModel):
@@ -30,83 +32,162 @@ class _Stimulus(BaseModel):
     stimulus_name: str | None = None
 
 
-def used_files(tree: FileTree) -> list[str]:
+class _DeviceMeta(BaseModel):
+    sampling_rate: float = Field(gt=0, allow_inf_nan=False)
+    start_time: FiniteFloat
+    n_signals: PositiveInt
+    n_timestamps: PositiveInt | None = None
+    dtype: str | None = None
+    is_mem_mapped: bool = False
+    phase_shift_per_signal: bool = False
+
+
+def _load_yaml(tree: FileTree, name: str) -> Any:
+    try:
+        return yaml.load(tree.read(name), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except yaml.YAMLError as error:
+        raise InputError(f"{name} isn't plain YAML: {' '.join(str(error).split())}") from error
+
+
+def _checked(kind: type[MetaT], content: Any, name: str) -> MetaT:
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"{first['loc'][0]}: {first['msg']}" if first["loc"] else "must hold `key: value` lines"
+        raise InputError(f"{name}: {problem}.") from error
+
+
+class Device:
+    """A device's (time, signals) samples, left on disk."""
+
+    def __init__(self, tree: FileTree, device: str) -> None:
+        name = f"{device}/meta.yml"
+        content = _load_yaml(tree, name)
+        if isinstance(content, dict) and content.get("modality", "sequence") != "sequence":
+            raise InputError(f"{name}: the modality is {content['modality']!r}. Only a 'sequence' device can be read.")
+        self._meta = meta = _checked(_DeviceMeta, content, name)
+        if f"{device}/data.mem" in tree and (meta.is_mem_mapped or f"{device}/data.npy" not in tree):
+            self._samples = self._headerless(tree.raw(f"{device}/data.mem"), device)
+        else:
+            samples = tree.array(f"{device}/data.npy", mapped=True)
+            self._samples = samples[:, None] if samples.ndim == 1 else samples
+        check_numeric(f"{device}/data", self._samples.dtype)
+        if self._samples.shape[1:] != (meta.n_signals,):
+            raise InputError(f"{device}/data.npy has shape {self._samples.shape}, not (time, {meta.n_signals}).")
+        self._starts = np.array([meta.start_time])
+        if meta.phase_shift_per_signal:
+            shifts = tree.array(f"{device}/meta/phase_shifts.npy").reshape(-1)
+            if len(shifts) != meta.n_signals or not np.isfinite(shifts).all():
+                raise InputError(f"{device}/meta/phase_shifts.npy must have {meta.n_signals} finite times.")
+            self._starts = self._starts + shifts
+
+    def _headerless(self, content: np.ndarray, device: str) -> np.ndarray:
+        meta = self._meta
+        if meta.dtype is None or meta.n_timestamps is None:
+            raise InputError(f"{device}/meta.yml needs dtype and n_timestamps, to describe data.mem.")
+        try:
+            dtype = np.dtype(meta.dtype)
+        except (TypeError, ValueError, SyntaxError) as error:
+            raise InputError(f"{device}/meta.yml: dtype {meta.dtype!r} isn't a type such as float32.") from error
+        check_numeric(f"{device}/data.mem", dtype)
+        if len(content) != (expected := meta.n_timestamps * meta.n_signals * dtype.itemsize):
+            raise InputError(
+                f"{device}/data.mem has {len(content):,} bytes, and its meta.yml describes {expected:,}. "
+                "Check dtype, n_timestamps and n_signals, or copy it again."
+            )
+        return content.view(dtype).reshape(meta.n_timestamps, meta.n_signals)
+
+    def means(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """(intervals, signals) means of the samples in each [start, end), in seconds, leaving out NaN.
+
+        An interval between two samples gets the nearer one. One outside the recording gets NaN.
+        """
+        first, last = ((times[:, None] - self._starts) * self._meta.sampling_rate for times in (starts, ends))
+        low, high = np.ceil(first - EDGE_SAMPLES), np.ceil(last - EDGE_SAMPLES)
+        nearest = np.round((first + last) / 2)
+        edges = np.where(high > low, [low, high], [nearest, nearest + 1]).clip(0, len(self._samples)).astype(np.int64)
+        samples = self._samples[edges.min() : edges.max()].astype(np.float64)
+        seen = np.isfinite(samples)
+
+        def sums(values: np.ndarray) -> np.ndarray:
+            running = np.vstack([np.zeros(self._meta.n_signals), values.cumsum(0)])
+            before, after = (np.take_along_axis(running, edge, 0) for edge in edges - edges.min())
+            return after - before
+
+        with np.errstate(invalid="ignore"):
+            return sums(np.where(seen, samples, 0)) / sums(seen)
+
+
+def experanto_files(tree: FileTree) -> list[str]:
     return [name for device in ("screen", "responses", *BEHAVIOUR) for name in tree.names(f"{device}/")]
 
 
-def read(tree: FileTree, config: ImageDataConfig) -> Recording:
+def read_experanto(tree: FileTree, config: ImageDataConfig) -> ImageTrials:
     """A trial for each still image or for each clip. A clip's signals are their means over each frame."""
     notes: list[str] = []
-    video, stimuli = _one_kind(_stimuli(tree, notes), config, notes)
+    video, stimuli = _one_kind(_stimuli(tree), config, notes)
     times = tree.array(TIMES).reshape(-1).astype(np.float64)
     if not np.isfinite(times).all() or (np.diff(times) < 0).any():
         raise InputError(f"{TIMES} must hold each frame's time in seconds, in order.")
-    screen = load_yaml(tree, MARKER)
+    screen = _load_yaml(tree, "screen/meta.yml")
     by_name = isinstance(screen, dict) and screen.get("use_stimuli_names")
-    files = [f"screen/data/{PurePosixPath((by_name and one.stimulus_name) or key).name}.npy" for key, one in stimuli]
-    for (key, one), file in zip(stimuli, files, strict=True):
-        if one.first_frame_idx + one.num_frames > len(times):
+    trials = []
+    for key, stimulus in stimuli.items():
+        frames = times[stimulus.first_frame_idx :][: stimulus.num_frames]
+        if len(frames) < stimulus.num_frames:
             raise InputError(f"stimulus {key} runs past the {len(times)} frames of {TIMES}.")
-        if file not in tree:
-            raise InputError(f"{file} is missing. Copy the whole session again.")
-    responses = Sequence(tree, "responses")
-    behaviour = [Sequence(tree, name) for name in BEHAVIOUR if config.behaviour and f"{name}/meta.yml" in tree]
+        tree.require(file := f"screen/data/{PurePosixPath((by_name and stimulus.stimulus_name) or key).name}.npy")
+        trials.append((file, frames))
+    devices = {"responses": [Device(tree, "responses")]}
+    if config.behaviour and (present := [name for name in BEHAVIOUR if f"{name}/meta.yml" in tree]):
+        devices["behaviour"] = [Device(tree, name) for name in present]
 
-    def images(trial: int) -> np.ndarray:
-        pixels = channels_first(tree.array(files[trial]), int(video))
-        return pixels[: stimuli[trial][1].num_frames] if video else pixels
+    def load(column: str, trial: int) -> np.ndarray:
+        file, onsets = trials[trial]
+        if column == "images":
+            pixels = channels_first(tree.array(file), int(video))
+            return pixels[: len(onsets)] if video else pixels
+        if not video:
+            span = onsets[:1] + config.response_start, onsets[:1] + config.response_end
+            return np.hstack([device.means(*span)[0] for device in devices[column]])
+        # The next timestamp may follow a pause, so the last frame lasts as long as the others.
+        last = onsets[-1] + (np.median(np.diff(onsets)) if len(onsets) > 1 else 0)
+        return np.hstack([device.means(onsets, np.append(onsets[1:], last)) for device in devices[column]])
 
-    def signals(devices: list[Sequence], trial: int) -> np.ndarray:
-        one = stimuli[trial][1]
-        onsets = times[one.first_frame_idx : one.first_frame_idx + (one.num_frames if video else 1)]
-        if video:
-            # The next timestamp may follow a pause, so the last frame lasts as long as the others.
-            last = onsets[-1] + (np.median(np.diff(onsets)) if len(onsets) > 1 else 0)
-            return np.hstack([device.means(onsets, np.append(onsets[1:], last)) for device in devices])
-        span = onsets + config.response_start, onsets + config.response_end
-        return np.hstack([device.means(*span) for device in devices])[0]
-
-    tiers = [one.tier or "none" for _, one in stimuli]
-    return Recording(
-        len(stimuli),
-        video,
-        images,
-        responses=lambda trial: signals([responses], trial),
-        behaviour=(lambda trial: signals(behaviour, trial)) if behaviour else None,
-        tiers=None if set(tiers) == {"none"} else tiers,
-        unit_ids=as_texts(tree.array(UNIT_IDS)) if UNIT_IDS in tree else None,
-        notes=notes,
-    )
+    tiers = [stimulus.tier or "none" for stimulus in stimuli.values()]
+    stated = None if set(tiers) == {"none"} else tiers
+    return ImageTrials(len(trials), video, ["images", *devices], load, stated, tree.texts(UNIT_IDS), notes)
 
 
-def _stimuli(tree: FileTree, notes: list[str]) -> list[tuple[str, _Stimulus]]:
-    """Every image and clip by its key, without the blanks."""
+def _stimuli(tree: FileTree) -> dict[str, _Stimulus]:
+    """By key, from a file each or else from the combined one."""
     names = [name for name in tree.names("screen/meta/") if re.fullmatch(r"screen/meta/\d+\.ya?ml", name)]
-    entries = [(PurePosixPath(name).stem, name, load_yaml(tree, name)) for name in names]
-    if not names and COMBINED in tree:
-        combined = dict(json.loads(tree.read(COMBINED)))
-        entries = [(key, f"{COMBINED}: {key}", combined[key]) for key in in_number_order(combined)]
-    stimuli = [(key, checked(_Stimulus, content, name)) for key, name, content in entries]
-    if unknown := sorted({one.modality.lower() for _, one in stimuli} - {"image", "video", "blank"}):
-        notes.append(f"Left out the stimuli whose modality is {' or '.join(map(repr, unknown))}, not image or video.")
-    return [(key, one) for key, one in stimuli if one.modality.lower() in ("image", "video")]
+    if names or COMBINED not in tree:
+        return {PurePosixPath(name).stem: _checked(_Stimulus, _load_yaml(tree, name), name) for name in names}
+    combined = dict(json.loads(tree.read(COMBINED)))
+    return {key: _checked(_Stimulus, combined[key], f"{COMBINED}: {key}") for key in in_number_order(combined)}
 
 
 def _one_kind(
-    stimuli: list[tuple[str, _Stimulus]], config: ImageDataConfig, notes: list[str]
-) -> tuple[bool, list[tuple[str, _Stimulus]]]:
+    stimuli: Mapping[str, _Stimulus], config: ImageDataConfig, notes: list[str]
+) -> tuple[bool, dict[str, _Stimulus]]:
     """Whether to use the clips or the stills, and those stimuli. By default, the kind with more to train on."""
+    if unknown := sorted({one.modality.lower() for one in stimuli.values()} - {"image", "video", "blank"}):
+        notes.append(f"Left out the stimuli whose modality is {' or '.join(map(repr, unknown))}, not image or video.")
     kinds = {
-        f"{kind}s": [(key, one) for key, one in stimuli if one.modality.lower() == kind] for kind in ("image", "video")
+        f"{kind}s": {key: one for key, one in stimuli.items() if one.modality.lower() == kind}
+        for kind in ("image", "video")
     }
 
-    def size(kind: str) -> tuple[int, int]:
-        frames = sum(one.num_frames for _, one in kinds[kind] if split_of(one.tier or "train") == "train")
+    def amount(kind: str) -> tuple[int, int]:
+        frames = sum(one.num_frames for one in kinds[kind].values() if tier_split(one.tier or "train") == "train")
         return frames, len(kinds[kind])
 
-    chosen = max(kinds, key=size) if config.stimuli == "auto" else config.stimuli
+    chosen = max(kinds, key=amount) if config.stimuli == "auto" else config.stimuli
+    others = sum(len(kinds[kind]) for kind in kinds if kind != chosen)
     if not kinds[chosen]:
-        raise InputError(f"screen/meta describes no {chosen if stimuli else 'images or videos'} (see data.stimuli).")
-    if others := len(stimuli) - len(kinds[chosen]):
+        raise InputError(f"screen/meta describes no {chosen if others else 'images or videos'} (see data.stimuli).")
+    if others:
         notes.append(f"Read the {chosen}, and left out the other stimuli ({others}). data.stimuli chooses the kind.")
     return chosen == "videos", kinds[chosen]

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from raytrain_neuro.data.cells.config import CellDataConfig
+from raytrain_neuro.data.cells import CellDataConfig
 from raytrain_neuro.data.config import Section
 from raytrain_neuro.training.config import ExamConfig, TaskConfig
 

@@ -1,19 +1,97 @@
 """The autoencoder: shared by sessions with the same features, with a head for each session's batches."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import batch_norm, softplus
+from torch.distributions import Distribution
+from torch.nn.functional import batch_norm, cross_entropy, embedding, softplus
 
+from raytrain_neuro.data.cells import CellInfo, ModalityInfo
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.tasks.cells.cells import Cells, Measured, panel_key
-from raytrain_neuro.tasks.cells.config import CellsModelConfig
-from raytrain_neuro.tasks.cells.head import Head, Reconstruction
-from raytrain_neuro.tasks.cells.statistics import FeatureSums
+from raytrain_neuro.tasks.cells.config import COUNT_LIKELIHOODS, ERRORS, CellsModelConfig, Likelihood
+from raytrain_neuro.tasks.cells.distributions import NB, ZILN, ZIN, ZINB
+from raytrain_neuro.tasks.cells.levels import Cells, FeatureSums, Measured, Standardiser
 
+# A distribution over each entry, or for MSE and RMSE, which have none, the predicted levels.
+Reconstruction = Distribution | torch.Tensor
+# Without a floor, a feature with one distinct value would have an infinite density.
+MIN_SCALE = 0.01
+START_TOTAL_COUNT, START_ZERO_LOGIT = 3.0, -4.0
 LEAK = 0.2
+
+
+class BatchHead(nn.Module):
+    """A scale, bias, dispersion and zero logit for each batch and feature, as far as the likelihood has them."""
+
+    def __init__(self, likelihood: Likelihood, batches: int, features: int) -> None:
+        super().__init__()
+        self.likelihood = likelihood
+
+        def table(used: bool = True) -> nn.Parameter:
+            return nn.Parameter(torch.zeros(batches, features if used else 0), requires_grad=used)
+
+        self.log_scale, self.bias = table(), table()
+        self.log_spread = table(likelihood not in ERRORS)
+        self.zero_logits = table(likelihood.startswith("zi"))
+
+    @torch.no_grad()
+    def start(self, sums: FeatureSums) -> None:
+        """Begin as a model with no latent: each batch's average cell."""
+        sums = sums.smoothed()
+        if self.likelihood in COUNT_LIKELIHOODS:
+            # A feature that training never saw gets a small share of an average feature's.
+            self.bias.copy_(((sums.shares + 0.05 / sums.shares.shape[1]) / sums.cells).log())
+            self.log_spread.fill_(math.log(START_TOTAL_COUNT))
+            self.zero_logits.fill_(START_ZERO_LOGIT)
+        elif self.likelihood in ERRORS:
+            self.bias.copy_(sums.levels / sums.cells)
+        else:
+            first, second = (sums.levels, sums.squares) if self.likelihood == "zin" else (sums.logs, sums.log_squares)
+            # One more value, drawn from all features, steadies those that are seldom above zero.
+            seen = sums.nonzero.sum().clamp_min(1)
+            mean, square = ((total + total.sum() / seen) / (sums.nonzero + 1) for total in (first, second))
+            self.bias.copy_(mean)
+            self.log_spread.copy_((square - mean.square()).clamp_min(MIN_SCALE**2).log() / 2)
+            self.zero_logits.copy_(((sums.cells - sums.nonzero).clamp_min(0) + 0.5).log() - (sums.nonzero + 0.5).log())
+
+    def forward(self, drive: torch.Tensor, batches: torch.Tensor, measured: Measured) -> Reconstruction:
+        """From the latent's (cells, features) linear `drive`, in the type of `measured`."""
+
+        def rows(table: torch.Tensor) -> torch.Tensor:
+            return embedding(batches, table).to(measured.values.dtype)
+
+        linear = rows(self.bias) + rows(softplus(self.log_scale) / math.log(2)) * drive
+        if self.likelihood in ERRORS:
+            return linear
+        # Checks are off so that a NaN is reported as divergence, and no step waits for the device.
+        if self.likelihood not in COUNT_LIKELIHOODS:
+            family = ZIN if self.likelihood == "zin" else ZILN
+            return family(rows(self.zero_logits), linear, rows(self.log_spread.exp()) + MIN_SCALE, validate_args=False)
+        # The softmax and the library size both come from the visible entries, so hidden counts can't leak in.
+        shown = (measured.visible > 0) | (measured.visible.sum(1, keepdim=True) == 0)
+        log_visible_share = linear.masked_fill(~shown, -math.inf).logsumexp(1, keepdim=True)
+        log_total_count = rows(self.log_spread)
+        logits = linear + (measured.visible_total().log() - log_visible_share) - log_total_count
+        if self.likelihood == "nb":
+            return NB(log_total_count.exp(), logits, validate_args=False)
+        return ZINB(rows(self.zero_logits), log_total_count.exp(), logits, validate_args=False)
+
+
+def entry_costs(reconstruction: Reconstruction, measured: Measured) -> torch.Tensor:
+    """(cells, features) negative log-likelihoods, of the counts or the levels, or else the levels' squared errors."""
+    if isinstance(reconstruction, Distribution):
+        return -reconstruction.log_prob(measured.values if isinstance(reconstruction, NB | ZINB) else measured.levels())
+    return (reconstruction - measured.levels()).square()
+
+
+def reconstruction_loss(likelihood: Likelihood, outputs: Mapping[str, Reconstruction], cells: Cells) -> torch.Tensor:
+    """(cells,) mean cost of an entry. RMSE is each cell's own root."""
+    totals = [entry_costs(outputs[name], measured).sum(1) for name, measured in cells.modalities.items()]
+    mean = torch.stack(totals).sum(0) / cells.features
+    return (mean + 1e-12).sqrt() if likelihood == "rmse" else mean
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -27,33 +105,7 @@ class BatchNorm(nn.BatchNorm1d):
         return batch_norm(values, mean, variance, self.weight, self.bias, eps=self.eps)
 
 
-class Standardiser(nn.Module):
-    """Centres and scales one modality's visible levels by the training cells."""
-
-    centre: torch.Tensor
-    spread: torch.Tensor
-
-    def __init__(self, features: int) -> None:
-        super().__init__()
-        self.register_buffer("centre", torch.zeros(features))
-        self.register_buffer("spread", torch.ones(features))
-
-    def start(self, sums: Sequence[FeatureSums]) -> None:
-        cells, levels, squares = (
-            torch.cat([getattr(one, name) for one in sums]).sum(0) for name in ("cells", "levels", "squares")
-        )
-        self.centre.copy_(levels / cells)
-        variance = (squares / cells - (levels / cells).square()).clamp_min(0)
-        # Adding the typical variance keeps a rare feature's few counts from being blown up.
-        self.spread.copy_(((variance + variance.mean()) / 2).sqrt().clamp_min(1e-6))
-
-    def inputs(self, measured: Measured) -> torch.Tensor:
-        # As in dropout, a hidden entry reads as average and the rest are scaled up.
-        shown = measured.visible / measured.visible.mean(1, keepdim=True).clamp_min(1e-6)
-        return ((measured.visible_levels() - self.centre) / self.spread * shown).to(self.centre.dtype)
-
-
-class Encoder(Standardiser):
+class ModalityEncoder(Standardiser):
     """One modality's evidence about the latent: a mean and a precision, each (cells, latent)."""
 
     def __init__(self, features: int, config: CellsModelConfig, shared: bool) -> None:
@@ -76,11 +128,11 @@ class Encoder(Standardiser):
 class Panel(nn.Module):
     """What sessions with the same features share: an encoder and a linear decoder a modality, and a discriminator."""
 
-    def __init__(self, modalities: Mapping[str, Any], config: CellsModelConfig, shared: bool) -> None:
+    def __init__(self, modalities: Mapping[str, ModalityInfo], config: CellsModelConfig, shared: bool) -> None:
         super().__init__()
         self.names = sorted(modalities)
         sizes = [len(modalities[name]["features"]) for name in self.names]
-        self.encoders = nn.ModuleList(Encoder(size, config, shared) for size in sizes)
+        self.encoders = nn.ModuleList(ModalityEncoder(size, config, shared) for size in sizes)
         self.decoders = nn.ModuleList(nn.Linear(config.latent, size, bias=False) for size in sizes)
         for weight in self.decoders.parameters():
             nn.init.normal_(weight, std=0.1 / config.latent**0.5)
@@ -103,42 +155,49 @@ class Panel(nn.Module):
         return (means * precisions).sum(0) * variance, variance
 
 
-class SessionPart(nn.Module):
+class SessionHeads(nn.Module):
     """A head for each modality, and the discriminator's outputs for this session's batches."""
 
-    def __init__(self, session: Session, config: CellsModelConfig) -> None:
+    def __init__(self, info: CellInfo, config: CellsModelConfig) -> None:
         super().__init__()
-        batches, modalities = len(session.info["batches"]), session.info["modalities"]
-        self.heads = nn.ModuleList(
-            Head(config.likelihood, batches, len(modalities[name]["features"])) for name in sorted(modalities)
-        )
-        self.verdict = nn.Linear(config.width, batches)
+        sizes = [len(about["features"]) for _, about in sorted(info.modalities.items())]
+        self.heads = nn.ModuleList(BatchHead(config.likelihood, len(info.batches), size) for size in sizes)
+        self.verdict = nn.Linear(config.width, len(info.batches))
 
 
 class Autoencoder(nn.Module):
     def __init__(self, config: CellsModelConfig, sessions: Sequence[Session]) -> None:
         super().__init__()
-        self.keys = [panel_key(session.info["modalities"]) for session in sessions]
-        panels = {key: session.info["modalities"] for key, session in zip(self.keys, sessions, strict=True)}
+        infos = [CellInfo(session.info) for session in sessions]
+        self.config, self.keys = config, [info.panel for info in infos]
+        panels = dict(zip(self.keys, infos, strict=True))
         self.panels: Any = nn.ModuleDict(
-            {key: Panel(modalities, config, self.keys.count(key) > 1) for key, modalities in panels.items()}
+            {key: Panel(info.modalities, config, self.keys.count(key) > 1) for key, info in panels.items()}
         )
-        self.parts: Any = nn.ModuleList(SessionPart(session, config) for session in sessions)
+        self.parts: Any = nn.ModuleList(SessionHeads(info, config) for info in infos)
 
     def panel(self, session: Session) -> Panel:
         return self.panels[self.keys[session.index]]
 
-    def peers(self, session: Session) -> list[int]:
+    def _peers(self, session: Session) -> list[int]:
         """The index of every session in this one's latent space, itself included."""
         return [index for index, key in enumerate(self.keys) if key == self.keys[session.index]]
 
-    def batch_count(self, session: Session) -> int:
-        """How many batches the discriminator tells apart in this session's latent space."""
-        return sum(self.parts[index].verdict.out_features for index in self.peers(session))
+    def discriminates(self, session: Session) -> bool:
+        """Whether the discriminator is on, and has batches to tell apart in this session's latent space."""
+        batches = sum(self.parts[index].verdict.out_features for index in self._peers(session))
+        return bool(self.config.discriminator_weight) and batches > 1
 
     def discriminator_parameters(self) -> list[nn.Parameter]:
         modules = [panel.discriminator for panel in self.panels.values()] + [part.verdict for part in self.parts]
         return [parameter for module in modules for parameter in module.parameters()]
+
+    def discriminate(self, latent: torch.Tensor, cells: Cells) -> torch.Tensor:
+        """(cells,) cross-entropy of the discriminator's guess at each cell's batch."""
+        hidden, peers = self.panel(cells.session).discriminator(latent), self._peers(cells.session)
+        logits = [self.parts[index].verdict(hidden) for index in peers]
+        first = sum(block.shape[1] for block in logits[: peers.index(cells.session.index)])
+        return cross_entropy(torch.cat(logits, 1), first + cells.batches, reduction="none")
 
     def decode(self, latent: torch.Tensor, cells: Cells) -> dict[str, Reconstruction]:
         panel, heads = self.panel(cells.session), self.parts[cells.session.index].heads
@@ -147,13 +206,21 @@ class Autoencoder(nn.Module):
             for name, decoder, head in zip(panel.names, panel.decoders, heads, strict=True)
         }
 
-    def discriminate(self, latent: torch.Tensor, cells: Cells) -> torch.Tensor:
-        """(cells,) cross-entropy of the discriminator's guess at each cell's batch."""
-        hidden, peers = self.panel(cells.session).discriminator(latent), self.peers(cells.session)
-        logits = [self.parts[index].verdict(hidden) for index in peers]
-        first = sum(block.shape[1] for block in logits[: peers.index(cells.session.index)])
-        return nn.functional.cross_entropy(torch.cat(logits, 1), first + cells.batches, reduction="none")
-
     def forward(self, cells: Cells) -> dict[str, Reconstruction]:
         """Every entry's reconstruction from the visible entries, at the posterior mean."""
         return self.decode(self.panel(cells.session).encode(cells.modalities)[0], cells)
+
+    def losses(
+        self, cells: Cells, latent_noise: torch.Tensor | float = 0.0, discriminator_noise: torch.Tensor | float = 0.0
+    ) -> dict[str, torch.Tensor]:
+        """Named (cells,) losses, with their weighted sum as "loss". The reconstruction and "kl" are per feature."""
+        config, (mean, variance) = self.config, self.panel(cells.session).encode(cells.modalities)
+        outputs = self.decode(mean + variance.sqrt() * latent_noise, cells)
+        reconstruction = reconstruction_loss(config.likelihood, outputs, cells)
+        kl = (mean.square() + variance - 1 - variance.log()).sum(1) / (2 * cells.features)
+        losses = {config.likelihood if config.likelihood in ERRORS else "nll": reconstruction, "kl": kl}
+        total = reconstruction + config.kl_weight * kl
+        if self.discriminates(cells.session):
+            losses["batch_entropy"] = self.discriminate(mean + discriminator_noise, cells)
+            total = total - config.discriminator_weight * losses["batch_entropy"]
+        return losses | {"loss": total}

@@ -1,21 +1,13 @@
 """The settings of the snn task. docs/snn.md explains each."""
 
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from raytrain_neuro.data.config import DataConfig, Section
+from raytrain_neuro.data.config import Section
+from raytrain_neuro.data.images import LabelledDataConfig
 from raytrain_neuro.training.config import ExamConfig, TaskConfig
 from raytrain_neuro.training.plugins import NamedPlugin
-
-
-class SnnDataConfig(DataConfig):
-    """`label_column` is "first", "last" or a name in a CSV file's header. By default it is worked out."""
-
-    has_folds: ClassVar[bool] = False
-    idle_causes: ClassVar[dict[str, str]] = DataConfig.idle_causes | {"label_column": "no file is a CSV or TSV table"}
-
-    label_column: str | None = None
 
 
 class StimulusConfig(Section):
@@ -57,7 +49,7 @@ class SnnExamConfig(ExamConfig):
 
 
 class SnnConfig(TaskConfig):
-    data: SnnDataConfig = SnnDataConfig()
+    data: LabelledDataConfig = LabelledDataConfig()
     exam: SnnExamConfig = SnnExamConfig()
     stimulus: StimulusConfig = StimulusConfig()
     model: SnnModelConfig = SnnModelConfig()

@@ -1,5 +1,6 @@
-"""The snn task: one spiking classifier for the images of all sessions."""
+"""The snn task, one spiking classifier for the images of all sessions, and its trained model for use on arrays."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -8,24 +9,30 @@ import numpy as np
 import torch
 
 from raytrain_neuro.data.batch import Batch, to_device
+from raytrain_neuro.data.images import (
+    LabelledInfo,
+    as_pictures,
+    find_labelled_sources,
+    in_class_order,
+    write_labelled_session,
+)
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.messages import InputError
+from raytrain_neuro.inference.predictor import Predictor
+from raytrain_neuro.messages import InputError, count
 from raytrain_neuro.metrics.sums import Mean
-from raytrain_neuro.tasks.snn.baseline import Classifier, fit_baselines
-from raytrain_neuro.tasks.snn.classifier import SpikingClassifier, count_loss, log_probabilities
+from raytrain_neuro.tasks.snn.baselines import SHIFTS, WIDTH, PixelClassifier, snn_baselines
 from raytrain_neuro.tasks.snn.config import SnnConfig
-from raytrain_neuro.tasks.snn.data import find_sources, in_class_order, write_session
-from raytrain_neuro.tasks.snn.fitted import FittedSnn, check_shape, keyed_uniform
-from raytrain_neuro.tasks.snn.methods import snn_methods
-from raytrain_neuro.tasks.snn.stimulus import build_stimulus, shifted
+from raytrain_neuro.tasks.snn.network import SpikingClassifier, count_loss, log_probabilities
+from raytrain_neuro.tasks.snn.stimulus import build_stimulus, keyed_uniform, shifted
 from raytrain_neuro.training.config import Direction
-from raytrain_neuro.training.outputs import Methods
+from raytrain_neuro.training.outputs import Methods, Rows
 from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, Task
 
 STARTING_IMAGES = 256
+CODINGS = {"constant": "as steady currents", "poisson": "as each pixel's chance of a spike"}
 
 
 class SnnTask(Task[SnnConfig]):
@@ -36,25 +43,25 @@ class SnnTask(Task[SnnConfig]):
     def __init__(self, config: SnnConfig, sessions: Sequence[Session]) -> None:
         super().__init__(config, sessions)
         self.compiled = ["network.forward" if config.model.network else "network.step"]
-        self.shape = sessions[0].info["shape"]
+        self.shape = LabelledInfo(sessions[0].info).shape
         for session in sessions:
-            if session.info["shape"] != self.shape:
+            if (shape := LabelledInfo(session.info).shape) != self.shape:
                 raise InputError(
                     f"Session {sessions[0].id} has images of shape {tuple(self.shape)}, and {session.id} of "
-                    f"{tuple(session.info['shape'])}. They share one network, so give them one size."
+                    f"{tuple(shape)}. They share one network, so give them one size."
                 )
-        self.classes = in_class_order(label for session in sessions for label in session.info["classes"])
+        self.classes = in_class_order(label for session in sessions for label in LabelledInfo(session.info).classes)
         if len(self.classes) < 2:
             raise InputError(f"Every image has the label {self.classes[0]!r}. A classifier needs at least two classes.")
         self._places = {label: place for place, label in enumerate(self.classes)}
 
     @classmethod
     def sources(cls, data: Data, config: SnnConfig) -> list[Source]:
-        return find_sources(data, config.data)
+        return find_labelled_sources(data, config.data)
 
     @classmethod
     def read(cls, source: Source, config: SnnConfig, writer: SessionWriter) -> None:
-        write_session(source, config.data, writer)
+        write_labelled_session(source, config.data, writer)
 
     @classmethod
     def statistics(cls, data: SessionData, config: SnnConfig) -> dict[str, np.ndarray]:
@@ -91,24 +98,21 @@ class SnnTask(Task[SnnConfig]):
         return np.array([self._places[label] for label in labels.tolist()], np.int64)
 
     def _loss(self, model: SpikingClassifier, batch: Batch) -> Loss:
-        images, classes = (
-            batch["image"].to(batch.dtype),
-            to_device(self._class_places(batch.texts["label"]), batch.device),
-        )
+        images = batch["image"].to(batch.dtype)
+        classes = to_device(self._class_places(batch.texts["label"]), batch.device)
         if self.config.stimulus.shift and len(self.shape) > 1:
             images = shifted(images, batch.uniform("shift", 2), self.config.stimulus.shift)
         counts = model(images, batch.uniform)
-        parts = {"accuracy": (counts.argmax(1) == classes).sum(), "output_spikes": counts.sum()}
-        return Loss(
-            count_loss(counts, classes).sum(), len(batch), {name: (sum_, len(batch)) for name, sum_ in parts.items()}
-        )
+        hits = (counts.argmax(1) == classes).sum()
+        parts = {"accuracy": (hits, len(batch)), "output_spikes": (counts.sum(), len(batch))}
+        return Loss(count_loss(counts, classes).sum(), len(batch), parts)
 
     def metrics(self, session: Session) -> Metrics:
         return {"accuracy": Mean(), "nll": Mean()}
 
-    def examine(self, model: SpikingClassifier | Classifier, batch: Batch, metrics: Any) -> None:
+    def examine(self, model: SpikingClassifier | PixelClassifier, batch: Batch, metrics: Any) -> None:
         classes = to_device(self._class_places(batch.texts["label"]), batch.device)
-        if isinstance(model, Classifier):
+        if isinstance(model, PixelClassifier):
             logs = model.log_probabilities(batch["image"])
         else:
             logs = log_probabilities(self._counts(model, batch).double())
@@ -119,12 +123,8 @@ class SnnTask(Task[SnnConfig]):
 
     def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         """Means over the images of all the sessions."""
-        return {
-            name: float(
-                sum(one[name].total for one in metrics.values()) / sum(one[name].count for one in metrics.values())
-            )
-            for name in self.objectives
-        }
+        images = sum(one["accuracy"].count for one in metrics.values())
+        return {name: float(sum(one[name].total for one in metrics.values()) / images) for name in self.objectives}
 
     def notes(self) -> list[str]:
         if self.config.stimulus.shift and len(self.shape) == 1:
@@ -132,10 +132,10 @@ class SnnTask(Task[SnnConfig]):
         return []
 
     def baselines(self, data: SessionData) -> dict[str, Any]:
-        return fit_baselines(data, len(self.classes), self._class_places)
+        return snn_baselines(data, len(self.classes), self._class_places)
 
     def _counts(self, model: SpikingClassifier, batch: Batch) -> torch.Tensor:
-        check_shape(batch["image"].shape[1:], self.shape, f"Session {batch.session.id}")
+        _check_shape(batch["image"].shape[1:], self.shape, f"Session {batch.session.id}")
         return model(batch["image"], batch.uniform)
 
     def predict(self, model: SpikingClassifier, batch: Batch) -> dict[str, torch.Tensor]:
@@ -146,7 +146,68 @@ class SnnTask(Task[SnnConfig]):
         return []
 
     def methods(self) -> Methods:
-        return snn_methods(self.config, self.shape, len(self.classes))
+        model, stimulus, images = self.config.model, self.config.stimulus, len(self.shape) > 1
+        hidden = f"{count(model.layers, 'hidden layer')} of {model.width}" if model.layers else "no hidden layer"
+        network = (
+            f"our own network ({model.network.use})"
+            if model.network
+            else f"a network of leaky integrate-and-fire neurons with {hidden}, whose potentials kept "
+            f"{model.decay:.0%} of their value at each step"
+        )
+        coding = f"by our own stimulus ({stimulus.custom.use})" if stimulus.custom else CODINGS[stimulus.coding]
+        shown = "" if stimulus.custom else f"{(stimulus.end or stimulus.steps) - stimulus.start} of "
+        shape, shift = " by ".join(map(str, self.shape)), stimulus.shift * images
+        sentences = [
+            "Any split that the files didn't give was drawn at random, evenly over the classes.",
+            f"We classified inputs of {shape} values into {len(self.classes)} classes with {network}.",
+            f"Each input was presented {coding}, for {shown}{count(stimulus.steps, 'step')}.",
+            f"Training images were shifted by up to {count(shift, 'pixel')}." if shift else "",
+            "The class probabilities were the output neurons' shares of the spikes, and AdamW minimised their negative "
+            f"log-likelihood{'' if model.network else ' through an arctangent surrogate gradient'}.",
+        ]
+        shifts = f", and its images were shifted by up to {max(SHIFTS)} pixels if that did better in validation"
+        baselines = {
+            "linear": "The linear baseline was a logistic regression, with its L2 penalty chosen on validation data.",
+            "non-spiking": f"The non-spiking network had one hidden layer of {WIDTH} rectified units{shifts * images}.",
+        }
+        return Methods(" ".join(filter(None, sentences)), baselines=baselines)
 
-    def fitted(self, model: SpikingClassifier) -> FittedSnn:
-        return FittedSnn(model, self.classes, self.shape)
+    def fitted(self, model: SpikingClassifier) -> "FittedSnn":
+        return FittedSnn(self, model.eval())
+
+
+def _check_shape(given: Sequence[int], trained: Sequence[int], name: str) -> None:
+    if list(given) != list(trained):
+        raise InputError(f"{name}: each image has shape {tuple(given)}, and the model takes {tuple(trained)}.")
+
+
+class FittedSnn(Predictor):
+    """What `run.best_model()` returns.
+
+    Images are (samples, ...) in the units of the training data, as pictures or as rows of pixels. Every session shares
+    the network, so `session` only chooses the random draws of a noisy stimulus.
+    """
+
+    task: SnnTask
+
+    @property
+    def classes(self) -> list[str]:
+        """The label of each output, as text."""
+        return list(self.task.classes)
+
+    def predict(self, images: Any, *, session: str | None = None) -> np.ndarray:
+        """(samples, classes) probabilities."""
+        return self._outputs(images, session)["probabilities"]
+
+    def spike_counts(self, images: Any) -> np.ndarray:
+        """(samples, classes) output spikes over the whole simulation."""
+        return self._outputs(images, None)["spike_counts"]
+
+    def _outputs(self, given: Any, session: str | None) -> Rows:
+        images, shape = np.asarray(given), self.task.shape
+        if images.ndim < 2 or not len(images) or images.dtype.kind not in "biuf" or not np.isfinite(images).all():
+            raise InputError(f"images: give finite numbers of shape (samples, {', '.join(map(str, shape))}).")
+        images = images.reshape(-1, *shape) if images.shape[1:] == (math.prod(shape),) else as_pictures(images)
+        _check_shape(images.shape[1:], shape, "images")
+        native = images.astype(images.dtype.newbyteorder("="), copy=False)  # torch takes no other byte order.
+        return self.apply(session if session in self.sessions else self.sessions[0], image=native)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from raytrain_neuro.data.config import Section
-from raytrain_neuro.data.images.config import ImageDataConfig
+from raytrain_neuro.data.images import ImageDataConfig
 from raytrain_neuro.training.config import TaskConfig, TrainConfig
 
 

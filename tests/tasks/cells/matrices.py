@@ -11,8 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import io, sparse
 
-from raytrain_neuro.data.cells.config import CellDataConfig
-from raytrain_neuro.data.cells.sessions import find_sources, read_table
+from raytrain_neuro.data.cells import CellDataConfig, find_cell_sources, read_cell_table
 
 SYMBOLS = [f"Sym{number}" for number in range(40)]
 IDS = [f"ENSMUSG{number:05}" for number in range(40)]
@@ -67,7 +66,7 @@ def droplets(seed=0):
 def read(*paths, notes=None, **settings):
     config, notes = CellDataConfig(**settings), [] if notes is None else notes
     folder = Path(tempfile.gettempdir())
-    return {source.id: read_table(source, config, notes, folder) for source in find_sources(paths, config)}
+    return {source.id: read_cell_table(source, config, notes, folder) for source in find_cell_sources(paths, config)}
 
 
 def sizes(*paths, **settings):

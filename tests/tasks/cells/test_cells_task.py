@@ -1,3 +1,5 @@
+import doctest
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -5,20 +7,21 @@ import pytest
 import torch
 from scipy import special, stats
 
+from benchmarks import neighbours
+from benchmarks.neighbours import batch_mixing, nearest, neighbour_accuracy
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.data.cells.simulation import simulate
+from raytrain_neuro.data.cells import simulated_cells
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.messages import InputError
-from raytrain_neuro.metrics.neighbours import batch_mixing, nearest, neighbour_accuracy
 from raytrain_neuro.metrics.poisson import BitsPerSpike, HiddenBitsPerSpike
-from raytrain_neuro.tasks.cells.cells import Cells
+from raytrain_neuro.tasks.cells.levels import Cells
 from raytrain_neuro.tasks.cells.task import CellsTask
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.exam import CPU, Exam
 from raytrain_neuro.training.loop import DivergedError
 
-TABLE = simulate()
+TABLE = simulated_cells()
 RNA, PROTEIN = (TABLE.modalities[name].values for name in ("rna", "protein"))
 BOTH = {"rna": RNA, "protein": PROTEIN, "batch": TABLE.annotations["batch"]}
 EXACT = {"train.precision": "float64", "model.batch_norm": False, "model.dropout": 0}
@@ -40,7 +43,7 @@ def exam_batch(trained, tmp_path, dtype=torch.float32):
 
 @pytest.mark.parametrize("likelihood", ["nb", "zinb", "zin", "ziln", "mse", "rmse"])
 def test_each_likelihood_learns_more_than_a_model_with_no_latent(loop, tmp_path, likelihood, monkeypatch):
-    monkeypatch.setattr("raytrain_neuro.tasks.cells.baseline.STEPS", 30)
+    monkeypatch.setattr("raytrain_neuro.tasks.cells.baselines.STEPS", 30)
     trained = loop(with_likelihood(likelihood) | LONGER | {"model.kl_weight": 0.5}).run()
     (data,) = store_of(tmp_path)
     baseline, glm = (
@@ -222,3 +225,7 @@ def test_hidden_bits_per_spike_is_bits_per_spike_of_the_hidden_entries():
     for unit in range(4):
         reference.update(logs[hidden[:, unit], unit, None], counts[hidden[:, unit], unit, None], torch.tensor([unit]))
     assert float(masked.compute()) == pytest.approx(float(reference.compute()))
+
+
+def test_the_neighbour_scores_examples():
+    assert doctest.testmod(neighbours) == (0, 2)

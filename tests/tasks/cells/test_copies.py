@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from raytrain_neuro.data.cells.config import CellDataConfig
-from raytrain_neuro.data.cells.sessions import find_sources
+from raytrain_neuro.data.cells import CellDataConfig, find_cell_sources
 from tests.tasks.cells.matrices import IDS, SYMBOLS, WHITELIST, Sample, droplets, read, sizes
 
 RAW, CELLS = droplets()
@@ -99,6 +98,6 @@ def test_files_that_overlap_a_little_are_both_read_with_a_warning(tmp_path, capl
 
 def test_a_copy_beside_a_session_leaves_its_digest_alone(tmp_path):
     CELLS.h5(tmp_path / "a.h5")
-    (alone,) = find_sources([tmp_path], CellDataConfig())
+    (alone,) = find_cell_sources([tmp_path], CellDataConfig())
     RAW.h5(tmp_path / "b.h5")
-    assert [source.digest() for source in find_sources([tmp_path], CellDataConfig())] == [alone.digest()]
+    assert [source.digest() for source in find_cell_sources([tmp_path], CellDataConfig())] == [alone.digest()]

@@ -13,9 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import io, sparse
 
-from raytrain_neuro.data.cells import memory
-from raytrain_neuro.data.cells.config import CellDataConfig
-from raytrain_neuro.data.cells.sessions import find_sources, read_table
+from raytrain_neuro.data.cells import CellDataConfig, CellTable, as_cell_table, find_cell_sources, read_cell_table
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.cells.config import CellsConfig
 from raytrain_neuro.tasks.cells.task import CellsTask
@@ -41,8 +39,8 @@ def tables(*paths, notes=None, **settings):
     config = CellDataConfig(**settings)
     notes = [] if notes is None else notes
     return {
-        source.id: read_table(source, config, notes, Path(tempfile.gettempdir()))
-        for source in find_sources(paths, config)
+        source.id: read_cell_table(source, config, notes, Path(tempfile.gettempdir()))
+        for source in find_cell_sources(paths, config)
     }
 
 
@@ -82,7 +80,7 @@ def test_raw_counts_are_found_in_a_file_and_in_memory(tmp_path, form, place):
         data.raw = annotated(counts)
         data = data[:, :3].copy()
     np.testing.assert_array_equal(only_values(saved(tmp_path / "a.h5ad", data)), COUNTS)
-    np.testing.assert_array_equal(memory.as_table(data, CellDataConfig()).modalities["counts"].values.toarray(), COUNTS)
+    np.testing.assert_array_equal(as_cell_table(data, CellDataConfig()).modalities["counts"].values.toarray(), COUNTS)
 
 
 def test_counts_are_preferred_to_a_binary_x(tmp_path):
@@ -100,7 +98,7 @@ def test_a_file_without_counts_says_so_and_can_be_read_as_it_is(tmp_path):
 
 
 def test_a_fraction_beyond_the_sampled_values_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_neuro.data.cells.h5ad.SAMPLED_VALUES", 6)
+    monkeypatch.setattr("raytrain_neuro.data.cells.cell_hdf5.SAMPLED_VALUES", 6)
     with pytest.raises(InputError, match="no raw counts"):
         tables(saved(tmp_path / "a.h5ad", annotated(np.vstack([COUNTS[:-1], LEVELS[-1:]]))))
 
@@ -140,7 +138,7 @@ def test_10x_layouts(tmp_path):
 
 def test_feature_types_become_modalities(tmp_path):
     (table,) = tables(write_folder(tmp_path, types=("Gene Expression",) * 4 + ("Antibody Capture",) * 2)).values()
-    np.testing.assert_array_equal(table.modalities["protein"].values.toarray(), COUNTS[:, 4:])
+    np.testing.assert_array_equal(table.modalities["protein"].values.tocsr().toarray(), COUNTS[:, 4:])
     assert table.modalities["rna"].features.tolist() == ["gene0", "gene1", "gene2", "gene3"]
 
 
@@ -187,7 +185,7 @@ def test_bad_files_are_named(tmp_path):
             tables(tmp_path / name)
     with pytest.raises(InputError, match="Did you mean batch"):
         tables(whole, batch_key="Batch")
-    assert len(find_sources([whole, tmp_path / "cut.h5ad"], CellDataConfig(skip_bad_files=True))) == 2
+    assert len(find_cell_sources([whole, tmp_path / "cut.h5ad"], CellDataConfig(skip_bad_files=True))) == 2
 
 
 def test_sparse_data_stays_sparse(tmp_path):
@@ -213,10 +211,10 @@ def test_splits_ignore_the_files_order_and_drop_empty_cells(tmp_path):
 
 @given(st.lists(st.lists(st.integers(0, 70_000), min_size=3, max_size=3), min_size=1, max_size=6))
 def test_arrays_in_memory_keep_their_values(rows):
-    table = memory.as_table(
+    table = as_cell_table(
         {"rna": sparse.coo_array(np.array(rows, float)), "batch": ["x"] * len(rows)}, CellDataConfig()
     )
-    assert memory.from_arrays(memory.to_arrays(table)).modalities["rna"].values.toarray().tolist() == rows
+    assert CellTable.from_arrays(table.to_arrays()).modalities["rna"].values.toarray().tolist() == rows
 
 
 def test_real_10x_layouts_agree(real_data, tmp_path):

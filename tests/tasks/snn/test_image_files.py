@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raytrain_neuro.data.images.labelled_table import read_table
+from raytrain_neuro.data.images.labelled_files import read_image_table
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.snn.config import SnnConfig
 from raytrain_neuro.tasks.snn.task import SnnTask
@@ -58,16 +58,16 @@ def test_a_column_of_text_beside_the_pixels_is_left_out(tmp_path):
     frame = pd.DataFrame(PIXELS).assign(label=LABELS, file=[f"{row}.png" for row in range(40)])
     frame.to_csv(path := tmp_path / "a.csv", index=False)
     assert_read_back(path, tmp_path)
-    assert "'file' is left out" in read_table(path, None, tmp_path).notes[0]
+    assert "'file' is left out" in read_image_table(path, None, tmp_path).notes[0]
 
 
 def test_an_ambiguous_label_column_must_be_named(tmp_path):
     np.savetxt(path := tmp_path / "a.csv", np.c_[LABELS[::-1], PIXELS, LABELS], "%d", ",")
     with pytest.raises(InputError, match=r"data\.label_column=first"):
-        read_table(path, None, tmp_path)
-    assert read_table(path, "last", tmp_path).labels.tolist() == list(map(str, LABELS))
+        read_image_table(path, None, tmp_path)
+    assert read_image_table(path, "last", tmp_path).labels.tolist() == list(map(str, LABELS))
     with pytest.raises(InputError, match="no column 'digit'"):
-        read_table(path, "digit", tmp_path)
+        read_image_table(path, "digit", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,9 @@ from snntorch import surrogate
 
 from benchmarks.snn_memory import peak_saved_bytes
 from raytrain_neuro.messages import InputError
-from raytrain_neuro.tasks.snn.classifier import SpikingClassifier, count_loss, log_probabilities
 from raytrain_neuro.tasks.snn.config import SnnConfig, SnnModelConfig
-from raytrain_neuro.tasks.snn.feed import Feed
-from raytrain_neuro.tasks.snn.fitted import keyed_uniform
-from raytrain_neuro.tasks.snn.network import SpikingNetwork
-from raytrain_neuro.tasks.snn.stimulus import shifted
+from raytrain_neuro.tasks.snn.network import SpikingClassifier, SpikingNetwork, count_loss, log_probabilities
+from raytrain_neuro.tasks.snn.stimulus import Feed, keyed_uniform, shifted
 
 STEPS = 23
 STORED = torch.rand(STEPS, 5, 7, generator=torch.Generator().manual_seed(0), dtype=torch.float64)

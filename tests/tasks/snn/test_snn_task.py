@@ -5,15 +5,17 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
+from raytrain_neuro import load_run, predict
 from raytrain_neuro.config.load import load_space
+from raytrain_neuro.data.images import simulated_bars
 from raytrain_neuro.messages import InputError
-from raytrain_neuro.tasks.snn import baseline
-from raytrain_neuro.tasks.snn.data import simulated_bars
+from raytrain_neuro.tasks.snn import baselines
 from raytrain_neuro.tasks.snn.task import SnnTask
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.loop import DivergedError, local_loop
 from raytrain_neuro.training.preparation import local_store
+from tests.local_run import local_run
 
 TINY = str(Path(__file__).parents[2] / "tiny" / "snn.yaml")
 BARS = simulated_bars()
@@ -123,7 +125,7 @@ def test_an_image_that_is_never_shown_is_refused():
 
 
 def test_the_linear_baseline_is_logistic_regression(loop, tmp_path, monkeypatch):
-    monkeypatch.setattr(baseline, "PENALTIES", (1e-2,))
+    monkeypatch.setattr(baselines, "PENALTIES", (1e-2,))
     built = loop()
     (data,) = local_store(SnnTask, built.config, [], tmp_path / "cache")
     rows = data.read("train")
@@ -141,3 +143,21 @@ def test_the_non_spiking_baseline_learns_what_no_linear_one_can(tmp_path):
     fitted = task.baselines(store[0])
     scores = {name: Exam(task, store, "test").score(one).overall["accuracy"] for name, one in fitted.items()}
     assert scores["linear"] < 0.75 and scores["non-spiking"] > 0.9 and torch.equal(state, torch.get_rng_state())
+
+
+def test_the_linear_baseline_gives_a_session_only_its_own_classes(tmp_path):
+    values, config = np.random.default_rng(0).normal(size=(80, 3)), load_space(TINY).config()
+    data = {"a": (values, np.where(values[:, 0] > 0, "cat", "eel")), "b": (values, ["dog"] * 80)}
+    store = local_store(SnnTask, config, data, tmp_path)
+    task = SnnTask(config, store.sessions)
+    for one in store:
+        scores = Exam(task, [one], "test").score(task.baselines(one)["linear"]).overall
+        assert scores["accuracy"] > 0.9 and scores["nll"] < 0.7
+
+
+def test_the_best_model_draws_the_same_input_spikes_as_the_predict_command(tmp_path):
+    np.savez(tmp_path / "bars.npz", images=BARS.images[:40], labels=BARS.labels[:40])
+    local_run(tmp_path / "run", TINY, data=[tmp_path / "bars.npz"], overrides={"stimulus.coding": "poisson"})
+    run = load_run(tmp_path / "run")
+    with np.load(predict(run)[0]) as written:
+        np.testing.assert_array_equal(run.best_model().spike_counts(BARS.images[:40]), written["spike_counts"])

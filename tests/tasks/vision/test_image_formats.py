@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain_neuro import InputError
-from raytrain_neuro.data.images.experanto_devices import Sequence
-from raytrain_neuro.data.images.file_tree import FileTree, in_number_order
+from raytrain_neuro.data.images.experanto import Device
+from raytrain_neuro.data.images.image_folders import FileTree, in_number_order
 from raytrain_neuro.tasks.vision.task import VisionTask
 from tests.tasks.vision import recordings as make
 from tests.tasks.vision.recordings import by_trial, store, trials_of
@@ -122,7 +122,7 @@ def device(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("device"), np.random.default_rng(0)
     samples = np.where(random.random((40, 2)) < 0.2, np.nan, random.random((40, 2)))
     make.write_device(folder / "responses", samples, 10, start=3, shifts=[0, 0.03])
-    return Sequence(FileTree(folder), "responses"), samples
+    return Device(FileTree(folder), "responses"), samples
 
 
 @given(start=st.integers(200, 800), length=st.integers(10, 200))
@@ -138,7 +138,7 @@ def test_interval_means_agree_with_picking_the_samples(device, start, length):
 
 def test_an_interval_between_samples_takes_the_nearer(tmp_path):
     make.write_device(tmp_path / "eye", np.array([[1.0], [2.0]]), 1)
-    means = Sequence(FileTree(tmp_path), "eye").means(np.array([0.1, 0.7, 5.1]), np.array([0.3, 0.9, 5.3]))
+    means = Device(FileTree(tmp_path), "eye").means(np.array([0.1, 0.7, 5.1]), np.array([0.3, 0.9, 5.3]))
     np.testing.assert_array_equal(means[:, 0], [1, 2, np.nan])
 
 

@@ -1,12 +1,12 @@
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain_neuro import InputError
-from raytrain_neuro.data.images.config import ImageDataConfig
-from raytrain_neuro.data.images.recording import Recording
-from raytrain_neuro.data.images.tiers import trial_splits
 from tests.tasks.vision import recordings as make
 from tests.tasks.vision.recordings import by_trial, store
 
@@ -49,10 +49,12 @@ def test_behaviour_takes_only_its_own_values_in_storage(tmp_path):
 
 @given(shown=st.lists(st.integers(0, 20), min_size=1, max_size=60), seed=st.integers(0, 9))
 def test_repeats_of_an_image_share_a_split(shown, seed):
-    recording = Recording(len(shown), False, lambda trial: np.full((1, 2, 2), shown[trial]), lambda trial: np.ones(1))
-    splits = trial_splits(recording, "a", ImageDataConfig(split_seed=seed), [])
-    assert len(set(zip(shown, splits, strict=True))) == len(set(shown))
-    assert len(set(splits)) == min(3, len(set(shown)))
+    arrays = {"images": np.array(shown)[:, None, None] * np.ones((2, 2)), "responses": np.ones((len(shown), 1))}
+    with tempfile.TemporaryDirectory() as folder:
+        (data,) = store(Path(folder), {"a": arrays}, split_seed=seed)
+        images = [set(rows["images"].ravel()) for split in ("train", "val", "test") if (rows := data.read(split))]
+    assert sum(map(len, images)) == len(set(shown))
+    assert len(images) == min(3, len(set(shown)))
 
 
 def test_estimates_come_from_the_observed_training_values(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from raytrain_neuro.tasks.vision.config import ModelConfig
-from raytrain_neuro.tasks.vision.readout import GaussianReadout
+from raytrain_neuro.tasks.vision.model import GaussianReadout
 from tests.loops import make_loop, tiny
 
 SMALL = {

@@ -6,9 +6,8 @@ from scipy import ndimage, stats
 from raytrain_neuro import InputError
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.tasks.vision.config import ModelConfig
-from raytrain_neuro.tasks.vision.core import Core, output_size
-from raytrain_neuro.tasks.vision.gabor import GaborEnergy
-from raytrain_neuro.tasks.vision.readout import GaussianReadout
+from raytrain_neuro.tasks.vision.core import Core, GaborEnergy, output_size
+from raytrain_neuro.tasks.vision.model import GaussianReadout
 from raytrain_neuro.training import checkpoint
 from tests.tasks.vision import recordings as make
 

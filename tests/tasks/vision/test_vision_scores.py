@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -6,11 +8,14 @@ from sklearn.linear_model import Ridge
 
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.metrics.per_unit import Correlation
-from raytrain_neuro.tasks.vision import baselines, scores
-from raytrain_neuro.tasks.vision.losses import entry_losses
-from raytrain_neuro.tasks.vision.scales import Prediction, Scales
+from raytrain_neuro.tasks.vision import baselines
+from raytrain_neuro.tasks.vision.model import Responses, Scales
+from raytrain_neuro.tasks.vision.task import VisionTask
 from raytrain_neuro.training.exam import Exam
 from tests.tasks.vision import recordings as make
+
+INFO = {"video": False, "image_shape": [1, 16, 16], "behaviour_shape": []}
+TASK = VisionTask(make.config(), [Session(id="a", info=INFO)])
 
 
 def example(units=3):
@@ -20,9 +25,11 @@ def example(units=3):
 
 
 def examined(rates, std, shape, responses):
-    metrics = scores.new_metrics(Session(id="a", info={"unit_ids": list(std), "counts": True}))
+    metrics = TASK.metrics(Session(id="a", info={"unit_ids": list(std), "counts": True}))
     for part in (slice(7), slice(7, None)):
-        scores.update(metrics, Prediction(*map(torch.tensor, (rates[part], std, shape))), torch.tensor(responses[part]))
+        predicted = Responses(*map(torch.tensor, (rates[part], std, shape)))
+        model = SimpleNamespace(respond=lambda batch, predicted=predicted: predicted)
+        TASK.examine(model, {"responses": torch.tensor(responses[part])}, metrics)
     return metrics
 
 
@@ -41,19 +48,19 @@ def test_every_measure_agrees_with_scipy_over_the_observed_entries():
     correlations = [stats.pearsonr(rates[seen[:, u], u], responses[seen[:, u], u])[0] for u in range(3)]
     np.testing.assert_allclose(metrics["correlation"].per_unit(), correlations)
     gain = stats.poisson.logpmf(responses, rates * std) - stats.poisson.logpmf(responses, np.nanmean(responses, 0))
-    assert scores.summarise([metrics])["bps"] == pytest.approx(np.nansum(gain) / np.nansum(responses) / np.log(2))
+    assert TASK.summarise({"a": metrics})["bps"] == pytest.approx(np.nansum(gain) / np.nansum(responses) / np.log(2))
 
 
 def test_the_mean_pools_the_units_of_all_sessions():
     sessions = [examined(*example(units)) for units in (1, 5)]
     values = torch.cat([metrics["correlation"].per_unit() for metrics in sessions])
-    assert scores.summarise(sessions)["correlation"] == pytest.approx(float(values.mean()))
+    assert TASK.summarise(dict(enumerate(sessions)))["correlation"] == pytest.approx(float(values.mean()))
 
 
 @pytest.mark.parametrize("name", ["poisson", "gamma", "exponential"])
 def test_losses_and_gradients_are_finite_at_zero_and_nan(name):
     rates = torch.tensor([[0.0, 0.0, 1.0, 1.0]], requires_grad=True)
-    losses = entry_losses(name, Prediction(rates, torch.ones(4), torch.ones(4)), torch.tensor([[0, 2, 0, np.nan]]))
+    losses = Responses(rates, torch.ones(4), torch.ones(4)).losses(name, torch.tensor([[0, 2, 0, np.nan]]))
     losses.sum().backward()
     assert losses.isfinite().all()
     assert rates.grad.isfinite().all()
@@ -82,7 +89,7 @@ def test_the_ridge_agrees_with_scikit_learn(samples):
     x, y = random.normal(2, 3, (samples, 20)), random.normal(9, 1, (samples, 2))
     scales = Scales(Session(id="a", info={"unit_ids": "ab", "behaviour_shape": []})).double()
     scales.responses_mean.copy_(torch.tensor(y.mean(0)))
-    ridges = list(baselines._ridges(torch.tensor(x), torch.tensor(y), baselines.Features(scales, None)))
+    ridges = list(baselines._ridges(torch.tensor(x), torch.tensor(y), scales, None))
     standard = (x - x.mean(0)) / x.std(0)
     expected = Ridge(baselines.PENALTIES[7] * 20).fit(standard, y).predict(standard)
     np.testing.assert_allclose(ridges[7].from_features(torch.tensor(x)), expected)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain_neuro import InputError, load_run
+from raytrain_neuro import InputError, load_run, predict
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.tasks.vision.task import VisionTask
@@ -13,6 +13,7 @@ from raytrain_neuro.training.exam import Exam
 from raytrain_neuro.training.loop import local_loop
 from raytrain_neuro.training.preparation import local_store
 from tests.local_run import local_run
+from tests.loops import tiny
 from tests.tasks.vision import recordings as make
 
 TWO = {"a": make.stills(), "b": make.stills(20, units=2, seed=1)}
@@ -58,8 +59,8 @@ def test_the_loss_is_scaled_as_asked(tmp_path, scaling):
 def test_the_core_penalty_counts_once_however_many_sessions_a_step_has(tmp_path):
     loop = make.loop(tmp_path, TWO, train={"batches_per_step": "round", "batch_size": 64, "epochs": 1})
     with torch.no_grad():
-        loop.model.head(0).readout.weight.fill_(1)
-        loop.model.head(1).readout.weight.fill_(-2)
+        loop.model.heads[0].readout.weight.fill_(1)
+        loop.model.heads[1].readout.weight.fill_(-2)
     roughness = loop.model.core.roughness().item()
     row = loop.advance()
     assert row["train/smoothness"] == pytest.approx(6.3831 * roughness)
@@ -179,3 +180,13 @@ def test_a_run_folder_gives_baselines_and_per_unit_scores(tmp_path):
     table = run.best_model().unit_scores(run.store())
     assert table.correlation.mean() == pytest.approx(run.trials.objective[0])
     assert run.best_model().predict(np.zeros((2, 28, 28)), session="simulated-2").shape == (2, 16)
+
+
+def test_the_best_model_blends_windows_of_video_as_the_predict_command_does(tmp_path):
+    np.savez(tmp_path / "clips.npz", **(arrays := make.clips()))
+    settings = {"data.window_frames": 6, "data.skip_frames": 2}
+    local_run(tmp_path / "run", tiny("vision"), data=[tmp_path / "clips.npz"], overrides=settings)
+    run = load_run(tmp_path / "run")
+    responses = run.best_model().predict(arrays["videos"], behaviour=arrays["behaviour"])
+    with np.load(predict(run)[0]) as written:
+        np.testing.assert_allclose(responses.reshape(written["responses"].shape), written["responses"], rtol=1e-5)

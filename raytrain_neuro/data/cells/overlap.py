@@ -1,10 +1,13 @@
-"""Finds matrices that hold the same cells, which would be trained on in one session and tested on in another."""
+"""Files that hold the same cells. They pair into a session if they measure different things, and else one is a copy.
+
+A copy would be trained on in one session and tested on in another.
+"""
 
 import re
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import product
 from pathlib import Path
 
@@ -12,44 +15,86 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from raytrain_neuro.data.cells import files
+from raytrain_neuro.data.cells.cell_table import (
+    UNTYPED,
+    CellTable,
+    Outline,
+    SpooledMatrix,
+    are_numbered,
+    reading_cells,
+    unique_names,
+)
 from raytrain_neuro.data.cells.config import CellDataConfig
-from raytrain_neuro.data.cells.pairing import SHARED_CELLS, SHARED_FEATURES, same_measurement
-from raytrain_neuro.data.cells.spooled import Matrix
-from raytrain_neuro.data.cells.table import Outline, reading, unique_names
 from raytrain_neuro.messages import InputError
 
+# Unrelated 10x samples share a few barcodes by chance.
+SHARED_CELLS = 0.5
+# Many antibodies are named after their genes, so only a nearly complete overlap means the same measurement.
+SHARED_FEATURES = 0.9
 BARCODE = re.compile(r"[ACGT]{8,}")
 SAMPLED_NAMES, COMPARED_CELLS = 1000, 64
-# Unrelated 10x samples share a few barcodes by chance, and aren't worth reading to compare.
+# Files that share a smaller part of their cell names aren't worth reading to compare.
 LEAST_SHARED = 0.1
 # Among fewer cells than this, a cell's nearest has its name too often by chance.
 LEAST_COMPARED = 8
 MATCHING_CELLS = 0.8
 
 
-def _barcodes(cells: np.ndarray) -> list[str]:
-    """Exports add or drop a sample's name and the "-1". Other kinds of name stay as they are."""
-    return ["".join(BARCODE.findall(name)) or name for name in cells.tolist()]
+def paired_files(outlines: Mapping[Path, Outline]) -> list[list[Path]]:
+    """The files of each session: those that share most of their cell names, and measure different things."""
+    names = {path: set() if are_numbered(one.cells) else set(one.cells.tolist()) for path, one in outlines.items()}
+    groups: list[list[Path]] = []
+    for path in sorted(outlines):
+        partners = [
+            group
+            for group in groups
+            if _overlap(names[path], names[group[0]]) > SHARED_CELLS
+            and not any(_same_measurement(outlines[path], outlines[other]) for other in group)
+        ]
+        if len(partners) > 1:
+            raise InputError(
+                f"{path}: has the same cell names as both {partners[0][0]} and {partners[1][0]}, so it could pair "
+                "with either. Add the sample's name to the cell names, or leave a file out of --data."
+            )
+        if partners:
+            partners[0].append(path)
+        else:
+            groups.append([path])
+    return groups
 
 
-class _File:
-    def __init__(self, path: Path, outline: Outline) -> None:
-        self.path, self.outline = path, outline
-        self.names = _barcodes(outline.cells[:: max(1, len(outline.cells) // SAMPLED_NAMES)])
+def join_paired(tables: Mapping[Path, CellTable], notes: list[str]) -> CellTable:
+    """The cells that are in every table, in the order of the first."""
+    first = next(iter(tables.values()))
+    if len(tables) == 1:
+        return first
+    places = {path: {name: row for row, name in enumerate(table.cells.tolist())} for path, table in tables.items()}
+    for path, table in tables.items():
+        if len(places[path]) < len(table.cells):
+            raise InputError(f"{path}: repeats cell names, so it can't be paired by them. Make the names unique.")
+    shared = first.cells[np.isin(first.cells, reduce(np.intersect1d, [table.cells for table in tables.values()]))]
+    modalities, annotations = {}, {}
+    for path, table in reversed(list(tables.items())):
+        if lost := len(table.cells) - len(shared):
+            notes.append(f"{lost:,} cells of {path.name} are left out, because a file that it pairs with lacks them.")
+        ordered = table.take(np.array([places[path][name] for name in shared.tolist()], int))
+        modalities.update(ordered.modalities)
+        annotations.update(ordered.annotations)
+    return CellTable(shared, modalities, annotations)
 
-    @cached_property
-    def values(self) -> Matrix:
-        with reading(self.path):
-            return files.values(self.path, self.outline, Path(tempfile.gettempdir()))
 
-    @cached_property
-    def fullest(self) -> tuple[np.ndarray, sparse.csr_matrix]:
-        """The rows and values of the cells with most features, since empty droplets are alike in any sample."""
-        rows = np.argsort(self.values.getnnz(axis=1), kind="stable")[-COMPARED_CELLS:]
-        chosen = self.values[rows].tocsr()
-        del self.values
-        return rows, chosen
+def _overlap(first: set[str], second: set[str]) -> float:
+    return len(first & second) / max(1, min(len(first), len(second)))
+
+
+def _same_measurement(first: Outline, second: Outline) -> bool:
+    kinds = [set(outline.modalities.tolist()) for outline in (first, second)]
+    if UNTYPED not in kinds[0] | kinds[1]:
+        return bool(kinds[0] & kinds[1])
+    named = all(not np.char.isdigit(outline.features).all() for outline in (first, second))
+    if not named:
+        return len(first.features) == len(second.features)
+    return _overlap(set(first.features.tolist()), set(second.features.tolist())) >= SHARED_FEATURES
 
 
 def without_copies(outlines: Mapping[Path, Outline], config: CellDataConfig, notes: list[str]) -> dict[Path, Outline]:
@@ -84,6 +129,30 @@ def without_copies(outlines: Mapping[Path, Outline], config: CellDataConfig, not
     return {file.path: file.outline for file in kept}
 
 
+def _barcodes(cells: np.ndarray) -> list[str]:
+    """Exports add or drop a sample's name and the "-1". Other kinds of name stay as they are."""
+    return ["".join(BARCODE.findall(name)) or name for name in cells.tolist()]
+
+
+class _File:
+    def __init__(self, path: Path, outline: Outline) -> None:
+        self.path, self.outline = path, outline
+        self.names = _barcodes(outline.cells[:: max(1, len(outline.cells) // SAMPLED_NAMES)])
+
+    @cached_property
+    def values(self) -> SpooledMatrix:
+        with reading_cells(self.path):
+            return self.outline.spooled(Path(tempfile.gettempdir()))
+
+    @cached_property
+    def fullest(self) -> tuple[np.ndarray, sparse.csr_matrix]:
+        """The rows and values of the cells with most features, since empty droplets are alike in any sample."""
+        rows = np.argsort(self.values.sizes, kind="stable")[-COMPARED_CELLS:]
+        chosen = self.values[rows].tocsr()
+        del self.values
+        return rows, chosen
+
+
 def _shared_cells(first: _File, second: _File, names: pd.Index) -> float:
     """The share of the first's cells that the second has too. `names` are the second's barcodes."""
     share = sum(name in names for name in first.names) / max(1, len(first.names))
@@ -115,7 +184,7 @@ def _shared_features(first: Outline, second: Outline) -> list[np.ndarray]:
     shared, *columns = max(matches, key=lambda match: len(match[0]))
     if len(shared) >= max(1, SHARED_FEATURES * min(len(first.features), len(second.features))):
         return columns
-    if not same_measurement(first, second):
+    if not _same_measurement(first, second):
         return []
     if len(shared):
         return columns

@@ -1,6 +1,7 @@
 """Classifiers without spikes, to show what the spiking network adds."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, linear
 
+from raytrain_neuro.data.images import LabelledInfo
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.tasks.snn.stimulus import shifted
 
@@ -19,10 +21,12 @@ ITERATIONS = 60
 # The network without spikes is as wide as the spiking one's default, and may have its training images shifted too.
 WIDTH, EPOCHS, BATCH, PEAK_RATE, SHIFTS = 256, 20, 128, 1e-2, (0, 1, 2)
 MAX_VALUES = 10_000_000
+# Of a class that only other sessions train on.
+UNSEEN_LOGIT = -14.0
 
 
 @dataclass(frozen=True)
-class Classifier:
+class PixelClassifier:
     """`network` takes flat, scaled pixels to logits."""
 
     scale: torch.Tensor
@@ -34,11 +38,11 @@ class Classifier:
 
 
 @torch.enable_grad()
-def fit_baselines(
+def snn_baselines(
     data: SessionData, classes: int, to_classes: Callable[[np.ndarray], np.ndarray]
-) -> dict[str, Classifier]:
+) -> dict[str, PixelClassifier]:
     """Each is fitted to the training images, with the setting that is most accurate on the validation images."""
-    limit = max(1000, MAX_VALUES // math.prod(data.session.info["shape"]))
+    limit = max(1000, MAX_VALUES // math.prod(LabelledInfo(data.session.info).shape))
     train = data.read("train", limit=limit)
     (images, labels), (held_images, held_labels) = (
         (torch.from_numpy(rows["image"].astype(np.float32)), torch.from_numpy(to_classes(rows["label"])))
@@ -51,35 +55,28 @@ def fit_baselines(
         "non-spiking": (_perceptron(images / scale, labels, classes, shift) for shift in shifts),
     }
 
-    def hits(fit: Classifier) -> int:
+    def hits(fit: PixelClassifier) -> int:
         return int((fit.log_probabilities(held_images).argmax(1) == held_labels).sum())
 
-    return {name: max((Classifier(scale, one) for one in fits), key=hits) for name, fits in networks.items()}
+    return {name: max((PixelClassifier(scale, one) for one in fits), key=hits) for name, fits in networks.items()}
 
 
 def _logistic_regressions(
     pixels: torch.Tensor, labels: torch.Tensor, classes: int
 ) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
-    centre = pixels.mean(0)
-    weights, bias = torch.zeros(pixels.shape[1], classes), torch.zeros(classes)
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    seen, centre = labels.unique(), pixels.mean(0)
+    model = LogisticRegression(max_iter=ITERATIONS, warm_start=True)
     for penalty in PENALTIES:
-        _minimise(pixels - centre, labels, weights.requires_grad_(), bias.requires_grad_(), penalty)
-        fitted = weights.detach().clone()
-        yield partial(linear, weight=fitted.T, bias=bias.detach() - centre @ fitted)
-
-
-def _minimise(
-    pixels: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor, penalty: float
-) -> None:
-    optimiser = torch.optim.LBFGS([weights, bias], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
-
-    def loss() -> torch.Tensor:
-        optimiser.zero_grad()
-        value = cross_entropy(pixels @ weights + bias, labels) + penalty / 2 * weights.square().sum()
-        value.backward()
-        return value
-
-    optimiser.step(loss)
+        weight, bias = torch.zeros(classes, len(centre)), torch.full((classes,), UNSEEN_LOGIT).index_fill(0, seen, 0)
+        if len(seen) > 1:
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                model.set_params(C=1 / (penalty * len(pixels))).fit((pixels - centre).numpy(), labels.numpy())
+            fitted = seen[-len(model.coef_) :]  # Of two classes, only the second has weights.
+            weight[fitted], bias[fitted] = torch.tensor(model.coef_).float(), torch.tensor(model.intercept_).float()
+        yield partial(linear, weight=weight, bias=bias - weight @ centre)
 
 
 def _perceptron(images: torch.Tensor, labels: torch.Tensor, classes: int, shift: int) -> nn.Module:

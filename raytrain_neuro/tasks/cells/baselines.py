@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,12 +12,9 @@ from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.plan import Planner, SessionBatch, tile
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.tasks.cells.cells import Cells
-from raytrain_neuro.tasks.cells.config import CellsConfig, Likelihood
-from raytrain_neuro.tasks.cells.head import Head, Reconstruction, entry_costs
-from raytrain_neuro.tasks.cells.losses import reconstruction_loss
-from raytrain_neuro.tasks.cells.model import Standardiser
-from raytrain_neuro.tasks.cells.statistics import FeatureSums
+from raytrain_neuro.tasks.cells.config import CellsConfig
+from raytrain_neuro.tasks.cells.levels import Cells, FeatureSums, Standardiser
+from raytrain_neuro.tasks.cells.model import BatchHead, Reconstruction, entry_costs, reconstruction_loss
 from raytrain_neuro.training.exam import CPU
 
 STEPS, CHECK_EVERY, PEAK_RATE = 120, 10, 0.1
@@ -29,46 +26,31 @@ COMPONENT_VALUES = 1 << 24
 COMPONENT_FITS = ((6, 0.02), (12, 0.06), (16, 0.15))
 
 
-class NoLatent(nn.Module):
-    def __init__(self, likelihood: Likelihood, data: SessionData) -> None:
+class Glm(nn.Module):
+    """A linear decoder, as the autoencoder has, of a fixed embedding of some `size`, which may be 0."""
+
+    def __init__(self, heads: Sequence[BatchHead], size: int, embed: Callable[[Cells], torch.Tensor]) -> None:
         super().__init__()
-        self.names, statistics = list(data.session.info["modalities"]), data.statistics()
-        self.heads = nn.ModuleList()
-        for name in self.names:
-            sums = FeatureSums.load(statistics, name)
-            head = Head(likelihood, *sums.cells.shape)
-            head.start(sums)
-            self.heads.append(head)
+        self.heads: Any = nn.ModuleList(map(copy.deepcopy, heads))
+        self.decoders = nn.ParameterList(torch.zeros(size, head.bias.shape[1]) for head in heads)
+        self._embed = embed
 
     def forward(self, cells: Cells) -> dict[str, Reconstruction]:
-        heads = zip(self.names, self.heads.to(cells.batches.device), strict=True)
-        return {name: head(None, cells.batches, cells.modalities[name]) for name, head in heads}
-
-
-class OnComponents(nn.Module):
-    """A linear decoder, as the autoencoder has, of the leading principal components of the visible entries."""
-
-    def __init__(self, start: NoLatent, inputs: Callable[[Cells], torch.Tensor], axes: torch.Tensor) -> None:
-        super().__init__()
-        self.names, self.heads, self._inputs, self._axes = start.names, copy.deepcopy(start.heads), inputs, axes
-        sizes = [head.get_parameter("bias").shape[1] for head in self.heads]
-        self.decoders = nn.ParameterList(torch.zeros(axes.shape[1], size) for size in sizes)
-
-    def forward(self, cells: Cells) -> dict[str, Reconstruction]:
-        device = cells.batches.device
-        latent = self._inputs(cells) @ self._axes.to(device)
-        parts = zip(self.names, self.to(device).heads, self.decoders, strict=True)
+        latent = self._embed(cells).to(cells.batches.device)
+        parts = zip(sorted(cells.modalities), self.to(latent.device).heads, self.decoders, strict=True)
         return {name: head(latent @ weights, cells.batches, cells.modalities[name]) for name, head, weights in parts}
 
 
-Model = TypeVar("Model", NoLatent, OnComponents)
-
-
 @torch.enable_grad()
-def fit_baselines(data: SessionData, config: CellsConfig) -> dict[str, nn.Module]:
+def cell_baselines(data: SessionData, config: CellsConfig) -> dict[str, nn.Module]:
     """Each is fitted to the training cells under the exam's masking, and stopped where validation is best."""
-    likelihood, about = config.model.likelihood, data.session.info["modalities"]
-    features = sum(len(one["features"]) for one in about.values())
+    likelihood, heads, standardisers = config.model.likelihood, [], {}
+    for name, sums in FeatureSums.of(data).items():
+        heads.append(BatchHead(likelihood, *sums.cells.shape))
+        heads[-1].start(sums)
+        standardisers[name] = Standardiser(sums.cells.shape[1])
+        standardisers[name].start([sums])
+    features = sum(head.bias.shape[1] for head in heads)
 
     def gather(split: Split, piece: SessionBatch, hidden_share: float = config.exam.ratio) -> Cells:
         return Cells.of(Batch.gather(data, split, piece, CPU, torch.float32), hidden_share)
@@ -80,12 +62,12 @@ def fit_baselines(data: SessionData, config: CellsConfig) -> dict[str, nn.Module
     validation = gather("val", sample("val", VALIDATION_VALUES)) if data.session.rows["val"] else None
     planner = Planner([data.extent("train")], min(128, max(16, STEP_VALUES // features)), drop_last=True)
 
-    def fitted(model: Model, peak_rate: float) -> tuple[float, Model]:
+    def fitted(model: Glm, peak_rate: float) -> tuple[float, Glm]:
         pieces = (step[0] for epoch in range(STEPS) for step in planner.epoch(epoch))
         optimiser = torch.optim.Adam(model.parameters())
         best, lowest = model, math.inf
         for step in range(STEPS + 1):
-            if validation and not step % CHECK_EVERY and (cost := _hidden_cost(likelihood, model, validation)) < lowest:
+            if validation and not step % CHECK_EVERY and (cost := _hidden_cost(model, validation)) < lowest:
                 best, lowest = copy.deepcopy(model), cost
             if step < STEPS:
                 cells = gather("train", next(pieces))
@@ -95,25 +77,24 @@ def fit_baselines(data: SessionData, config: CellsConfig) -> dict[str, nn.Module
                 optimiser.step()
         return lowest, best
 
-    no_latent = fitted(NoLatent(likelihood, data), PEAK_RATE)[1]
-    standardisers = {name: Standardiser(len(one["features"])) for name, one in about.items()}
-    for name, standardiser in standardisers.items():
-        standardiser.start([FeatureSums.load(data.statistics(), name)])
-
     def inputs(cells: Cells) -> torch.Tensor:
         device = cells.batches.device
         return torch.cat([one.to(device).inputs(cells.modalities[name]) for name, one in standardisers.items()], 1)
 
+    def on_components(axes: torch.Tensor) -> Glm:
+        return Glm(no_latent.heads, axes.shape[1], lambda cells: inputs(cells) @ axes.to(cells.batches.device))
+
+    no_latent = fitted(Glm(heads, 0, lambda cells: torch.zeros(len(cells.batches), 0)), PEAK_RATE)[1]
     levels = inputs(gather("train", sample("train", COMPONENT_VALUES), 0.0))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         _, sizes, axes = torch.svd_lowrank(levels, min(COMPONENT_FITS[-1][0] + 10, *levels.shape), niter=4)
     axes = axes * math.sqrt(len(levels)) / sizes[0].clamp_min(1e-6)
-    fits = (fitted(OnComponents(no_latent, inputs, axes[:, :count]), rate) for count, rate in COMPONENT_FITS)
+    fits = (fitted(on_components(axes[:, :count]), rate) for count, rate in COMPONENT_FITS)
     return {"no latent": no_latent, "GLM on principal components": min(fits, key=lambda fit: fit[0])[1]}
 
 
 @torch.no_grad()
-def _hidden_cost(likelihood: Likelihood, model: NoLatent | OnComponents, cells: Cells) -> float:
-    pairs = zip(model(cells).values(), (cells.modalities[name] for name in model.names), strict=True)
-    return sum(float((entry_costs(likelihood, output, one) * (1 - one.visible)).sum()) for output, one in pairs)
+def _hidden_cost(model: Glm, cells: Cells) -> float:
+    pairs = ((output, cells.modalities[name]) for name, output in model(cells).items())
+    return sum(float((entry_costs(output, measured) * (1 - measured.visible)).sum()) for output, measured in pairs)
