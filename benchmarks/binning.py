@@ -25,9 +25,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.discovery import find_sources
-from raytrain_neuro.data.spikes.writing import write_session
+from raytrain_neuro.data.spikes import SpikeDataConfig, find_sources, write_session
 from raytrain_neuro.data.writer import SessionWriter
 
 UNITS, RATE, SAMPLE_RATE = 1000, 10, 30_000

@@ -11,7 +11,7 @@ from collections import defaultdict
 import numpy as np
 
 import raytrain_neuro
-from raytrain_neuro.data.spikes.unit_profile import Profiler, are_other_units
+from raytrain_neuro.data.spikes import Profiler, are_other_units
 
 BIN_SIZE, DRAWS = 0.2, 10
 

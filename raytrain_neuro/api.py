@@ -13,7 +13,7 @@ from raytrain_neuro.messages import InputError, warn
 from raytrain_neuro.search.progress import Progress, progress_for
 
 if TYPE_CHECKING:
-    from raytrain_neuro.data.spikes.recording import Recording
+    from raytrain_neuro.data.spikes import Recording
     from raytrain_neuro.runs.evaluation import Evaluation
     from raytrain_neuro.runs.run import Run
 
@@ -177,8 +177,7 @@ def read(data: Any, **settings: Any) -> list["Recording"]:
         settings: The `data.` keys that say how to read and which part, such as `sample_rate=30000, epochs="wake"`.
     """
     from raytrain_neuro.config.keys import section_from
-    from raytrain_neuro.data.spikes.config import SpikeDataConfig
-    from raytrain_neuro.data.spikes.sessions import read_recordings
+    from raytrain_neuro.data.spikes import SpikeDataConfig, read_recordings
 
     config = section_from(SpikeDataConfig, "data", {f"data.{key}": value for key, value in settings.items()})
     with naming_urls():
@@ -191,8 +190,7 @@ def inspect(data: Any, *, overrides: Mapping[str, Any] | None = None, plot: str 
     `plot` is a .png, .pdf or .svg file that gets their spikes, trials and signals on one time axis.
     """
     from raytrain_neuro.config.keys import section_from
-    from raytrain_neuro.data.spikes.config import SpikeDataConfig
-    from raytrain_neuro.data.spikes.summary import inspect_sessions
+    from raytrain_neuro.data.spikes import SpikeDataConfig, inspect_sessions
 
     config = section_from(SpikeDataConfig, "data", overrides or {})
     if plot is not None and (Path(plot).suffix.lower() not in PLOT_SUFFIXES or not Path(plot).parent.is_dir()):

@@ -9,11 +9,7 @@ import pytest
 
 from raytrain_neuro.data.blocks import BlockView, read_block
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.discovery import each_session, find_sources
-from raytrain_neuro.data.spikes.sessions import design_session
-from raytrain_neuro.data.spikes.summary import inspect_sessions
-from raytrain_neuro.data.spikes.writing import write_session
+from raytrain_neuro.data.spikes import SpikeDataConfig, find_sources, inspect_sessions, write_session
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.messages import InputError
 from tests.spike_files import reference_counts
@@ -94,6 +90,7 @@ def inspect(data, **settings):
 def refusal(data, **settings):
     """The message for data that can't be used, after checking that it names the file."""
     with pytest.raises(InputError) as caught:
-        list(each_session(_data(data), SpikeDataConfig(**settings), design_session))
+        inspect(data, **settings)
+        prepare(data, **settings)  # Inspecting only warns of a doubt about the trials.
     assert not isinstance(data, Path) or str(data) in str(caught.value)
     return str(caught.value)

@@ -19,7 +19,7 @@ from raytrain_neuro.data.config import SKIP_KEY
 from raytrain_neuro.data.folders import local_data, normalised_data
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source, check_unique_ids
-from raytrain_neuro.data.spikes.unused_settings import refuse_unused
+from raytrain_neuro.data.spikes import refuse_unused
 from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.data.store import SessionData, Store
 from raytrain_neuro.inference.files import Outputs, check_free, file_stems, write_arrays, write_table

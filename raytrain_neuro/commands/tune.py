@@ -21,7 +21,7 @@ from raytrain_neuro.commands.resuming import in_run_order
 from raytrain_neuro.commands.scoring import validation_baselines
 from raytrain_neuro.config.own_code import own_files
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes.unused_settings import refuse_unused
+from raytrain_neuro.data.spikes import refuse_unused
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.messages import DamagedRunError, InterruptedRun, RunError
 from raytrain_neuro.reports import write_report

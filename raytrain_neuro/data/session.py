@@ -35,12 +35,12 @@ class SpikeInfo(InfoFields):
     file_unit_ids: Sequence[str] = ()  # All of the file's.
     bin_size: float = 0.0  # In seconds.
     trials: bool = False  # Each row is a whole trial.
-    within_trials: bool = False  # No row reaches outside a trial.
+    within_trials: bool | None = None  # No row reaches outside a trial.
     trial_bins: int | None = None  # Of each trial, so many are decoded.
     unit_profile: Mapping[str, Any] = {}  # The units' firing in training, by which they are known again.
     targets: Mapping[str, Mapping[str, Any]] = {}  # By name, the fields of each `Target`.
     targets_digest: int = 0  # A hash of their values.
-    conditions: Mapping[str, Any] = {}  # Training trials by condition, for the figure of trial averages.
+    conditions: Mapping[str, Any] | None = None  # Training trials by condition, for the figure of trial averages.
     # A task's `statistics` adds these, from the training split.
     mean_counts: Sequence[float] = ()
     training_bins: int = 0

@@ -16,9 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from raytrain_neuro.data.batch import Batch, to_device
 from raytrain_neuro.data.session import CARRIED, SPLITS, Session, Split
-from raytrain_neuro.data.spikes.autocorrelation import correlation_time
-from raytrain_neuro.data.spikes.layout import shortest_trial
-from raytrain_neuro.data.spikes.stretches import LEAST_TRAINING
+from raytrain_neuro.data.spikes import LEAST_TRAINING, correlation_time, shortest_trial
 from raytrain_neuro.data.splits import TEST, TRAIN
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.decoding.linear import DecodingProblem, Examples, fit_linear

@@ -11,7 +11,7 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.data.spikes import Target
 from raytrain_neuro.decoding.targets import scores_of
 from raytrain_neuro.models.statistics import climb, gaussian, principal_axes, smooth
 

@@ -11,13 +11,7 @@ from scipy.special import ndtr, ndtri
 
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.data.spikes.autocorrelation import (
-    LEAST_VARIANCE,
-    autocorrelation,
-    correlation_time,
-    moments,
-    standardised,
-)
+from raytrain_neuro.data.spikes import LEAST_VARIANCE, autocorrelation, correlation_time, moments, standardised
 from raytrain_neuro.data.splits import TEST, TRAIN
 from raytrain_neuro.decoding.targets import SCORE_KINDS, targets_of
 from raytrain_neuro.decoding.timeline import Sampling, Timeline, distances

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.data.spikes.targets import Label, Target
+from raytrain_neuro.data.spikes import Label, Target
 from raytrain_neuro.metrics.decoding import BalancedAccuracy, CircularError, DecodingMetric, Regression
 from raytrain_neuro.training.outputs import Rows
 

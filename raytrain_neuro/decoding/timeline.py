@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from raytrain_neuro.data.session import SPLITS, Session, Split
-from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.data.spikes import Target
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.decoding.targets import encoded, targets_of
 

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 
-from raytrain_neuro.data.spikes.recording import Recording
-from raytrain_neuro.data.spikes.signals import Signal
-from raytrain_neuro.data.spikes.variables import INSPECTED_VALUES
+from raytrain_neuro.data.spikes import Recording, Signal
+from raytrain_neuro.data.spikes.contents import MAX_LOADED_VALUES
 from raytrain_neuro.figures.style import BROKEN, INK, SERIES, label, new_figure, styled
 from raytrain_neuro.messages import InputError
 
@@ -40,7 +39,7 @@ def _signals(recording: Recording) -> list[Signal]:
     """Not the single columns of a table that is drawn whole."""
     every = recording.signals
     whole = [one for name, one in every.items() if not (one.series.table and name.rpartition("/")[0] in every)]
-    return [one for one in whole if math.prod(one.shape) <= 10 * INSPECTED_VALUES][:SIGNALS]
+    return [one for one in whole if one.size <= MAX_LOADED_VALUES][:SIGNALS]
 
 
 def _name(axes: Axes, name: str, *, in_doubt: bool = False) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.data.spikes.unit_profile import Profiler, are_names, are_other_units, stored_profile
+from raytrain_neuro.data.spikes import Profiler, are_names, are_other_units, stored_profile
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.training.task import Task
 

@@ -5,9 +5,7 @@ from typing import ClassVar, TypeVar
 
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.discovery import find_sources
-from raytrain_neuro.data.spikes.writing import write_session
+from raytrain_neuro.data.spikes import SpikeDataConfig, find_sources, write_session
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.training.config import TaskConfig
 from raytrain_neuro.training.outputs import OutputLayout

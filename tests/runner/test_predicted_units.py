@@ -11,7 +11,7 @@ import pytest
 
 from raytrain_neuro import InputError, predict
 from raytrain_neuro.commands.predict import PredictCommand
-from raytrain_neuro.data.spikes.unit_profile import Profiler, are_names, are_other_units
+from raytrain_neuro.data.spikes import Profiler, are_names, are_other_units
 from tests.local_run import local_run
 
 TINY = Path(__file__).parents[1] / "tiny"

@@ -19,9 +19,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from raytrain_neuro.data.files.spelling import labels
-from raytrain_neuro.data.files.text import MAX_LINE, open_text
-from raytrain_neuro.data.files.text_numbers import MISSING, NumberColumn
+from raytrain_neuro.data.files.text import MAX_LINE, MISSING, NumberColumn, labels, open_text
 from raytrain_neuro.messages import InputError
 
 SEPARATORS = ("\t", ";", ",", "|", " ")

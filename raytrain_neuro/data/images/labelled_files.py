@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from raytrain_neuro.data.files.archive import StoredArray
-from raytrain_neuro.data.files.spelling import plain_name
 from raytrain_neuro.data.files.tables import Table, open_tables
-from raytrain_neuro.data.files.text_numbers import MISSING
+from raytrain_neuro.data.files.text import MISSING, plain_name
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.spool import SpooledArray, chunk_rows
 from raytrain_neuro.messages import InputError, suggest

@@ -2,16 +2,27 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 
 import numpy as np
 
-from raytrain_neuro.data.files.spelling import labels
-from raytrain_neuro.data.spikes import choices, names
-from raytrain_neuro.data.spikes.contents import Array, Columns, Contents, Lazy, Series, Times, frame, on_bins
-from raytrain_neuro.data.spikes.counts import Counts
-from raytrain_neuro.data.spikes.declaration import Declaration, Variable
+from raytrain_neuro.data.files.text import labels
+from raytrain_neuro.data.spikes import names
+from raytrain_neuro.data.spikes.config import Declaration, Variable
+from raytrain_neuro.data.spikes.contents import (
+    Array,
+    Columns,
+    Contents,
+    Counts,
+    Lazy,
+    Series,
+    Times,
+    frame,
+    on_bins,
+    small,
+)
+from raytrain_neuro.data.spikes.names import REGION_COLUMNS, first_of
 from raytrain_neuro.messages import InputError, suggest
 
 # Arrays this long don't have the same length by chance.
@@ -43,23 +54,25 @@ def sort(contents: Contents, declaration: Declaration, region_column: str | None
     series, used = _signals(contents, left, declaration, bins, trials)
     left = {name: array for name, array in left.items() if name not in used and name != of_bins}
     of_trials, of_units = _columns(left, "trials", trials), _columns(left, "units", len(contents.units))
-    contents.units = frame({name: left[key][:] for name, key in of_units.items()}, contents.units.index)
+    contents.units = frame({name: small(left[key]) for name, key in of_units.items()}, contents.units.index)
     own = tables.get("trials", {})
     of_trials = {name: key for name, key in of_trials.items() if name not in (*own, "start", "end")}
     if len(bins) == 2 and isinstance(contents.spikes, Counts):
-        contents.trials = contents.spikes.trials().join(frame({n: left[key][:] for n, key in of_trials.items()}))
+        contents.trials = contents.spikes.trials().join(frame({n: small(left[key]) for n, key in of_trials.items()}))
     else:
         own |= {name: left[key] for name, key in of_trials.items()}
-    contents.columns |= {name: _table(columns) for name, columns in tables.items()}
+    contents.columns |= {
+        name: _table(columns, small if name == "trials" else _whole) for name, columns in tables.items()
+    }
     placed = {*of_trials.values(), *of_units.values()}
     if unplaced := [name for name in left if name not in placed]:
         contents.notes.append(f"It has arrays that aren't used: {', '.join(unplaced[:10])}. `inspect` says why.")
     contents.series = lambda: series
     contents.unused |= unused | {name: UNPLACED.format(name) for name in unplaced}
-    if choices.first_of(of_units, [region_column] if region_column else choices.REGION_COLUMNS):
+    if first_of(of_units, [region_column] if region_column else REGION_COLUMNS):
         contents.regions = contents.regions if contents.regions and not region_column else None
-    elif region_column and contents.regions and not choices.first_of(["regions"], [region_column]):
-        contents.other_regions = True
+    elif region_column and contents.regions and not first_of(["regions"], [region_column]):
+        contents.applied["region_column"] = False
         contents.notes.append(f"It has no {region_column} for data.region_column, so `regions` is used.")
 
 
@@ -91,8 +104,12 @@ def _leaf(name: str) -> str:
     return name.rpartition("/")[2]
 
 
-def _table(columns: Mapping[str, Array]) -> Columns:
-    read = cache(lambda: frame({name: array[:] for name, array in columns.items()}).infer_objects())
+def _whole(array: Array) -> np.ndarray:
+    return array[:]
+
+
+def _table(columns: Mapping[str, Array], load: Callable[[Array], np.ndarray]) -> Columns:
+    read = cache(lambda: frame({name: load(array) for name, array in columns.items()}).infer_objects())
     return Columns(list(columns), read, rows=lambda: max(array.shape[0] for array in columns.values()))
 
 
@@ -169,7 +186,7 @@ def _signals(
         has_times = names.matches(columns, "time") if stated else not binned and any(map(names.is_clock, columns))
         if declared.times in numbered or has_times:
             own = own if stated else []
-            contents.columns[name] = _table({one: clocks[one] for one in own} | _split(array, numbered))
+            contents.columns[name] = _table({one: clocks[one] for one in own} | _split(array, numbered), _whole)
             used |= set(own)
         elif name in clocks or array.dtype.kind not in "biuf":
             continue
@@ -210,7 +227,8 @@ def _clocks_of(
 
 def _on_bins(array: Array, bins: tuple[int, ...]) -> Lazy | None:
     """As (bins, ...), if it has the axes of the counts' trials and bins, in any order that their sizes show."""
-    axes = list(range(len(bins)))
+    if not (axes := list(range(len(bins)))):
+        return None
     if array.shape[: len(bins)] != bins:
         if len(set(bins)) < len(bins) or any(array.shape.count(size) != 1 for size in bins):
             return None
@@ -218,5 +236,4 @@ def _on_bins(array: Array, bins: tuple[int, ...]) -> Lazy | None:
     shape = (math.prod(bins), *(size for axis, size in enumerate(array.shape) if axis not in axes))
     if axes == [0]:
         return Lazy(shape, array.dtype, array.__getitem__)
-    load = cache(lambda: np.moveaxis(array[:], axes, range(len(bins))).reshape(shape))
-    return Lazy(shape, array.dtype, lambda rows: load()[rows]) if bins else None
+    return Lazy.loaded_once(shape, lambda: np.moveaxis(array[:], axes, range(len(bins))).reshape(shape), array.dtype)

@@ -5,19 +5,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from raytrain_neuro.data.spikes.contents import Times
-from raytrain_neuro.data.spikes.declaration import Variable, asking
-from raytrain_neuro.data.spikes.names import TICKS
-from raytrain_neuro.messages import InputError
+from raytrain_neuro.data.spikes.config import TICKS, Variable, asking
+from raytrain_neuro.data.spikes.contents import Series, Times
+from raytrain_neuro.data.spikes.signal_evidence import longest_step
+from raytrain_neuro.messages import InputError, suggest
 
 # The shorter of the two must lie at least this much in the other.
 LEAST_OVERLAP = 1 / 3
-# A reading matches the spikes if the time that both cover is this share of the time that either does.
+# A conversion matches the spikes if the time that both cover is this share of the time that either does.
 MATCH = 0.8
 # How many times longer than the spikes a variable may run. A clock that counts, or is slow, is sooner suspected.
 LONGEST = {"counter": 1.5, "slow": 5, "stated": 20, "fast": 50, "declared": 300}
 # A believable signal, and a believable table of trials, take fewer seconds than this from one row to the next.
 SLOWEST_SIGNAL, SLOWEST_TRIALS = 0.5, 60
+# Of each block's times, for the signal's extent and rhythm.
+SAMPLED = 2000
 
 
 def as_numbers(times: np.ndarray) -> np.ndarray:
@@ -46,8 +48,8 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """`ticks` make a second. `note` is set if the unit was found from the evidence."""
+class Conversion:
+    """From a file's times to seconds. `ticks` make one. `note` is set if the unit was found from the evidence."""
 
     unit: str = "s"
     ticks: float = 1
@@ -80,13 +82,13 @@ class Clock:
     origin: float = 0.0
     doubt: str = ""
 
-    def reading(self, name: str, extent: Extent | None, times: Times, declared: Variable) -> Reading:
+    def conversion(self, name: str, extent: Extent | None, times: Times, declared: Variable) -> Conversion:
         """The declared unit, or else the stated one, or else the only one that fits."""
         rate, offset = declared.rate or times.rate or self.sample_rate, times.start + (declared.offset or 0)
         if times.of_bins:
-            return Reading("samples", times.rate or 1, offset)
+            return Conversion("samples", times.rate or 1, offset)
         every = {
-            unit: Reading(unit, ticks, offset - self.origin)
+            unit: Conversion(unit, ticks, offset - self.origin)
             for unit, ticks in (TICKS | {"samples": rate or 0}).items()
             if 0 < ticks < math.inf
         }
@@ -104,7 +106,7 @@ class Clock:
         problem = self._problem(extent, usual, unit, sure=bool(told) and declared.offset is not None)
         others = [] if told or times.values is None else [one for one in every.values() if one.ticks != usual.ticks]
         # Clocks that tick in tenths of a unit are never taken, but they are a reason to ask.
-        tenths = [Reading("", usual.ticks * factor, usual.offset) for factor in (10, 100) if others]
+        tenths = [Conversion("", usual.ticks * factor, usual.offset) for factor in (10, 100) if others]
         rivals = [one for one in (*others, *tenths) if self._matches(extent, one)]
         if not problem and not rivals:
             return usual
@@ -119,15 +121,15 @@ class Clock:
 
     def of_events(
         self, name: str, firsts: np.ndarray, lasts: np.ndarray, unit: str | None, declared: Variable
-    ) -> Reading:
+    ) -> Conversion:
         """For the rows of a table of intervals."""
         steps = np.diff(np.unique(firsts[np.isfinite(firsts)]))
         times = np.r_[firsts, np.where(np.abs(lasts) < 1e30, lasts, np.nan)]
         extent = Extent.of(times, float(np.median(steps)) if len(steps) else 0, SLOWEST_TRIALS)
-        return self.reading(name, extent, Times(times, unit), declared)
+        return self.conversion(name, extent, Times(times, unit), declared)
 
     def _question(
-        self, name: str, extent: Extent, usual: Reading, problem: str, others: list[Reading], times: Times
+        self, name: str, extent: Extent, usual: Conversion, problem: str, others: list[Conversion], times: Times
     ) -> InputError:
         assert self.span
         first, last = self._ends(extent, usual)
@@ -142,32 +144,32 @@ class Clock:
         return asking(name, found, *units, f"{same}, offset: SECONDS")
 
     @staticmethod
-    def _ends(extent: Extent, reading: Reading) -> tuple[float, float]:
-        return extent.first / reading.ticks + reading.offset, extent.last / reading.ticks + reading.offset
+    def _ends(extent: Extent, conversion: Conversion) -> tuple[float, float]:
+        return extent.first / conversion.ticks + conversion.offset, extent.last / conversion.ticks + conversion.offset
 
-    def _lengths(self, extent: Extent, reading: Reading) -> tuple[float, float, float]:
+    def _lengths(self, extent: Extent, conversion: Conversion) -> tuple[float, float, float]:
         """Its own, the spikes', and what both cover. A lone moment lasts a little, so that it can lie inside."""
         assert self.span
-        (first, last), (start, end) = self._ends(extent, reading), (self.span[0] - 0.1, self.span[1] + 0.1)
+        (first, last), (start, end) = self._ends(extent, conversion), (self.span[0] - 0.1, self.span[1] + 0.1)
         last = max(last, first + 1e-5)
         return last - first, end - start, max(0, min(last, end) - max(first, start))
 
-    def _within(self, extent: Extent, reading: Reading) -> float:
-        own, _, both = self._lengths(extent, reading)
+    def _within(self, extent: Extent, conversion: Conversion) -> float:
+        own, _, both = self._lengths(extent, conversion)
         return both / own
 
-    def _shared(self, extent: Extent, reading: Reading) -> float:
-        own, spikes, both = self._lengths(extent, reading)
+    def _shared(self, extent: Extent, conversion: Conversion) -> float:
+        own, spikes, both = self._lengths(extent, conversion)
         return both / (own + spikes - both)
 
-    def _matches(self, extent: Extent, reading: Reading) -> bool:
-        return self._shared(extent, reading) >= MATCH and extent.step / reading.ticks < extent.slowest
+    def _matches(self, extent: Extent, conversion: Conversion) -> bool:
+        return self._shared(extent, conversion) >= MATCH and extent.step / conversion.ticks < extent.slowest
 
-    def _problem(self, extent: Extent, reading: Reading, unit: str | None, *, sure: bool = False) -> str:
+    def _problem(self, extent: Extent, conversion: Conversion, unit: str | None, *, sure: bool = False) -> str:
         """With `sure`, the user has given both the unit and the offset, and only the impossible is a problem."""
         assert self.span
-        own, spikes, both = self._lengths(extent, reading)
-        step = extent.step / reading.ticks
+        own, spikes, both = self._lengths(extent, conversion)
+        step = extent.step / conversion.ticks
         kind = "stated" if unit in TICKS else "counter" if step == 1 and not unit else "slow"
         kind = "fast" if step < SLOWEST_SIGNAL else kind
         if own > LONGEST["declared" if sure else kind] * max(spikes, 10):
@@ -175,7 +177,94 @@ class Clock:
         if both <= (0 if sure else LEAST_OVERLAP) * min(own, spikes):
             return "The two barely meet" if both else "The two never meet"
         # Minutes that are read as seconds end within the first sixtieth.
-        share = 1 / 50 if reading.unit == "s" and 60 * step < extent.slowest else 1 / 500
-        if not sure and extent.last > extent.first and self._ends(extent, reading)[1] < share * self.span[1]:
+        share = 1 / 50 if conversion.unit == "s" and 60 * step < extent.slowest else 1 / 500
+        if not sure and extent.last > extent.first and self._ends(extent, conversion)[1] < share * self.span[1]:
             return "It is over in the first moment"
         return ""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`edges` has each block's first and last second."""
+
+    name: str
+    times: Times
+    conversion: Conversion
+    edges: np.ndarray
+    max_gap: float
+    in_gaps: float
+
+    def seconds(self, rows: slice) -> np.ndarray:
+        return self.conversion.seconds(ticks_of(self.times, rows))
+
+    def check_rises(self, name: str, blocks: list[slice]) -> None:
+        """Rows in no order at all are fine, if they are one block."""
+        latest = -math.inf
+        for times in map(self.seconds, blocks if self.times.values is not None else ()):
+            back = np.flatnonzero(np.diff(known := np.r_[latest, times[np.isfinite(times)]]) < -1)
+            if len(back) and (len(back) < len(known) / 4 or len(blocks) > 1):
+                raise InputError(
+                    f"the times of the signal {name} go back after {known[back[0]]:g} s. "
+                    "Save them in order, on the spikes' clock."
+                )
+            latest = known[-1]
+
+
+def ticks_of(times: Times, rows: slice) -> np.ndarray:
+    if times.values is None:
+        return np.arange(rows.start, rows.stop, dtype=np.float64)
+    return as_numbers(np.asarray(times.values[rows]).reshape(-1))
+
+
+def timing_of(series: Series, blocks: list[slice], clock: Clock, declared: Variable) -> Timing:
+    """Of several clocks that it may have, the one that fits the spikes'."""
+    clocks, wanted = series.clocks, declared.times
+    if wanted is not None and wanted not in clocks:
+        known = suggest(wanted, clocks) if any(clocks) else "Leave that key out."
+        raise InputError(f"data.variables gives {series.name} the times {wanted!r}, which it doesn't have. {known}")
+    if not clocks and not declared.rate:
+        raise asking(series.key, "it has no timestamps", "times: NAME", "rate: HZ")
+    found, doubts = [], []
+    for name, times in ({wanted: clocks[wanted]} if wanted else clocks or {"": Times()}).items():
+        try:
+            found.append(_timed_by(name, times, series, blocks, clock, declared))
+        except InputError as doubt:
+            doubts.append(doubt)
+    if not found:
+        raise doubts[0]
+    if any(np.abs(one.edges - found[0].edges).max() > max(0.05, one.max_gap) for one in found[1:]):
+        problem = "it has several clocks that differ, and each could be the spikes'"
+        raise asking(series.key, problem, *(f"times: {one.name}" for one in found))
+    return found[0]
+
+
+def _timed_by(name: str, times: Times, series: Series, blocks: list[slice], clock: Clock, declared: Variable) -> Timing:
+    if times.values is None:
+        edges, waits, extent = _survey(times, blocks)
+    elif (count := math.prod(times.values.shape)) != blocks[-1].stop:
+        raise InputError(f"the signal {series.name} has {blocks[-1].stop:,} samples, but {count:,} timestamps.")
+    else:
+        if (size := blocks[0].stop) not in times.surveys:
+            times.surveys[size] = _survey(times, blocks)
+        edges, waits, extent = times.surveys[size]
+    in_seconds = times.values is not None and times.values.dtype.kind in "mM"
+    conversion = clock.conversion(series.key, extent, Times(times.values, "s") if in_seconds else times, declared)
+    waits = waits / conversion.ticks
+    max_gap = declared.max_gap or (math.inf if series.on_change else longest_step(waits))
+    in_gaps = waits[waits > max_gap].sum() / max(waits.sum(), 1e-9)
+    return Timing(name, times, conversion, conversion.seconds(edges), max_gap, in_gaps)
+
+
+def _survey(times: Times, blocks: list[slice]) -> tuple[np.ndarray, np.ndarray, Extent | None]:
+    """In the file's unit: each block's first and last time, some of the waits between samples, and their extent."""
+    edges, steps, sample = list[list[float]](), [], []
+    for rows in blocks:
+        ticks = ticks_of(times, rows if times.values is not None else slice(rows.start, rows.start + 2))
+        ticks = np.sort(ticks[np.isfinite(ticks)])
+        last = ticks[-1:] if times.values is not None else [rows.stop - 1]
+        edges.append([ticks[0], *last] if len(ticks) else edges[-1][1:] * 2 if edges else [-math.inf] * 2)
+        steps.append(np.diff(ticks[: None if len(blocks) == 1 else SAMPLED]))
+        sample += [ticks[:: len(ticks) // SAMPLED + 1].copy(), np.array(edges[-1])]
+    waits = np.concatenate(steps)
+    step = float(np.mean(waits[waits <= np.quantile(waits, 0.98)])) if len(waits) else 0.0
+    return np.array(edges), waits, Extent.of(np.concatenate(sample), step)

@@ -1,14 +1,51 @@
-"""What every spike reader returns: one session as its files state it. `variables` decides what they leave open."""
+"""What every reader returns: one session as its files state it. `variables` decides what they leave open."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import cache
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import DTypeLike
 
-from raytrain_neuro.data.spikes.counts import Counts
-from raytrain_neuro.data.spikes.times import Chunks
+from raytrain_neuro.data.files.archive import StoredArray
+from raytrain_neuro.messages import InputError
+
+# The largest session that is read. Each limit is far above real use, and is checked before memory is spent.
+MAX_SECONDS = 30 * 86_400
+MAX_TIME = 1e10  # Seconds since 1970 fit.
+MAX_UNITS = 100_000
+MAX_INTERVALS = 5_000_000
+MAX_BINS = 10**9
+MAX_COUNTS = 10**11
+MAX_COUNT = 2**32 - 1
+# Of a signal, and of one whose `values` are asked for all at once.
+MAX_SIGNAL_VALUES, MAX_LOADED_VALUES = 2 * 10**10, 5 * 10**8
+# Of an array with a value for each unit or trial.
+SMALL_BYTES = 1 << 27
+
+
+def check_units(units: int) -> None:
+    if units == 0:
+        raise InputError("has no units. Give spike-sorted data, or leave it out of --data.")
+    if units > MAX_UNITS:
+        raise InputError(
+            f"has {units:,} units, and the limit is {MAX_UNITS:,}. Check that units and times aren't swapped."
+        )
+
+
+def check_size(bins: float, units: int) -> None:
+    if bins > MAX_BINS or bins * units > MAX_COUNTS:
+        raise InputError(
+            f"would be {bins:,.0f} bins of {units:,} units, and the limits are {MAX_BINS:,} bins and {MAX_COUNTS:,} "
+            "counts. Raise data.bin_size. A part of it can be picked with data.intervals."
+        )
+
+
+def check_intervals(name: str, rows: int) -> None:
+    if rows > MAX_INTERVALS:
+        raise InputError(f"{name} has over {MAX_INTERVALS:,} rows, which is the limit for trials and other intervals.")
 
 
 class Array(Protocol):
@@ -32,6 +69,19 @@ class Lazy:
     def __getitem__(self, rows: slice) -> np.ndarray:
         return self.read(rows)
 
+    @classmethod
+    def loaded_once(cls, shape: tuple[int, ...], load: Callable[[], np.ndarray], dtype: DTypeLike = float) -> Self:
+        """For an array that can only be read whole."""
+        load = cache(load)
+        return cls(shape, np.dtype(dtype), lambda rows: load()[rows])
+
+
+def small(array: Array) -> np.ndarray:
+    """All of an array that has no reason to be large."""
+    if isinstance(array, StoredArray):
+        return array.load(limit=SMALL_BYTES)
+    return array if isinstance(array, np.ndarray) else array[:]
+
 
 @dataclass(frozen=True)
 class Times:
@@ -40,6 +90,7 @@ class Times:
     Attributes:
         unit: As the file, its format or a name states it.
         of_bins: True if they go by the spikes' own bins or trials, and so can't be on another clock.
+        surveys: What a pass over `values` found, by the rows in a block. All the signals of a table share it.
     """
 
     values: Array | None = None
@@ -47,6 +98,7 @@ class Times:
     rate: float | None = None
     start: float = 0.0
     of_bins: bool = False
+    surveys: dict[int, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -83,11 +135,12 @@ class Series:
 
 @dataclass(frozen=True)
 class Columns:
-    """A table as its file has it. `time_unit` and `role` are set where the format states them.
+    """A table as its file has it. `role` is set where the format states it.
 
     Attributes:
         numbers: Parses one of its columns, or says which cell isn't a number.
         rows: Counts them without reading them, and may count a few too many.
+        stated: True if the format itself makes it intervals, with `start` and `end` in seconds.
     """
 
     names: Sequence[str]
@@ -95,8 +148,29 @@ class Columns:
     file: str = ""
     numbers: Callable[[pd.Series], np.ndarray] = lambda cells: np.asarray(cells.values)
     rows: Callable[[], int] = int
-    time_unit: str | None = None
+    stated: bool = False
     role: str | None = None
+
+
+# Each call goes through the session again, as (bins, units) arrays with trials laid end to end.
+CountChunks = Callable[[], Iterable[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A (trials, bins, units) or (bins, units) array in a file, not yet checked. NaN marks what wasn't observed."""
+
+    chunks: CountChunks
+    shape: tuple[int, ...]
+    bin_size: float
+
+    def trials(self) -> pd.DataFrame:
+        edges = np.arange(self.shape[0] + 1) * self.shape[1] * self.bin_size
+        return pd.DataFrame({"start": edges[:-1], "end": edges[1:], "clock_zero": edges[:-1]})
+
+
+# Each call goes through the session again, as arrays of times, in the file's unit, and of unit indices.
+Chunks = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
 
 
 @dataclass
@@ -122,9 +196,7 @@ class Contents:
         one_clock: True if the reader has made sure that the times don't start again.
         true_rates: The simulator's expected counts.
         subject: As the file states it.
-        used: Those of the keys `spikes`, `axes` and `trial_id` that only the reader knows to have applied.
-        other_regions: True if the regions aren't from `data.region_column`, which the file lacks.
-        table_bin_size: In seconds, if the spikes were made from a table's counts.
+        applied: For the settings of which only the reader can tell, whether each has acted on this session.
     """
 
     spikes: Chunks | Counts
@@ -150,9 +222,7 @@ class Contents:
     one_clock: bool = False
     true_rates: np.ndarray | None = None
     subject: str = ""
-    used: set[str] = field(default_factory=set)
-    other_regions: bool = False
-    table_bin_size: float | None = None
+    applied: dict[str, bool] = field(default_factory=dict)
 
     @property
     def own_clocks(self) -> bool:
@@ -170,7 +240,7 @@ def frame(columns: Mapping[str, Iterable[object]], index: Iterable[object] | Non
     return pd.DataFrame(cells, index=index)
 
 
-def spans(table: pd.DataFrame) -> np.ndarray:
+def edges_of(table: pd.DataFrame) -> np.ndarray:
     return table[["start", "end"]].to_numpy(np.float64)
 
 

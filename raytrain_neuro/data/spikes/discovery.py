@@ -1,6 +1,5 @@
 """Finds the sessions in what the user pointed at."""
 
-import fnmatch
 import logging
 import os
 from collections import Counter
@@ -8,16 +7,26 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from raytrain_neuro.data import folders
 from raytrain_neuro.data.config import SKIP_HINT
 from raytrain_neuro.data.files.tables import EXCEL_SUFFIXES
 from raytrain_neuro.data.source import Source, check_unique_ids, reading
-from raytrain_neuro.data.spikes import formats, simulation
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.readers import alf_folder, side_tables, spike_arrays
-from raytrain_neuro.data.spikes.sources import NotSpikesError, SpikeSource
+from raytrain_neuro.data.spikes.config import SpikeDataConfig, fits_any
+from raytrain_neuro.data.spikes.readers import (
+    ALF_FILE,
+    FORMATS,
+    SUFFIXES,
+    NotSpikesError,
+    SpikeSource,
+    file_format,
+    folder_format,
+    reader,
+    side_tables,
+    simulation,
+    spike_arrays,
+)
 from raytrain_neuro.messages import InputError, suggest
 
 FOREIGN_SHOWN = 5
@@ -29,13 +38,10 @@ SECONDARY_SUFFIXES = (".mat", *EXCEL_SUFFIXES)
 DOCUMENT_NAMES = ("readme*", "licen[cs]e*", "*.md", "*.json", "*.yaml", "*.yml", "*.pdf", "*.log")
 LOGGER = logging.getLogger("raytrain_neuro")
 Warn = Callable[[str], None]
-T = TypeVar("T")
 
 
 def find_sources(
-    data: Sequence[Path] | Mapping[str, Any],
-    config: SpikeDataConfig,
-    warn: Warn = LOGGER.warning,
+    data: Sequence[Path] | Mapping[str, Any], config: SpikeDataConfig, warn: Warn = LOGGER.warning
 ) -> list[Source]:
     """The sessions in files, folders and globs, or in arrays by session id. With no paths, the simulator's."""
     if isinstance(data, Mapping):
@@ -54,51 +60,25 @@ def find_sources(
         sources = simulation.sources()
     if not sources:
         where = "The data" if isinstance(data, Mapping) else ", ".join(map(str, data[:5]))
-        raise InputError(f"{where}: has no spike recording that can be used. The formats are {formats.FORMATS}.")
+        raise InputError(f"{where}: has no spike recording that can be used. The formats are {FORMATS}.")
     for pattern in config.sessions or []:
-        if not any(_picks([pattern], source.id) for source in sources):
+        if not any(fits_any(source.id, [pattern]) for source in sources):
             known = suggest(pattern, {source.id for source in sources})
             raise InputError(f"data.sessions names {pattern!r}, but no session has that id. {known}")
-    sources = [source for source in sources if not config.sessions or _picks(config.sessions, source.id)]
-    check_unique_ids(sources)
-    return [replace(source, config=config) if isinstance(source, SpikeSource) else source for source in sources]
-
-
-def each_session(
-    data: Sequence[Path] | Mapping[str, Any],
-    config: SpikeDataConfig,
-    read: Callable[[Source, SpikeDataConfig], T],
-    warn: Warn = LOGGER.warning,
-) -> Iterator[T]:
-    """What `read` makes of each, going on past bad ones if the settings say so."""
-    from raytrain_neuro.data.spikes.unused_settings import (
-        refuse_unused,
-    )  # It lays sessions out, which needs this module.
-
-    sources, failures = find_sources(data, config, warn), []
-    refuse_unused(sources, config.model_fields_set)
-    for source in sources:
-        try:
-            yield read(source, config)
-        except InputError as error:
-            if not config.skip_bad_files:
-                raise InputError(f"{error}{SKIP_HINT if len(sources) > 1 else ''}") from error
-            failures.append(error)
-    if len(failures) == len(sources):
-        raise failures[0]
-    for failure in failures:
-        warn(f"Skipped {failure}")
-
-
-def _picks(patterns: Sequence[str], session: str) -> bool:
-    return any(session == pattern or fnmatch.fnmatchcase(session, pattern) for pattern in patterns)
+    sources = [source for source in sources if not config.sessions or fits_any(source.id, config.sessions)]
+    found: list[Source] = [replace(source, config=config) for source in sources]
+    check_unique_ids(found)
+    return found
 
 
 def _collect(
-    finders: Mapping[str, Callable[[], list[Source]]], config: SpikeDataConfig, warn: Warn, unnamed: Container[str] = ()
-) -> list[Source]:
+    finders: Mapping[str, Callable[[], list[SpikeSource]]],
+    config: SpikeDataConfig,
+    warn: Warn,
+    unnamed: Container[str] = (),
+) -> list[SpikeSource]:
     """A file that the user named must hold spikes. An `unnamed` one, only found in their folder, need not."""
-    sources, failures = list[Any](), dict[str, InputError]()
+    sources, failures = list[SpikeSource](), dict[str, InputError]()
     for name, find in finders.items():
         try:
             sources += find()
@@ -113,7 +93,7 @@ def _collect(
             failures[str(source)] = NotSpikesError(f"{source}: {cause}. To read it, name it in --data.")
     for table in (table for source in sources for table in (*source.tables, *source.extra_files)):
         failures.pop(str(table), None)
-    picked = config.sessions and all(any(_picks([name], source.id) for source in sources) for name in config.sessions)
+    picked = config.sessions and all(any(fits_any(source.id, [name]) for source in sources) for name in config.sessions)
     if failures and not sources:
         raise min(failures.values(), key=lambda failure: isinstance(failure, NotSpikesError))
     foreign = [name for name, error in failures.items() if name in unnamed and isinstance(error, NotSpikesError)]
@@ -124,7 +104,7 @@ def _collect(
     for name in foreign:
         del failures[name]
     for name, failure in failures.items():
-        unwanted = picked and not _picks(config.sessions or [], Path(name).stem)
+        unwanted = picked and not fits_any(Path(name).stem, config.sessions or [])
         if not (config.skip_bad_files or unwanted):
             others = f" {len(failures) - 1} more can't be read either." if len(failures) > 1 else ""
             raise InputError(f"{failure}{SKIP_HINT}{others}") from failure
@@ -132,15 +112,17 @@ def _collect(
     return sources
 
 
-def _in_memory(name: str, value: Any, config: SpikeDataConfig) -> list[Source]:
+def _in_memory(name: str, value: Any, config: SpikeDataConfig) -> list[SpikeSource]:
     with reading(f"session {name}"):
         return [spike_arrays.from_memory(name, value, config)]
 
 
-def _in_place(path: Path, config: SpikeDataConfig, beside: Callable[[Path], side_tables.Neighbours]) -> list[Source]:
+def _in_place(
+    path: Path, config: SpikeDataConfig, beside: Callable[[Path], side_tables.Neighbours]
+) -> list[SpikeSource]:
     with reading(path):
-        name = (path.is_dir() and formats.folder_format(path)) or formats.file_format(path)
-        sources = formats.reader(name).find(path, config)
+        name = (path.is_dir() and folder_format(path)) or file_format(path)
+        sources = reader(name).find(path, config)
         return side_tables.attached(sources, path, config, beside)
 
 
@@ -149,7 +131,7 @@ def _places(path: Path) -> Iterator[tuple[Path, bool]]:
     for match in folders.expand(path):
         if match.is_dir():
             for place in folders.walk(match, _session_folders):
-                readable = place.name.lower().endswith(formats.SUFFIXES + UNREAD_SUFFIXES)
+                readable = place.name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES)
                 if place.is_dir() or (readable and not folders.named_like(place.name, DOCUMENT_NAMES[:2])):
                     yield place, False
         elif _is_part(match):
@@ -162,11 +144,11 @@ def _is_part(file: Path) -> bool:
     """Whether a file belongs to a sorter's folder, which is then what is meant."""
     sorter_file = file.suffix == ".npy" or file.name == "params.py" or file.name.startswith("cluster_")
     with reading(file.parent):
-        return bool((sorter_file or alf_folder.FILE_NAME.fullmatch(file.name)) and formats.folder_format(file.parent))
+        return bool((sorter_file or ALF_FILE.fullmatch(file.name)) and folder_format(file.parent))
 
 
 def _session_folders(folder: Path) -> list[Path]:
-    if formats.folder_format(folder):
+    if folder_format(folder):
         return [folder]
     # An IBL session keeps raw sorter output and videos' tables beside its alf folder.
-    return [folder / "alf"] if (folder / "alf").is_dir() and formats.folder_format(folder / "alf") == "alf" else []
+    return [folder / "alf"] if (folder / "alf").is_dir() and folder_format(folder / "alf") == "alf" else []

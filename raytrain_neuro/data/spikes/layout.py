@@ -1,24 +1,25 @@
-"""Decides a session's rows: where each starts, how long it is, and which split has it."""
+"""Decides what is made of a recording: its units, where each row starts, how long it is, and which split has it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
 from raytrain_neuro.data.session import SPLITS, Split
-from raytrain_neuro.data.spikes import intervals, limits
+from raytrain_neuro.data.spikes import intervals, selection, unobserved
 from raytrain_neuro.data.spikes.config import DEFAULT_WINDOW, SpikeDataConfig
-from raytrain_neuro.data.spikes.holding_out import TargetsOf, hold_out
+from raytrain_neuro.data.spikes.contents import check_size
+from raytrain_neuro.data.spikes.holding_out import hold_out
+from raytrain_neuro.data.spikes.intervals import NOTABLE_LOSS, Segments
+from raytrain_neuro.data.spikes.names import TRIAL_TABLES
 from raytrain_neuro.data.spikes.recording import Recording
-from raytrain_neuro.data.spikes.segments import Segments
+from raytrain_neuro.data.spikes.targets import Targets, labelled_time, read_targets
 from raytrain_neuro.data.splits import TRAIN
 from raytrain_neuro.messages import InputError
 
 ROW_BINS = 4096
-# The user is told of any cause that costs more than this share of the data.
-NOTABLE_LOSS = 0.05
 SHORTER = "A shorter data.window loses less"
-PAST_THE_END = f"past a trial's last window. {SHORTER}"
 # Intervals this few and this long are a session's phases, not its trials.
 PHASES, PHASE_SECONDS = 10, 60.0
 # Wide bins get a longer default window.
@@ -29,85 +30,123 @@ DECODING_WINDOW, DECODING_BINS = 4.0, 40
 ABORTED = 0.8
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
-    """`window` is in bins. `trials` is True when every row is a trial, from that trial's start.
+    """What is made of a recording.
 
-    `trial_bins` is set where a trial's value is decoded, always from so many of its first bins.
-    `with_context` is set for a decoder of continuous data: the rows, with the held-out ones reaching into their gaps.
+    Attributes:
+        units: The places of those that are kept.
+        window: In bins.
+        trials: True when every row is a trial, from that trial's start.
+        within_trials: True when no row reaches outside a trial.
+        trial_bins: Set where a trial's value is decoded, always from so many of its first bins.
+        with_context: For a decoder of continuous data: the rows, with the held-out ones reaching into their gaps.
+        fill_means: Set if a kept unit is unobserved in some row. It has each one's mean count in the training split.
     """
 
+    recording: Recording
+    units: np.ndarray
     rows: Segments
     window: int
     trials: bool
     within_trials: bool
+    targets: Targets = field(default_factory=dict)
     trial_bins: int | None = None
     with_context: Segments | None = None
+    fill_means: np.ndarray | None = None
 
 
-def lay_out(
-    recording: Recording,
-    observed: np.ndarray,
-    config: SpikeDataConfig,
-    notes: list[str],
-    *,
-    targets_of: TargetsOf | None = None,
-    one_length: bool = False,
+def lay_out(recording: Recording, config: SpikeDataConfig, scratch: Path | None = None, *, fill: bool = True) -> Layout:
+    """Only with `fill` may a row lack some of its units. `scratch` is a folder for temporary files."""
+    config = config.model_copy(update={"bin_size": recording.bin_size})
+    notes, table, as_read = recording.notes, recording.units, replace(recording, notes=list(recording.notes))
+    if not table.spikes.any():
+        raise InputError("has no spikes. Leave it out of --data.")
+    units, observed = unobserved.choose(recording, np.flatnonzero(table.kept), fill=fill)
+    for name in config.signals or []:
+        notes += recording.variables.signal(name).notes()
+    for name in config.trial_columns or []:
+        selection.column(recording.trials, name, "data.trial_columns")
+    targets = read_targets(recording, config)
+    if config.supervised:
+        observed = labelled_time(recording, observed, targets, config)
+    layout = _split_rows(recording, units, observed, targets, config)
+
+    rows = layout.rows
+    gaps = fill and unobserved.has_gaps(recording, units, rows)
+    if gaps and config.supervised and unobserved.gaps_follow_targets(recording, units, rows, targets):
+        as_read.notes.append("Which units were observed gives a target away, so only wholly observed data is used.")
+        return lay_out(as_read, config, scratch, fill=False)
+    if config.min_rate or gaps:
+        means = unobserved.mean_counts(recording, rows[rows.splits == TRAIN], scratch)
+        units = unobserved.fillable(units, means, notes)
+        layout.units = units = selection.by_rate(units, means / config.bin_size, config.min_rate, notes)
+        if gaps and unobserved.has_gaps(recording, units, rows):
+            layout.fill_means = means[units]
+            notes.append(unobserved.FILL_NOTE)
+    if silent := np.sum(table.spikes.iloc[units] == 0):
+        notes.append(f"{silent} of {len(units)} units never fire. data.min_rate can leave them out.")
+    if unplaced := np.sum(table.region.iloc[units] == ""):
+        placed = (table.region != "").any()
+        notes.append(f"{unplaced} of {len(units)} units have no region." if placed else "It has no regions.")
+    return layout
+
+
+def _split_rows(
+    recording: Recording, units: np.ndarray, observed: np.ndarray, targets: Targets, config: SpikeDataConfig
 ) -> Layout:
-    """Rows of observed time. With `one_length`, each is the same part of a trial, so that none shows a duration."""
-    own_clocks, recorded = "clock_zero" in recording.trials, intervals.duration(observed)
+    notes, size, decoded = recording.notes, config.bin_size, targets if config.supervised else {}
+    per_trial = [name for name, one in targets.items() if one.target.per_trial]
+    # Where a trial's value is decoded, each row is the same part of its trial, so that none shows a duration.
+    one_length = bool(decoded and per_trial)
+
     trials = None if _splits_replace_trials(recording, config) else recording.windows
     spans, pieces, origins = observed_pieces(recording, trials, observed, config, notes)
-    used = intervals.duration(pieces)
-    if used < recorded * (1 - NOTABLE_LOSS) and not (config.trial_filter or config.align_to or own_clocks):
+    used, recorded = intervals.duration(pieces), intervals.duration(observed)
+    if used < recorded * (1 - NOTABLE_LOSS) and not (config.trial_filter or config.align_to or recording.own_clocks):
         notes.append(f"Only its trials are used: {used:,.0f} of {recorded:,.0f} s. data.intervals=all uses the rest.")
-    kind = "stretches" if trials is None else "trials"
-    chosen = config.epochs or config.time_range or config.supervised
+    kind, chosen = "stretches" if trials is None else "trials", config.epochs or config.time_range or config.supervised
     if (outside := len(spans) - len(np.unique(origins))) and not chosen:
         notes.append(f"{outside} of {len(spans)} {kind} are left out: no spikes were being recorded then.")
-    by_trial = trials is not None and (
-        bool(config.align_to) or one_length or not _are_phases(pieces, origins, config, notes)
+    by_trial = trials is not None and bool(
+        config.align_to or one_length or not _are_phases(pieces, origins, config, notes)
     )
-    window = _window(intervals.whole_bins(pieces, config.bin_size), by_trial, one_length, config, notes)
+    window = _window(intervals.whole_bins(pieces, size), by_trial, one_length, config, notes)
 
-    own = _own_splits(recording.splits, notes)
     parts, claimed = [], 0.0
-    for split, domain in (own or {"train": observed}).items():
+    for split, domain in (_own_splits(recording.splits, notes) or {"train": observed}).items():
         inside, index = intervals.clip(pieces, domain)
-        bins, claimed = intervals.whole_bins(inside, config.bin_size), claimed + intervals.duration(inside)
+        bins, claimed = intervals.whole_bins(inside, size), claimed + intervals.duration(inside)
         parts.append(Segments(inside[:, 0], bins, origins[index], np.full(len(bins), SPLITS.index(split))))
     remedy = "data.use_file_splits=false" + (" with data.intervals=all" if trials is not recording.windows else "")
     _note_loss(used - claimed, used, f"lie in none of the file's splits. {remedy} uses them", notes)
-    rows, shortest, trial_bins = Segments.join(parts), 1 if config.supervised else window, None
+    usable, shortest, trial_bins = Segments.join(parts), 1 if decoded else window, None
     if one_length and by_trial:
-        span = np.array([config.align_window or [0, window * config.bin_size]])
-        shortest = trial_bins = int(intervals.whole_bins(span, config.bin_size)[0])
-        rows = _first_bins(rows, spans, trial_bins, config.bin_size, notes)
-    rows = _long_enough(rows, shortest, config, kind, notes, other_tables=not own_clocks)
-    if by_trial:
-        rows = _one_split_a_trial(rows)
-    usable, before = rows, rows.bins.sum()
-    rows = hold_out(rows, window, by_trial, recording, targets_of, config, notes)
-    held = rows.bins[rows.splits != TRAIN]
-    smaller_gap = SHORTER if config.gap is None else "A smaller data.gap loses less"
-    if targets_of:
-        smaller_gap = "Each lasts as long as the targets stay correlated, and at least data.gap"
-    for lost, total, cause in (
-        (before - rows.bins.sum(), before, f"are gaps that keep the splits apart. {smaller_gap}"),
-        (np.sum(held % shortest), held.sum(), f"that are held out go unscored, being {PAST_THE_END}"),
-    ):
-        _note_loss(lost * config.bin_size, total * config.bin_size, cause, notes)
+        shortest = trial_bins = int(
+            intervals.whole_bins(np.array([config.align_window or [0, window * size]]), size)[0]
+        )
+        usable = _first_bins(usable, spans, trial_bins, size, notes)
+    usable = _long_enough(usable, shortest, config, kind, notes, other_tables=not recording.own_clocks)
+    usable = _one_split_a_trial(usable) if by_trial else usable
+
+    rows = hold_out(usable, window, by_trial, recording, decoded, config)
+    held, total = rows.bins[rows.splits != TRAIN], usable.bins.sum()
+    remedy = SHORTER if config.gap is None else "A smaller data.gap loses less"
+    remedy = "Each lasts as long as the targets stay correlated, and at least data.gap" if decoded else remedy
+    _note_loss((total - rows.bins.sum()) * size, total * size, f"are gaps that keep the splits apart. {remedy}", notes)
+    unscored = f"that are held out go unscored, being past a trial's last window. {SHORTER}"
+    _note_loss(np.sum(held % shortest) * size, held.sum() * size, unscored, notes)
+    if per_trial and trials is None:
+        raise InputError(f"{per_trial[0]} belongs to trials, but the windows don't. Train with data.intervals=trials.")
 
     def finished(whole: Segments) -> Segments:
         earliest = _earliest(whole, shortest, by_trial, config.train_fraction)
-        return earliest.cut(max(1, ROW_BINS // window) * window, window, config.bin_size)
+        return earliest.cut(max(1, ROW_BINS // window) * window, window, size)
 
-    context = (
-        finished(_with_context(rows, usable, window // 2, config.bin_size)) if targets_of and not by_trial else None
-    )
+    context = finished(_with_context(rows, usable, window // 2, size)) if decoded and not by_trial else None
     rows = finished(rows)
-    aligned = by_trial and np.allclose(rows.starts, spans[rows.origins, 0], rtol=0, atol=config.bin_size / 100)
-    return Layout(rows, window, bool(aligned), trials is not None, trial_bins, context)
+    aligned = by_trial and np.allclose(rows.starts, spans[rows.origins, 0], rtol=0, atol=size / 100)
+    return Layout(recording, units, rows, window, bool(aligned), trials is not None, targets, trial_bins, context)
 
 
 def observed_pieces(
@@ -123,7 +162,7 @@ def observed_pieces(
             "none of its trials lies in the time that was recorded or chosen. Check that they are on the spikes' "
             "clock, or set data.intervals to another table or to `all`."
         )
-    limits.check_size(intervals.duration(pieces) / config.bin_size, len(recording.units))
+    check_size(intervals.duration(pieces) / config.bin_size, len(recording.units))
     return spans, pieces, origins
 
 
@@ -150,8 +189,8 @@ def _note_loss(lost: float, total: float, cause: str, notes: list[str]) -> None:
 
 def _splits_replace_trials(recording: Recording, config: SpikeDataConfig) -> bool:
     """A training split that runs on between the trials says that this time is meant to be trained on."""
-    chosen = config.needs_trials or config.supervised
-    if recording.windows is None or not recording.plain_trials or chosen:
+    drawn_up_for_training = TRIAL_TABLES[0] in recording.variables.tables
+    if recording.windows is None or drawn_up_for_training or config.needs_trials or config.supervised:
         return False
     train = intervals.intersect(recording.observed, intervals.merge(recording.splits.get("train", intervals.NONE)))
     return intervals.duration(intervals.subtract(train, recording.windows)) > NOTABLE_LOSS * intervals.duration(train)

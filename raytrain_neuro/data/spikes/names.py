@@ -1,12 +1,13 @@
-"""What the name of a column or a variable states."""
+"""What the name of a column or a variable states, and which of a file's names a setting means."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from raytrain_neuro.data.files.spelling import plain_name
-from raytrain_neuro.data.spikes.declaration import TimeUnit
+from raytrain_neuro.data.files.text import plain_name
+from raytrain_neuro.data.session import Split
+from raytrain_neuro.data.spikes.config import TimeUnit
+from raytrain_neuro.messages import InputError, suggest
 
-TICKS: dict[str, float] = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9, "min": 1 / 60, "h": 1 / 3600}
 _COUNTED = r"s?(_?(id|idx|index|ind|number|num|no|count(er)?))?"
 TIME_UNITS = {
     "s": "s|secs?|seconds?",
@@ -155,17 +156,63 @@ def value_unit(name: str) -> str:
     return found[1] if (found := re.search(rf"_({LENGTH_UNITS}|{ANGLE_UNITS})$", plain_name(name))) else ""
 
 
-def likelihood_of(column: str, columns: Sequence[str]) -> str | None:
-    """The column that says how sure a tracker was of this one.
+def likelihoods(columns: Collection[str]) -> dict[str, str]:
+    """For each tracked column, the one that says how sure the tracker was of it.
 
-    >>> likelihood_of("nose_x", ["tail_likelihood", "nose_likelihood"]), likelihood_of("size", ["confidence"])
-    ('nose_likelihood', 'confidence')
+    >>> likelihoods(["nose_x", "tail_likelihood", "nose_likelihood"]), likelihoods(["size", "confidence"])
+    ({'nose_x': 'nose_likelihood'}, {'size': 'confidence'})
     """
-    point = coordinate(column)
-    found = {LIKELIHOOD.sub("", plain): one for one in columns if LIKELIHOOD.search(plain := plain_name(one))}
-    return None if column in found.values() else found.get(point[0] if point else "") or found.get("")
+    by_point = {LIKELIHOOD.sub("", plain): one for one in columns if LIKELIHOOD.search(plain := plain_name(one))}
+    points = {column: (coordinate(column) or [""])[0] for column in {*columns} - {*by_point.values()}}
+    return {column: own for column, point in points.items() if (own := by_point.get(point) or by_point.get(""))}
 
 
-def usual_cutoff(likelihood: str | None) -> float:
+def usual_cutoff(likelihood: str) -> float:
     """DeepLabCut and Pupil Labs take a point for lost below this. A score, such as SLEAP's, has no such rule."""
-    return 0.6 if re.search("(likelihood|confidence)$", plain_name(likelihood or "")) else 0
+    return 0.6 if re.search("(likelihood|confidence)$", plain_name(likelihood)) else 0
+
+
+REGION_COLUMNS = (
+    *("region_cosmos", "region", "regions", "brain_region", "brain_area", "area", "location", "brain_location"),
+    *("ecephys_structure_acronym", "structure_acronym", "acronym", "structure", "region_beryl", "region_allen"),
+)
+NO_REGION = {"", "none", "nan", "na", "n/a", "null", "unknown", "unspecified", "undefined"}
+QUALITY_COLUMNS = ("quality", "cluster_quality", "unit_quality", "cluster_group", "KSLabel", "ks2_label")
+SPLIT_NAMES: dict[str, Split] = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+TRIAL_TABLES = ("task_aligned_intervals/domain", "trials")
+
+
+def first_of(present: Iterable[str], wanted: Iterable[str]) -> str | None:
+    """The first of `wanted` that is present, as the file spells it. Case and punctuation don't matter."""
+    names = list(present)
+    spellings = {_letters(name): name for name in reversed(names)}
+    for name in wanted:
+        if name in names or _letters(name) in spellings:
+            return name if name in names else spellings[_letters(name)]
+    return None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def named_column(columns: Collection[str], wanted: str, key: str) -> str:
+    """The one that the setting `key` names."""
+    if found := first_of(columns, [wanted]):
+        return found
+    raise InputError(f"has no column {wanted!r} for {key}. {suggest(wanted, set(columns))}")
+
+
+def region_column(columns: Collection[str], wanted: str | None) -> str | None:
+    if wanted and len(columns):
+        return named_column(columns, wanted, "data.region_column")
+    return first_of(columns, REGION_COLUMNS)
+
+
+def one_of(candidates: Collection[str], wanted: str | None, kind: str) -> str:
+    """The part of a file that holds its spikes. `kind` is what the parts are, in the plural."""
+    found = first_of(candidates, [wanted] if wanted else [])
+    if not found and (len(candidates) > 1 or (wanted and any(candidates))):
+        problem = f"has no {wanted!r} among its {kind}" if wanted else f"has several {kind} that could be the spikes"
+        raise InputError(f"{problem}. Set data.spikes to one of: {', '.join(sorted(candidates)[:20])}.")
+    return found or next(iter(candidates))

@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from raytrain_neuro.data.spikes import names
-from raytrain_neuro.data.spikes.declaration import asking
+from raytrain_neuro.data.spikes.config import asking
 
 # Trackers and their exporters write these for a lost sample. 0 is as often a real value, so it is asked about.
 CODES = {-1, -99, -999, -1000, -9999, -99999, -32768, 99, 255, 999, 1023, 4095, 9999, 32767, 65535, 99999}

@@ -2,23 +2,21 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from raytrain_neuro.data.spikes import intervals, limits, signal_evidence
-from raytrain_neuro.data.spikes.clocks import Clock
-from raytrain_neuro.data.spikes.contents import Array, Lazy, Series
-from raytrain_neuro.data.spikes.declaration import Variable
+from raytrain_neuro.data.source import reading
+from raytrain_neuro.data.spikes import intervals, signal_evidence
+from raytrain_neuro.data.spikes.clocks import Clock, Timing, ticks_of, timing_of
+from raytrain_neuro.data.spikes.config import Variable, check_declared_columns
+from raytrain_neuro.data.spikes.contents import MAX_LOADED_VALUES, MAX_SIGNAL_VALUES, Array, Lazy, Series
 from raytrain_neuro.data.spikes.names import in_axis_order
-from raytrain_neuro.data.spikes.resampling import resampled, unwrapped
-from raytrain_neuro.data.spikes.signal_timing import Timing, ticks_of, timing_of
-from raytrain_neuro.messages import InputError, suggest
+from raytrain_neuro.messages import InputError
 
 # A signal of up to the first many values is one block, whose rows may be in any order.
 WHOLE_VALUES, BLOCK_VALUES = 1 << 21, 1 << 19
@@ -38,24 +36,21 @@ class Signal:
     """Values with their own timestamps. They stay in the file until they are used, and so does any doubt about them.
 
     Attributes:
-        shape: (samples, ...) of `values`.
+        shape: (samples, ...) of `values`. They are `size` in all, and `width` a sample.
         unit: As the file gives it, or "".
         columns: Their names, if the file has any.
     """
 
     def __init__(
-        self,
-        series: Series,
-        clock: Clock | None = None,
-        declared: Variable | None = None,
-        naming_errors: Callable[[], AbstractContextManager[None]] = nullcontext,
+        self, series: Series, clock: Clock | None = None, declared: Variable | None = None, file: str = ""
     ) -> None:
         self.series, self._clock, self._declared = series, clock or Clock(), declared or Variable()
-        self.name, self.unit, self._naming_errors = series.name, series.unit, naming_errors
+        self.name, self.unit, self._file = series.name, series.unit, file
         self._stored = _samples_first(series)
         self._picked = self._places()
         self.shape = self._stored.shape if self._picked is None else (self._stored.shape[0], len(self._picked))
         self.columns = [series.columns[n] for n in self._picked or range(len(series.columns))] if series.columns else []
+        self.size, self.width = math.prod(self.shape), math.prod(self.shape[1:])
         whole = math.prod(self._stored.shape) <= WHOLE_VALUES
         rows = max(1, self.shape[0] if whole else BLOCK_VALUES // math.prod(self._stored.shape[1:]), 256)
         self._rows = [slice(first, min(first + rows, self.shape[0])) for first in range(0, self.shape[0], rows)]
@@ -67,19 +62,19 @@ class Signal:
     @property
     def timestamps(self) -> np.ndarray:
         """(samples,) seconds, on the spikes' clock."""
-        with self._naming_errors():
+        with reading(self._file):
             return self._timing_of_all.seconds(self._all_rows())
 
     @cached_property
     def values(self) -> np.ndarray:
         """(samples, ...) in `unit`, with NaN for a missing value."""
-        with self._naming_errors():
+        with reading(self._file):
             return self._measured(self._all_rows()).reshape(self.shape)
 
     @property
     def period(self) -> float | None:
         """That of an angle, if every column is one."""
-        periods = {self._meaning.angles.get(column, (None,))[0] for column in range(math.prod(self.shape[1:]))}
+        periods = {self._meaning.angles.get(column, (None,))[0] for column in range(self.width)}
         return periods.pop() if len(periods) == 1 else None
 
     def resample(self, starts: np.ndarray, bin_size: float) -> np.ndarray:
@@ -91,22 +86,22 @@ class Signal:
         starts, timing, angles = np.asarray(starts, np.float64), self._timing, self._meaning.angles
         plain = np.all(self.series.scale == 1) and not self.series.shift
         labels = bool(self._labels or (self._stored.dtype.kind in "biu" and plain))
-        result, order = np.full((len(starts), math.prod(self.shape[1:])), np.nan), np.argsort(starts, kind="stable")
+        result, order = np.full((len(starts), self.width), np.nan), np.argsort(starts, kind="stable")
         homes = np.searchsorted(timing.edges[:, 0], starts[order])
         for bins in np.split(order, np.flatnonzero(np.diff(homes)) + 1) if len(starts) else ():
             times, values = self._between(starts[bins[0]] - 1e-6, starts[bins[-1]] + bin_size)
             if len(times):
                 values = values if labels else values.astype(np.float64)
                 for column, (period, _) in () if labels else angles.items():
-                    values[:, column] = unwrapped(values[:, column], period)
-                result[bins] = resampled(times, values, starts[bins], bin_size, timing.max_gap, labels=labels)
+                    values[:, column] = _unwrapped(values[:, column], period)
+                result[bins] = _resampled(times, values, starts[bins], bin_size, timing.max_gap, labels=labels)
         for column, (period, lowest) in () if labels else angles.items():
             result[:, column] = (result[:, column] - lowest) % period + lowest
         return result.reshape(len(starts), *self.shape[1:])
 
     def pieces(self) -> Iterator[np.ndarray]:
         """`values`, a block at a time."""
-        with self._naming_errors():
+        with reading(self._file):
             for rows in self._rows:
                 yield self._measured(rows).reshape(-1, *self.shape[1:])
 
@@ -116,7 +111,7 @@ class Signal:
             return self.values
         found = []
         for piece in self.pieces():
-            found += [piece[:: max(1, math.prod(self.shape) // BLOCK_VALUES)].copy()]
+            found += [piece[:: max(1, self.size // BLOCK_VALUES)].copy()]
             found += [pd.unique(piece.ravel())[:1001].reshape(-1, *self.shape[1:]).copy()] * (piece[0].size == 1)
         return np.concatenate(found)
 
@@ -144,7 +139,7 @@ class Signal:
 
     def as_target(self, *, labels: bool, period: float, lowest: float) -> "Signal":
         """The same signal, known to be labels, an angle, or with a period of 0 neither."""
-        angles = dict.fromkeys(range(math.prod(self.shape[1:])), (period, lowest)) if period else self._meaning.angles
+        angles = dict.fromkeys(range(self.width), (period, lowest)) if period else self._meaning.angles
         other = copy.copy(self)
         other._labels, other._meaning = labels, _Meaning(self._meaning.codes, angles)
         return other
@@ -152,7 +147,7 @@ class Signal:
     def notes(self) -> list[str]:
         """What was found from the evidence. This raises any doubt about the signal."""
         timing, codes, name = self._timing, self._codes(), self.series.key
-        notes = [timing.reading.note]
+        notes = [timing.conversion.note]
         if codes and self._declared.missing is None:
             notes.append(f"{name} is taken to be missing where it is {' or '.join(f'{one:g}' for one in codes)}.")
         if self._min_likelihood and self._declared.min_likelihood is None:
@@ -169,7 +164,7 @@ class Signal:
         timing = self._timing
         found = {"times": timing.name or None, "missing": self._codes() or None, "period": self.period}
         found["min_likelihood"] = self._min_likelihood or None
-        return found if timing.times.of_bins else found | timing.reading.settings
+        return found if timing.times.of_bins else found | timing.conversion.settings
 
     @property
     def _min_likelihood(self) -> float:
@@ -185,12 +180,11 @@ class Signal:
         if wanted == list(self.series.columns) or self.series.table:
             return None
         known = {str(place): place for place in range(width)} | {name: n for n, name in enumerate(self.series.columns)}
-        if absent := [name for name in wanted if name not in known]:
-            raise InputError(f"{self.name} has no column {absent[0]!r} for data.variables. {suggest(absent[0], known)}")
+        check_declared_columns(self.name, wanted, known)
         return [known[name] for name in wanted]
 
     def _all_rows(self) -> slice:
-        if math.prod(self.shape) > limits.MAX_LOADED_VALUES:
+        if self.size > MAX_LOADED_VALUES:
             raise InputError(f"the signal {self.name} has shape {self.shape}, too large to load. Use `resample`.")
         return slice(0, self.shape[0])
 
@@ -214,13 +208,13 @@ class Signal:
         """In seconds and in order. Bins are mostly asked for in order too, so the latest blocks are kept."""
         if number not in self._latest:
             timing, rows = self._timing, self._rows[number]
-            with self._naming_errors():
+            with reading(self._file):
                 times, values = ticks_of(timing.times, rows), self._measured(rows)
             if self.series.measured is not None:
-                inside = intervals.holds(self.series.measured, times / timing.reading.ticks + timing.times.start)
+                inside = intervals.holds(self.series.measured, times / timing.conversion.ticks + timing.times.start)
                 values = np.where(inside[:, None], values, np.nan)
             self._latest = dict(list(self._latest.items())[-2:])
-            self._latest[number] = _in_order(timing.reading.seconds(times), values)
+            self._latest[number] = _in_order(timing.conversion.seconds(times), values)
         return self._latest[number]
 
     def _between(self, start: float, end: float) -> tuple[np.ndarray, np.ndarray]:
@@ -235,14 +229,14 @@ class Signal:
 
     @cached_property
     def _timing_of_all(self) -> Timing:
-        if math.prod(self.shape) > limits.MAX_SIGNAL_VALUES:
-            raise InputError(f"{self.name} has shape {self.shape}. The limit is {limits.MAX_SIGNAL_VALUES:,} values.")
+        if self.size > MAX_SIGNAL_VALUES:
+            raise InputError(f"{self.name} has shape {self.shape}. The limit is {MAX_SIGNAL_VALUES:,} values.")
         return timing_of(self.series, self._rows, self._clock, self._declared)
 
     @cached_property
     def _timing(self) -> Timing:
         """Resampling also needs the rows to be one series."""
-        with self._naming_errors():
+        with reading(self._file):
             (timing := self._timing_of_all).check_rises(self.name, self._rows)
             if self._declared.by is None and timing.times.values is not None:
                 rows = self._rows[0]
@@ -251,13 +245,13 @@ class Signal:
 
     @cached_property
     def _meaning(self) -> _Meaning:
-        declared, width, found = self._declared, math.prod(self.shape[1:]), _Meaning()
+        declared, width, found = self._declared, self.width, _Meaning()
         if declared.min_likelihood and self.series.likelihood is None and not self.series.table:
             raise InputError(f"data.variables gives {self.name} a min_likelihood, but it has no likelihoods.")
         lows, highs, periods = np.full(width, np.inf), np.full(width, -np.inf), dict[int, float]()
         scales = np.nan_to_num(np.broadcast_to(self.series.scale, self._stored.shape[1:]).reshape(-1), nan=1)
         scales, labels = scales[self._picked or slice(None)], self.columns or [self.name] * width
-        with self._naming_errors():
+        with reading(self._file):
             for rows in self._rows if width <= TRACKED_COLUMNS or declared.missing or declared.period else ():
                 for place, column in enumerate(self._raw(rows).T):
                     label, codes = labels[place], declared.missing
@@ -297,6 +291,36 @@ def _samples_first(series: Series) -> Array:
     if len(values.shape) != 2 or values.shape[0] in counts or any(one.of_bins for one in series.clocks.values()):
         return values
     if values.shape[1] in counts or (not counts and values.shape[0] <= 16 and values.shape[1] >= 100):
-        turned = cache(lambda: values[:].T)
-        return Lazy(values.shape[::-1], values.dtype, lambda rows: turned()[rows])
+        return Lazy.loaded_once(values.shape[::-1], lambda: values[:].T, values.dtype)
     return values
+
+
+def _resampled(
+    times: np.ndarray, values: np.ndarray, starts: np.ndarray, bin_size: float, max_gap: float, *, labels: bool
+) -> np.ndarray:
+    """(bins, columns), from sorted times and (samples, columns) values with NaN for a missing one."""
+    centres = starts + bin_size / 2
+    # A sample on an edge is in the bin that starts there, as a spike is.
+    first, end = np.searchsorted(times, np.stack([starts, starts + bin_size]) - intervals.tolerance(starts))
+    place = np.searchsorted(times, centres)
+    before, after = np.maximum(place - 1, 0), np.minimum(place, len(times) - 1)
+    waits, left, right = times[after] - times[before], values[before], values[after]
+    shares = ((centres - times[before]) / np.where(waits > 0, waits, 1))[:, None]
+    between = ((before < after) & (waits <= max_gap))[:, None] & np.isfinite(left) & np.isfinite(right)
+    if labels:
+        left, right = (
+            np.where(between | ((first <= at) & (at < end))[:, None], values[at], np.nan) for at in (before, after)
+        )
+        return np.where(np.isnan(right) | ((shares < 0.5) & ~np.isnan(left)), left, right)
+    # The spare row lets a bin end after the last sample.
+    known, edges = np.isfinite(padded := np.vstack([values, values[-1:]])), np.column_stack([first, end]).ravel()
+    sums, counts = (np.add.reduceat(one, edges, dtype=np.float64)[::2] for one in (np.where(known, padded, 0), known))
+    counts *= (end > first)[:, None]
+    means = np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
+    return np.where(between & (counts < 2), left + shares * (right - left), means)
+
+
+def _unwrapped(column: np.ndarray, period: float) -> np.ndarray:
+    column, known = column.copy(), np.isfinite(column)
+    column[known] = np.unwrap(column[known], period=period)
+    return column

@@ -4,6 +4,7 @@ import math
 import re
 import zlib
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Literal
@@ -12,11 +13,12 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from raytrain_neuro.data.files.spelling import folded, labels
-from raytrain_neuro.data.spikes import choices, trials
+from raytrain_neuro.data.files.text import folded
+from raytrain_neuro.data.spikes import intervals, selection
 from raytrain_neuro.data.spikes.config import SpikeDataConfig, TargetKind
+from raytrain_neuro.data.spikes.intervals import Segments
+from raytrain_neuro.data.spikes.names import first_of
 from raytrain_neuro.data.spikes.recording import Recording
-from raytrain_neuro.data.spikes.segments import Segments
 from raytrain_neuro.data.spikes.signals import Signal
 from raytrain_neuro.messages import InputError, suggest
 
@@ -24,7 +26,12 @@ Label = bool | int | float | str
 # Numbers are taken for classes if there are this few different ones, and they repeat.
 INFERRED_CLASSES, REPEATS = 16, 3
 MOST_CLASSES, MOST_COLUMNS = 1000, 1000
-ANGLE_NAME = re.compile(r"angle|dir(ection)?\b|heading|theta", re.IGNORECASE)
+# A trial column has no wrapping to show that it is an angle, so only a plain name counts.
+ANGLE_COLUMN = re.compile(r"angle|dir(ection)?\b|heading|theta", re.IGNORECASE)
+# A shorter gap in the targets is kept, because its spikes are context for the bins around it.
+KEPT_GAP_SECONDS = 5.0
+# So many of a wide target's columns tell how slowly it changes.
+TIMED_COLUMNS = 32
 
 
 class Target(BaseModel):
@@ -81,20 +88,20 @@ class TargetValues:
         return np.asarray(self.values[recording.trials_at(rows.starts)])
 
 
-def candidates(recording: Recording) -> str:
-    lists = {"signals": list(recording.signals), "trial columns": trials.trial_columns(recording.trials)}
-    return " ".join(f"Its {kind} are {', '.join(names[:30])}." for kind, names in lists.items() if names)
+Targets = Mapping[str, TargetValues]
 
 
-def read_targets(recording: Recording, config: SpikeDataConfig, notes: list[str]) -> dict[str, TargetValues]:
-    kinds = config.target_kinds or ["auto"]
+def read_targets(recording: Recording, config: SpikeDataConfig) -> Targets:
+    notes, kinds = recording.notes, config.target_kinds or ["auto"]
     if config.supervised and not config.targets:
-        offer = candidates(recording) or "It has no signals or trial columns: data.tables adds them."
+        lists = {"signals": list(recording.signals), "trial columns": selection.trial_columns(recording.trials)}
+        offer = " ".join(f"Its {kind} are {', '.join(names[:30])}." for kind, names in lists.items() if names)
+        offer = offer or "It has no signals or trial columns: data.tables adds them."
         raise InputError(f"needs data.targets to say what to decode, as in --set data.targets=NAME. {offer}")
     found = {}
     for place, name in enumerate(config.targets or []):
         kind = kinds[place % len(kinds)]
-        found[name] = one = _read(recording, name, kind, notes)
+        found[name] = one = _read(recording, name, kind)
         if kind == "auto":
             notes.append(f"{name} is taken to be {one.target}. data.target_kinds can change that.")
         spellings = Counter(folded(label) for label in one.target.classes if isinstance(label, str))
@@ -103,22 +110,22 @@ def read_targets(recording: Recording, config: SpikeDataConfig, notes: list[str]
     return found
 
 
-def _read(recording: Recording, name: str, kind: TargetKind, notes: list[str]) -> TargetValues:
+def _read(recording: Recording, name: str, kind: TargetKind) -> TargetValues:
     # The prefixes tell a signal from a trial column of the same name.
     signal = recording.signals.get(name) or recording.signals.get(name.removeprefix("signals/"))
-    column = choices.first_of(trials.trial_columns(recording.trials), [name, name.removeprefix("trials/")])
+    column = first_of(selection.trial_columns(recording.trials), [name, name.removeprefix("trials/")])
     if signal and column:
         raise InputError(f"{name} is both a signal and a trial column. Write signals/{name} or trials/{name}.")
     if signal:
-        notes += signal.notes()
+        recording.notes += signal.notes()
         target = _describe(name, signal.examples(), kind, per_trial=False, unit=signal.unit, period=signal.period)
         target.column_names = signal.columns
         return TargetValues(
             target, signal.as_target(labels=target.kind == "class", period=target.period, lowest=target.lowest)
         )
     if not column:
-        recording.variables.refuse_unused(name.removeprefix("signals/"))
-        known = [*recording.signals, *trials.trial_columns(recording.trials)]
+        recording.variables.explain_absence(name.removeprefix("signals/"))
+        known = [*recording.signals, *selection.trial_columns(recording.trials)]
         offer = suggest(name, known) if known else "It has none: `inspect` lists them, and data.tables adds more."
         raise InputError(f"has no signal or trial column {name!r} for data.targets. {offer}")
     if recording.windows is None:
@@ -137,7 +144,7 @@ def _cells(column: pd.Series, name: str) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
     if not any(np.ndim(cell) for cell in column):
-        return np.array(labels(column.astype(object).where(column.notna(), None)))
+        return np.array(selection.cell_labels(column))
     try:
         return np.array(column.tolist(), np.float64)
     except ValueError:
@@ -156,7 +163,7 @@ def _describe(
         raise InputError(f"{name} has {has}, so there is nothing to decode. Leave the session out of --data.")
     if kind == "auto":
         few = len(distinct) <= min(INFERRED_CLASSES, len(known) / REPEATS) and math.prod(shape) == 1
-        named = per_trial and not text and ANGLE_NAME.search(name) and _spans_a_turn(distinct)
+        named = per_trial and not text and ANGLE_COLUMN.search(name) and _spans_a_turn(distinct)
         kind = "class" if text or values.dtype == bool or few else "angle" if period or named else "continuous"
     fields: dict[str, Any] = {"kind": kind, "per_trial": per_trial, "shape": shape, "unit": unit}
     if kind == "class":
@@ -191,3 +198,60 @@ def _spans_a_turn(values: np.ndarray) -> bool:
 def _class_indices(values: np.ndarray, classes: list[Label]) -> np.ndarray:
     places = pd.Index(np.array(classes, values.dtype)).get_indexer(pd.Index(values))
     return np.where(places < 0, np.nan, places)
+
+
+def _known(values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.isfinite(values).reshape(len(values), -1).all(axis=1))
+
+
+def labelled_time(recording: Recording, observed: np.ndarray, targets: Targets, config: SpikeDataConfig) -> np.ndarray:
+    """The observed time in which a target is known. The recording's trials are dropped if nothing calls for them."""
+    per_trial = [one.values for one in targets.values() if isinstance(one.values, np.ndarray)]
+    names, size = " or ".join(targets), config.bin_size
+    if not (per_trial or config.needs_trials or recording.own_clocks):
+        recording.windows = None
+    spans = observed if recording.windows is None else np.nan_to_num(recording.windows)
+    owners, places = intervals.repeat(intervals.whole_bins(spans, size).clip(0))
+    starts = spans[owners, 0] + places * size
+    each = [_known(one.of_bins(starts, size)) for one in targets.values() if not one.target.per_trial]
+    known = np.any([np.zeros(len(starts), bool), *each], axis=0)
+    if recording.windows is not None:
+        labelled = np.any([np.isin(np.arange(len(spans)), owners[known]), *map(_known, per_trial)], axis=0)
+        if unlabelled := int(np.sum(~labelled & np.isfinite(recording.windows).all(axis=1))):
+            recording.notes.append(f"{unlabelled} of {len(spans)} trials are left out: they have no {names}.")
+        kept = intervals.intersect(observed, intervals.merge(recording.windows[labelled]))
+    else:
+        reach = intervals.merge(starts[known, None] + [0, size + KEPT_GAP_SECONDS]) - [0, KEPT_GAP_SECONDS]
+        kept = intervals.intersect(observed, reach)
+        if (used := intervals.duration(kept)) < (1 - intervals.NOTABLE_LOSS) * (total := intervals.duration(observed)):
+            recording.notes.append(f"Only the time with {names} is used: {used:,.0f} of {total:,.0f} s.")
+    if not len(kept):
+        raise InputError(f"has no {names} while its spikes were recorded. Check that both are on one clock.")
+    return kept
+
+
+def target_columns(rows: Segments, recording: Recording, targets: Targets) -> tuple[list[np.ndarray], np.ndarray]:
+    """Each target as (rows, columns) numbers, and a number for each row that is the same where the rows' classes are.
+
+    A signal is taken at each row's middle.
+    """
+    size, found, classes = recording.bin_size, [], [np.zeros(len(rows))]
+    for one in targets.values():
+        target = one.target
+        values = (
+            one.of_rows(rows, recording) if target.per_trial else one.of_bins(rows.starts + rows.bins // 2 * size, size)
+        )
+        values = values.reshape(len(rows), -1)[:, :: target.columns // TIMED_COLUMNS + 1].astype(np.float64)
+        if target.classes:
+            classes.append(pd.Series(values[:, 0]).ffill().fillna(0).to_numpy())
+            values = one_hot(values[:, 0])
+        elif target.kind == "angle":
+            radians = values * (2 * np.pi / target.period)
+            values = np.hstack([np.cos(radians), np.sin(radians)])
+        found.append(values)
+    return found, np.unique(np.column_stack(classes), axis=0, return_inverse=True)[1]
+
+
+def one_hot(classes: np.ndarray) -> np.ndarray:
+    """(samples, classes) for whole numbers from 0. Past 32 classes some share a column, which keeps this small."""
+    return np.where(np.isfinite(classes)[:, None], classes[:, None] % 32 == np.arange(32), np.nan)

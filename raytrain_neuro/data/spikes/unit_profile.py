@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from raytrain_neuro.data.session import SpikeInfo
+
 Profile = Mapping[str, Any]
 PAIRED_UNITS, PAIR_SECONDS, MOST_SAMPLES = 24, 0.2, 100_000
 # How well a noise-free feature of the same units repeats in new data, with the prior of each. The low end is sleep.
@@ -109,9 +111,10 @@ def log_odds(trained: Profile, new: Profile) -> float:
     return total
 
 
-def stored_profile(info: Mapping[str, Any]) -> Profile:
+def stored_profile(info: dict[str, Any]) -> Profile:
     """All that a session's `info` says of its units' firing in training."""
-    return dict(info.get("unit_profile") or ({"means": info["mean_counts"]} if "mean_counts" in info else {}))
+    spikes = SpikeInfo(info)
+    return dict(spikes.unit_profile or ({"means": spikes.mean_counts} if spikes.mean_counts else {}))
 
 
 def are_other_units(trained: Profile, new: Profile) -> bool:

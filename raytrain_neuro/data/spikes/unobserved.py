@@ -4,11 +4,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+from scipy import fft
 
 from raytrain_neuro.data.spikes import intervals
+from raytrain_neuro.data.spikes.binning import cut_rows
+from raytrain_neuro.data.spikes.holding_out import standardised
+from raytrain_neuro.data.spikes.intervals import Segments
 from raytrain_neuro.data.spikes.recording import Recording
-from raytrain_neuro.data.spikes.segments import Segments
-from raytrain_neuro.data.spikes.slabs import cut_rows
+from raytrain_neuro.data.spikes.targets import Targets, target_columns
 from raytrain_neuro.messages import InputError
 
 # A unit needs this share of the time, and a stretch of time this share of the units.
@@ -16,6 +19,9 @@ LEAST_SHARE = 0.25
 # Probes seldom start and stop together. Up to this share of the time is cut off the ends, which saves a mask.
 TRIMMED_SHARE = 0.01
 MASK_BINS = 1 << 15
+# The units' gaps follow a target if they correlate this well, or this many deviations better than their shifts.
+PLAIN_CORRELATION, PLAIN_DEVIATIONS = 0.7, 5
+COMPARED_PIECES = 4000
 FILL_NOTE = (
     "Some units were unobserved for part of the time. Those counts are never scored, "
     "and the model gets random draws at the unit's training mean in their place."
@@ -37,7 +43,7 @@ def _census(recording: Recording, units: np.ndarray) -> tuple[np.ndarray, np.nda
     return np.column_stack([times[:-1], times[1:]]), np.cumsum(changes)[:-1]
 
 
-def time_with(recording: Recording, units: np.ndarray, least: float) -> np.ndarray:
+def _time_with(recording: Recording, units: np.ndarray, least: float) -> np.ndarray:
     """When at least so many of the units were observed."""
     if not _own(recording, units):
         return recording.observed
@@ -45,22 +51,34 @@ def time_with(recording: Recording, units: np.ndarray, least: float) -> np.ndarr
     return intervals.intersect(recording.observed, intervals.merge(stretches[counts >= least]))
 
 
-def choose(recording: Recording, units: np.ndarray, notes: list[str], *, fill: bool) -> tuple[np.ndarray, np.ndarray]:
+def choose(recording: Recording, units: np.ndarray, *, fill: bool) -> tuple[np.ndarray, np.ndarray]:
     """The units and the time to use. Without `fill`, every one of those units was observed for all of that time."""
     if not _own(recording, units):
         return units, recording.observed
     kept, observed = (_mostly_observed if fill else _wholly_observed)(recording, units)
     if len(kept) < len(units):
-        notes.append(
-            f"{len(units) - len(kept)} of {len(units)} units are left out: they were observed for too little of it."
-        )
-    note_lost_time(recording, observed, notes)
+        lost = f"{len(units) - len(kept)} of {len(units)} units"
+        recording.notes.append(f"{lost} are left out: they were observed for too little of it.")
+    _note_lost_time(recording, observed)
     return kept, observed
 
 
-def note_lost_time(recording: Recording, observed: np.ndarray, notes: list[str]) -> None:
+def time_for_model(recording: Recording, units: np.ndarray, *, fill: bool) -> np.ndarray:
+    """A unit that wasn't observed mustn't pass for a silent one, so without `fill` the model needs all its units."""
+    observed = _time_with(recording, units, len(units) * (LEAST_SHARE if fill else 1))
+    if len(recording.observed) and not len(observed):
+        lacking = recording.units.index[list(_own(recording, units))]
+        raise InputError(
+            f"has no time in which {'enough' if fill else 'all'} of the model's units were observed ({len(lacking)} "
+            f"have gaps: {', '.join(lacking[:5])}). Fit the model to the others with `train --init-from`."
+        )
+    _note_lost_time(recording, observed)
+    return observed
+
+
+def _note_lost_time(recording: Recording, observed: np.ndarray) -> None:
     if (lost := intervals.duration(recording.observed) - intervals.duration(observed)) > 1e-6:
-        notes.append(f"{lost:.4g} s are left out, because only some of the units were observed then.")
+        recording.notes.append(f"{lost:.4g} s are left out, because only some of the units were observed then.")
 
 
 def _wholly_observed(recording: Recording, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -83,13 +101,13 @@ def _mostly_observed(recording: Recording, units: np.ndarray) -> tuple[np.ndarra
         return units, intervals.NONE
     # The median by unit-seconds is moved neither by one unit that was observed for long, nor by many seen briefly.
     usual = np.quantile(counts, 0.5, weights=counts * (stretches[:, 1] - stretches[:, 0]), method="inverted_cdf")
-    observed = time_with(recording, units, LEAST_SHARE * usual)
+    observed = _time_with(recording, units, LEAST_SHARE * usual)
     own = (recording.unit_observed.get(unit, observed) for unit in units.tolist())
     seconds = np.array([intervals.duration(intervals.intersect(one, observed)) for one in own])
     kept = units[seconds >= LEAST_SHARE * seconds.max()]
     observed, common = (
-        intervals.intersect(observed, time_with(recording, kept, 1)),
-        time_with(recording, kept, len(kept)),
+        intervals.intersect(observed, _time_with(recording, kept, 1)),
+        _time_with(recording, kept, len(kept)),
     )
     only_ends = len(intervals.clip(common, observed)[0]) == len(observed)
     trim = only_ends and intervals.duration(common) >= (1 - TRIMMED_SHARE) * intervals.duration(observed)
@@ -106,7 +124,7 @@ def masks(recording: Recording, units: np.ndarray, rows: Segments) -> Iterator[n
     owners, places = intervals.repeat(rows.bins)
     starts = rows.starts[owners] + places * recording.bin_size
 
-    def slab(first: int) -> np.ndarray:
+    def chunk(first: int) -> np.ndarray:
         part = starts[first : first + MASK_BINS]
         flags = np.ones((len(units), len(part)), bool)
         for place, unit in enumerate(units.tolist()):
@@ -114,7 +132,7 @@ def masks(recording: Recording, units: np.ndarray, rows: Segments) -> Iterator[n
                 flags[place] = intervals.covers(recording.unit_observed[unit], part, recording.bin_size)
         return flags.T
 
-    return cut_rows(map(slab, range(0, len(starts), MASK_BINS)), np.cumsum(rows.bins) - rows.bins, rows.bins)
+    return cut_rows(map(chunk, range(0, len(starts), MASK_BINS)), np.cumsum(rows.bins) - rows.bins, rows.bins)
 
 
 def mean_counts(recording: Recording, rows: Segments, scratch: Path | None) -> np.ndarray:
@@ -146,3 +164,25 @@ def filled(
         whole = row.astype(np.int64)
         whole[~mask] = random.poisson(np.broadcast_to(means, mask.shape)[~mask])
         yield whole
+
+
+def gaps_follow_targets(recording: Recording, units: np.ndarray, rows: Segments, targets: Targets) -> bool:
+    """Whether a target can be told from which units were observed. No filling of the gaps would hide that."""
+    size, step = recording.bin_size, -(-int(rows.bins.sum()) // COMPARED_PIECES)
+    own = _own(recording, units).values()
+    for name, one in targets.items():
+        pieces = rows if one.target.per_trial else rows.cut(step, 1, size)
+        seen = np.column_stack([intervals.covers(spans, pieces.starts, pieces.bins * size) for spans in own])
+        masks, values = (
+            np.nan_to_num(standardised(columns))
+            for columns in (np.column_stack([seen, seen.mean(1)]), target_columns(pieces, recording, {name: one})[0][0])
+        )
+        spectra, strength = fft.rfft(masks, axis=0), np.zeros(len(pieces))
+        for column in fft.rfft(values, axis=0).conj().T:
+            squares = np.square(fft.irfft(spectra * column[:, None], len(pieces), axis=0) / len(pieces))
+            strength += squares.sum(1)
+            if squares[0].max(initial=0) > PLAIN_CORRELATION**2:
+                return True
+        if len(pieces) > 1 and strength[0] > strength[1:].mean() + PLAIN_DEVIATIONS * strength[1:].std():
+            return True
+    return False

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,16 +11,14 @@ import pandas as pd
 
 from raytrain_neuro.data.config import DataConfig
 from raytrain_neuro.data.source import CheckedSource, Source, reading
-from raytrain_neuro.data.spikes import choices, selection, subjects, trials
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.counts import Counts
-from raytrain_neuro.data.spikes.declaration import name_in
-from raytrain_neuro.data.spikes.loading import contents_of, load, trial_table, variables_of
-from raytrain_neuro.data.spikes.names import time_unit
-from raytrain_neuro.data.spikes.recording import Recording
-from raytrain_neuro.data.spikes.sessions import design_recording
-from raytrain_neuro.data.spikes.sources import SpikeSource
-from raytrain_neuro.data.spikes.times import ticks_a_second
+from raytrain_neuro.data.spikes import selection
+from raytrain_neuro.data.spikes.config import SpikeDataConfig, name_in
+from raytrain_neuro.data.spikes.contents import Counts
+from raytrain_neuro.data.spikes.layout import lay_out
+from raytrain_neuro.data.spikes.names import first_of, time_unit
+from raytrain_neuro.data.spikes.readers import SpikeSource
+from raytrain_neuro.data.spikes.recording import load_recording, read_contents
+from raytrain_neuro.data.spikes.variables import Variables
 from raytrain_neuro.messages import InputError
 
 # A space sets these for whatever data it may get, so they are checked only where a command gives them.
@@ -31,34 +29,27 @@ def _agree(first: float | None, second: float | None) -> bool:
     return first is not None and second is not None and math.isclose(first, second, rel_tol=1e-3)
 
 
-@dataclass
 class _Session:
     """Says for each key whether it acts on this session, or at least is true of it."""
 
-    source: SpikeSource
-    config: SpikeDataConfig
-
-    @classmethod
-    def of(cls, source: SpikeSource) -> "_Session":
+    def __init__(self, source: SpikeSource) -> None:
         assert source.config
-        return cls(source, source.config)
-
-    def __post_init__(self) -> None:
-        self.contents = contents = contents_of(self.source, self.config)
+        self.source, self.config = source, source.config
+        self.contents = contents = read_contents(source, self.config)
         self.file_bin_size = contents.spikes.bin_size if isinstance(contents.spikes, Counts) else None
-        self.timed, self.format = self.file_bin_size is None, self.source.options["format"]
-        self.variables = variables_of(self.source, self.config, contents)
+        self.timed, self.variables = self.file_bin_size is None, Variables(contents, source, self.config)
 
     @cached_property
     def trials(self) -> pd.DataFrame | None:
-        name = trial_table(self.variables, self.config, [])
+        name = self.variables.chosen_table([])
         return self.variables.tables[name]() if name else None
 
     def has_variable(self, key: str) -> bool:
         name = name_in(key, self.source.id) or key
-        return name in self.variables.declarable() or (
-            name == self.config.spikes_name and "spikes" in self.contents.used
-        )
+        return name in self.variables.declarable() or (name == self.config.spikes_name and self.applied("spikes"))
+
+    def applied(self, key: str, *, otherwise: bool = False) -> bool:
+        return self.contents.applied.get(key, otherwise)
 
     def sample_rate(self) -> bool:
         in_samples = self.timed and self.contents.ticks is None and self.config.time_unit == "samples"
@@ -69,25 +60,25 @@ class _Session:
         return in_samples or named or _agree(self.contents.ticks, self.config.sample_rate)
 
     def time_unit(self) -> bool:
-        if self.config.time_unit == "samples" and self.format == "phy":
-            return self.contents.ticks != 1
+        if "time_unit" in self.contents.applied:
+            return self.applied("time_unit")
         stated = self.contents.ticks
-        return self.timed and (stated is None or _agree(stated, ticks_a_second(self.config.time_unit, self.config)))
+        return self.timed and (stated is None or _agree(stated, self.config.ticks_a_second(self.config.time_unit)))
 
     def intervals(self) -> bool:
-        trial_table(self.variables, self.config, [])  # Its error, for a name that the file lacks, says more.
-        named = choices.first_of(self.variables.tables, [self.config.intervals or ""])
-        return not self.variables.own_clocks or named is not None
+        self.variables.chosen_table([])  # Its error, for a name that the file lacks, says more.
+        named = first_of(self.variables.tables, [self.config.intervals or ""])
+        return not self.contents.own_clocks or named is not None
 
     def regions(self) -> bool:
         named = selection.unit_table(self.contents, np.zeros(len(self.contents.units)), self.config).region.any()
-        return bool(named) and not self.contents.other_regions
+        return bool(named) and self.applied("region_column", otherwise=True)
 
     def has_value(self, condition: str, value: str) -> bool:
         if self.trials is None:
             return True
-        trials.filtered(self.trials, [condition], [])  # Its error, where no trial is left, lists the values.
-        return value not in trials.absent_values(self.trials, condition)
+        selection.filtered(self.trials, [condition], [])  # Its error, where no trial is left, lists the values.
+        return value not in selection.absent_values(self.trials, condition)
 
     def splits_follow(self, key: str) -> bool:
         """Whether another value gives other rows. Only a session that may ignore the key is laid out to see."""
@@ -96,16 +87,14 @@ class _Session:
             return True
         value = getattr(config, key)
         others = {"split_seed": [value + 1, value + 2], "gap": [0, 2 * value + 10]}.get(key, [0 if value else 0.1])
-        rows = self._rows(config)
-        return any(self._rows(config.model_copy(update={key: other})) != rows for other in others)
+        recording = load_recording(self.source, config)
 
-    @cached_property
-    def _recording(self) -> Recording:
-        return load(self.source, self.config)
+        def splits(value: float) -> object:
+            changed = config.model_copy(update={key: value, "min_rate": 0})
+            return lay_out(replace(recording, notes=[]), changed).rows.split_intervals(recording.bin_size)
 
-    def _rows(self, config: SpikeDataConfig) -> object:
-        design = design_recording(replace(self._recording, notes=[]), config.model_copy(update={"min_rate": 0}))
-        return design.layout.rows.split_intervals(design.recording.bin_size)
+        own = splits(value)
+        return any(splits(other) != own for other in others)
 
 
 Rule = tuple[Callable[[Any], bool], str]
@@ -115,7 +104,7 @@ RULES: dict[str, Rule] = {
     "sample_rate": (_Session.sample_rate, "no file has times in samples at a rate that it doesn't state itself"),
     "time_unit": (_Session.time_unit, "no file has spike times in a unit that it doesn't state itself"),
     "file_bin_size": (
-        lambda one: _agree(one.file_bin_size or one.contents.table_bin_size, one.config.file_bin_size),
+        lambda one: one.applied("file_bin_size") or _agree(one.file_bin_size, one.config.file_bin_size),
         "no file has counts in bins that it doesn't state itself",
     ),
     "bin_size": (
@@ -124,21 +113,15 @@ RULES: dict[str, Rule] = {
     ),
     "one_clock": (lambda one: one.timed, "no file has spike times"),
     "drop_invalid_times": (lambda one: one.timed, "no file has spike times"),
-    "spikes": (lambda one: "spikes" in one.contents.used, "no file has named parts to choose from"),
-    "axes": (lambda one: "axes" in one.contents.used, "no file is a MATLAB array whose axes are in doubt"),
+    "spikes": (lambda one: one.applied("spikes"), "no file has named parts to choose from"),
+    "axes": (lambda one: one.applied("axes"), "no file is a MATLAB array whose axes are in doubt"),
     "tables": (lambda one: bool(one.source.tables), "no session comes from a file"),
-    "trial_id": (lambda one: "trial_id" in one.contents.used, "no file is a table with a row for each spike or count"),
+    "trial_id": (lambda one: one.applied("trial_id"), "no file is a table with a row for each spike or count"),
     "region_column": (_Session.regions, "no file has regions in such a column"),
     "quality": (lambda one: any(selection.quality_labels(one.contents.units)), "no file has quality labels"),
     "intervals": (_Session.intervals, "in every file each trial has a clock of its own, so only trials can be used"),
-    "subjects": (
-        lambda one: bool(subjects.named_by(one.config.subjects or {}, one.source.id)),
-        "it fits no session id",
-    ),
-    "target_kinds": (
-        lambda one: bool(one.config.targets or (one.config.supervised and one.format == "simulation")),
-        "there are no data.targets",
-    ),
+    "subjects": (lambda one: bool(one.config.subjects_of(one.source.id)), "it fits no session id"),
+    "target_kinds": (lambda one: bool(one.config.targets) or one.applied("target_kinds"), "there are no data.targets"),
     "gap": (lambda one: one.splits_follow("gap"), "every session is split by trial, or has its own splits"),
     **{key: (partial(_Session.splits_follow, key=key), OWN_SPLITS) for key in GENERAL_KEYS[1:4]},
 }
@@ -162,7 +145,7 @@ def _checks(config: DataConfig, keys: Collection[str]) -> Iterator[Rule]:
         problem = f"data.variables names {name!r}, which no session has as a table or a signal. `inspect` lists those."
         yield partial(_Session.has_variable, key=name), problem
     for condition in (config.trial_filter or ()) if "trial_filter" in keys else ():
-        for value in trials.named_values(condition):
+        for value in selection.named_values(condition):
             problem = f"data.trial_filter: no trial of any session has the value {value!r} that {condition!r} names."
             yield partial(_Session.has_value, condition=condition, value=value), f"{problem} Correct or remove it."
 
@@ -187,7 +170,7 @@ def refuse_unused(sources: Sequence[Source], given: Collection[str], *, inherite
             return
         try:
             with reading(source):
-                session = source.idle_settings() if isinstance(source, CheckedSource) else _Session.of(source)
+                session = source.idle_settings() if isinstance(source, CheckedSource) else _Session(source)
                 pending, opened = [(rule, message) for rule, message in pending if not rule(session)], True
         except InputError:
             if not config.skip_bad_files:  # Preparing it will give the error, which says more.

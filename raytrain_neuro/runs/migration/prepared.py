@@ -17,7 +17,7 @@ from raytrain_neuro.data.folders import GivenData, local_data
 from raytrain_neuro.data.lineage import SEEN, Lineage, Seen, units_digest
 from raytrain_neuro.data.row_splits import earlier_places, leaks, seen_rows
 from raytrain_neuro.data.session import SPLITS, Manifest, Session, Split
-from raytrain_neuro.data.spikes import anchors, earlier, intervals
+from raytrain_neuro.data.spikes import earlier, intervals
 from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.data.store import MANIFEST, SessionData, Store
 from raytrain_neuro.messages import InputError, listed
@@ -57,7 +57,7 @@ def prepared_session(folder: Path) -> Seen:
     size = data.session.bin_size
     spans = {split: [(start, start + len(counts) * size) for start, counts in _rows(data, split)] for split in SPLITS}
     splits = {split: intervals.merge(np.reshape(found, (-1, 2))) for split, found in spans.items()}
-    return replace(_named(data.session), content=anchors.take(prepared_spikes(data)), splits=splits)
+    return replace(_named(data.session), content=earlier.anchors_of(prepared_spikes(data)), splits=splits)
 
 
 def has_spikes(session: Session) -> bool:
@@ -75,17 +75,17 @@ def _rows(data: SessionData, split: Split) -> Iterator[tuple[float, np.ndarray]]
             yield float(start), counts[: int(recorded[0].sum())] if recorded else counts
 
 
-def prepared_spikes(data: SessionData) -> anchors.Spikes:
+def prepared_spikes(data: SessionData) -> earlier.Spikes:
     def rows() -> Iterator[tuple[float, np.ndarray]]:
         return (row for split in SPLITS for row in _rows(data, split))
 
-    def chunks() -> Iterator[anchors.Chunk]:
-        return (chunk for start, counts in rows() for chunk in anchors.centres(counts, start, size))
+    def chunks() -> Iterator[earlier.Chunk]:
+        return (chunk for start, counts in rows() for chunk in earlier.centres(counts, start, size))
 
     size = data.session.bin_size
     edges = [edge for start, counts in rows() for edge in (start, start + len(counts) * size)]
     totals = np.sum([counts.sum(axis=0, dtype=np.int64) for _, counts in rows()], axis=0)
-    return anchors.Spikes(chunks, totals, (min(edges), max(edges)), size, on_grid=False)
+    return earlier.Spikes(chunks, totals, (min(edges), max(edges)), size, on_grid=False)
 
 
 def _read_again(run: Run) -> Iterator[tuple[str, Seen]]:

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import normalize
 
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.data.spikes import Target
 from raytrain_neuro.data.splits import TRAIN, VAL
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.decoding.linear import (

@@ -5,8 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from raytrain_neuro.data.config import Section
-from raytrain_neuro.data.spikes.config import DEFAULT_BIN_SIZE, SpikeDataConfig
-from raytrain_neuro.data.spikes.targets import Label
+from raytrain_neuro.data.spikes import DEFAULT_BIN_SIZE, Label, SpikeDataConfig
 from raytrain_neuro.training.config import TrainConfig
 from raytrain_neuro.training.spike_task import SpikeTaskConfig
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from scipy.cluster.vq import kmeans2
 from torch import nn
 
-from raytrain_neuro.data.spikes.targets import Label, Target
+from raytrain_neuro.data.spikes import Label, Target
 from raytrain_neuro.models.mtm import dropped
 from raytrain_neuro.tasks.decode.config import DecoderConfig
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from raytrain_neuro.data.batch import to_device
 from raytrain_neuro.data.session import Session, Split
-from raytrain_neuro.data.spikes.targets import Label
+from raytrain_neuro.data.spikes import Label
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.decoding.linear import Examples, f_ratios
 from raytrain_neuro.decoding.targets import Estimates, encoded, targets_of

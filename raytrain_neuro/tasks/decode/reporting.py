@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.data.spikes import Target
 from raytrain_neuro.decoding.linear import MOST_AVERAGED
 from raytrain_neuro.decoding.targets import decoded, output_name
 from raytrain_neuro.figures import style

@@ -13,9 +13,7 @@ from torch import nn
 from raytrain_neuro.data.batch import Batch, to_device
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes.discovery import find_sources
-from raytrain_neuro.data.spikes.targets import Target
-from raytrain_neuro.data.spikes.writing import write_session
+from raytrain_neuro.data.spikes import Target, find_sources, write_session
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.decoding.targets import (

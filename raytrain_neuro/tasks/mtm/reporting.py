@@ -92,7 +92,7 @@ def mtm_figures(samples: Samples) -> dict[str, TaskFigure]:
 
 
 def _name_conditions(figure: Figure, lines: list, conditions: list[str], session: Session) -> None:
-    if conditions and (column := session.spikes.conditions["column"]):
+    if conditions and (trials := session.spikes.conditions) and (column := trials["column"]):
         figure.legend(lines, map(label, conditions), title=label(column), loc="outside right upper")
 
 

@@ -27,7 +27,7 @@ def npz(tmp_path):
 
 @pytest.mark.parametrize("counts", [COUNTS.astype("f2"), COUNTS.astype(">i4"), np.asfortranarray(COUNTS * 1.0)])
 def test_counts_of_any_type_and_order_are_streamed(npz, counts, monkeypatch):
-    monkeypatch.setattr(spike_arrays, "SLAB_COUNTS", 28)
+    monkeypatch.setattr(spike_arrays, "CHUNK_COUNTS", 28)
     session = prepare(npz(counts=counts, bin_size=np.float32([0.01])))
     np.testing.assert_array_equal(session.counts, COUNTS.reshape(120, 2, 4).sum(axis=1))
     assert session.counts.dtype == np.uint8

@@ -28,7 +28,7 @@ def test_binning_is_exact_for_any_order_chunking_and_clock(seed, bin_samples, cl
     chunks = [(times[at : at + chunk], units[at : at + chunk]) for at in range(0, 300, chunk)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(binning, "RUN_SPIKES", 50)
-        patch.setattr(binning, "SLAB_COUNTS", 40)
+        patch.setattr(binning, "CHUNK_COUNTS", 40)
         patch.setattr(spool, "MEMORY_BYTES", 100)
         found = list(binning.bin_rows(chunks, 3, starts / SAMPLE_RATE, bins, bin_size))
     for counts, start, length in zip(found, starts / SAMPLE_RATE, bins, strict=True):
@@ -38,11 +38,11 @@ def test_binning_is_exact_for_any_order_chunking_and_clock(seed, bin_samples, cl
 def test_cells_past_32_bits_land_in_the_right_place(monkeypatch):
     monkeypatch.setattr(binning, "narrow", lambda counts: counts)
     cells = [5, 2**32 - 1, 2**32 + 5]
-    slabs = binning._slabs([np.array(cells)], 2**32 // 1000 + 10, 1000, None)
-    size, found = binning.SLAB_COUNTS // 1000 * 1000, []
-    for number, slab in enumerate(slabs):
+    chunks = binning._chunks([np.array(cells)], 2**32 // 1000 + 10, 1000, None)
+    size, found = binning.CHUNK_COUNTS // 1000 * 1000, []
+    for number, chunk in enumerate(chunks):
         if number in {cell // size for cell in cells}:
-            found += (number * size + np.flatnonzero(slab)).tolist()
+            found += (number * size + np.flatnonzero(chunk)).tolist()
     assert found == cells
 
 
@@ -72,7 +72,7 @@ def test_a_clock_that_counts_from_1970_bins_like_any_other():
 
 def test_memory_does_not_grow_with_the_recording(monkeypatch):
     monkeypatch.setattr(binning, "RUN_SPIKES", 50_000)
-    monkeypatch.setattr(binning, "SLAB_COUNTS", 100_000)
+    monkeypatch.setattr(binning, "CHUNK_COUNTS", 100_000)
     monkeypatch.setattr(spool, "MEMORY_BYTES", 100_000)
 
     def peak(minutes):

@@ -179,6 +179,6 @@ def test_a_signal_read_in_blocks_equals_one_read_whole(tmp_path, monkeypatch, fo
 @pytest.mark.parametrize("format", ["npz", "csv", "parquet", "alf"])
 def test_too_many_trials_are_refused_by_their_number(tmp_path, monkeypatch, format):
     data = Saved(format).write(tmp_path)
-    monkeypatch.setattr("raytrain_neuro.data.spikes.limits.MAX_INTERVALS", len(TRIALS) - 1)
+    monkeypatch.setattr("raytrain_neuro.data.spikes.contents.MAX_INTERVALS", len(TRIALS) - 1)
     with pytest.raises(InputError, match="39 rows"):
         read(data)

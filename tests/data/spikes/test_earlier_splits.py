@@ -7,9 +7,8 @@ import pytest
 
 from raytrain_neuro import InputError
 from raytrain_neuro.data.lineage import Lineage, Seen
-from raytrain_neuro.data.spikes import anchors, earlier
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.loading import load
+from raytrain_neuro.data.spikes import SpikeDataConfig, earlier
+from raytrain_neuro.data.spikes.recording import load_recording
 from tests.spike_sessions import sources
 
 SPLITS = {"train": [[0, 60], [100, 200]], "val": [[60, 80]], "test": [[80, 100]]}
@@ -39,7 +38,7 @@ def trials(chosen=slice(None), units=slice(None), bins=10):
 
 def read(arrays, name):
     size = {"bin_size": arrays.get("bin_size", 0.02)}
-    recording = load(sources({name: arrays}, **size)[0], SpikeDataConfig(**size))
+    recording = load_recording(sources({name: arrays}, **size)[0], SpikeDataConfig(**size))
     return recording, Seen(run="first", session=name, digest=name, content=earlier.content_of(recording))
 
 
@@ -134,7 +133,7 @@ def test_the_same_recording_on_a_clock_that_cannot_be_mapped_is_refused(old, new
 
 
 def test_a_recording_that_is_searched_in_groups_of_units_gives_the_same(monkeypatch):
-    monkeypatch.setattr(anchors, "HELD_SPIKES", 5000)
+    monkeypatch.setattr(earlier, "HELD_SPIKES", 5000)
     assert inherited(timed(), timed(TIMES + 3)).earlier_splits["val"].round(6).tolist() == [[63, 83]]
 
 

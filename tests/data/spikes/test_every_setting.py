@@ -9,11 +9,7 @@ import pandas as pd
 import pytest
 import scipy.io
 
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.discovery import find_sources
-from raytrain_neuro.data.spikes.summary import inspect_sessions
-from raytrain_neuro.data.spikes.unused_settings import refuse_unused
-from raytrain_neuro.data.spikes.writing import write_session
+from raytrain_neuro.data.spikes import SpikeDataConfig, find_sources, inspect_sessions, refuse_unused, write_session
 from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.decode.config import DecodeDataConfig

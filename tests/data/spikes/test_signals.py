@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain_neuro import InputError, read
+from raytrain_neuro.data.spikes import Signal
 from raytrain_neuro.data.spikes.contents import Series, Times
 from raytrain_neuro.data.spikes.readers import spike_table
-from raytrain_neuro.data.spikes.signals import Signal
 from tests.spike_files import make_spikes, new_nwb, write_alf, write_hdf5, write_nwb, write_phy
 from tests.spike_sessions import inspect, prepare, refusal, sources
 

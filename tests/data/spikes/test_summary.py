@@ -85,7 +85,7 @@ def test_names_stay_text(terminal):
 def test_inspect_needs_neither_ray_nor_torch():
     script = (
         "import sys, raytrain_neuro.cli.main\n"
-        "from raytrain_neuro.data.spikes.summary import SpikeDataConfig, inspect_sessions\n"
+        "from raytrain_neuro.data.spikes import SpikeDataConfig, inspect_sessions\n"
         "inspect_sessions([], SpikeDataConfig())\n"
         "assert not {'ray', 'torch', 'h5py'} & set(sys.modules)"
     )

@@ -6,7 +6,7 @@ import torch
 from scipy.ndimage import gaussian_filter1d
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.data.spikes import Target
 from raytrain_neuro.decoding import linear
 from raytrain_neuro.decoding.linear import DecodingProblem, Examples
 from raytrain_neuro.decoding.targets import scores_of

@@ -11,10 +11,8 @@ from raytrain_neuro import predict, report
 from raytrain_neuro.commands.evaluate import probe
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.session import SPLITS
-from raytrain_neuro.data.spikes import holding_out, layout, unobserved
-from raytrain_neuro.data.spikes.autocorrelation import correlation_time
-from raytrain_neuro.data.spikes.stretches import Samples, Stretches
-from raytrain_neuro.data.spikes.targets import Target
+from raytrain_neuro.data.spikes import Target, correlation_time, holding_out, layout, unobserved
+from raytrain_neuro.data.spikes.holding_out import Stretches
 from raytrain_neuro.decoding.null_test import shift_p_value, shifted_correlations
 from raytrain_neuro.decoding.targets import decoding_scores
 from raytrain_neuro.metrics.decoding import BalancedAccuracy, Regression
@@ -54,7 +52,7 @@ def test_the_shift_test_holds_its_level_where_a_linear_decoder_reads_drift(label
         random = np.random.default_rng(seed)
         truths = labels(random)
         classes = truths if truths.dtype.kind == "i" else np.zeros(len(truths), int)
-        splits = Stretches(Samples(classes, 10, targets=[truths[:, None] * 1.0])).assign(SHARES, (seed,))
+        splits = Stretches(classes, 10, targets=[truths[:, None] * 1.0]).assign(SHARES, (seed,))
         activity, train, test = simulated.drift(random, len(truths)), splits == 0, np.flatnonzero(splits == 2)
         weights = np.linalg.lstsq(activity[train] - activity[train].mean(0), truths[train])[0]
         known = np.where(splits >= 0, truths, np.nan)[:, None]
@@ -92,7 +90,7 @@ def test_predict_reads_no_more_of_a_trial_than_training_did(tmp_path):
 @given(st.integers(0, 10**6), st.integers(500, 1500))
 def test_no_block_is_on_both_sides_of_the_test_split(seed, trials):
     labels = simulated.blocks(np.random.default_rng(seed), trials)
-    stretches = Stretches(Samples(labels, 10, targets=[labels[:, None] * 1.0]))
+    stretches = Stretches(labels, 10, targets=[labels[:, None] * 1.0])
     splits, numbers = stretches.assign(SHARES, (seed,)), np.cumsum(np.diff(labels, prepend=0) != 0)
     assert set(labels[splits == 0]) == set(labels[splits == 2]) == {0, 1}
     for one in (splits, *(stretches.fold(splits == 1, fold, 10) for fold in range(10))):

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from raytrain_neuro.data.files.spelling import labels
+from raytrain_neuro.data.files.text import labels
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import choices, intervals, limits
+from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Contents, Series, Times
-from raytrain_neuro.data.spikes.readers import hdf5
+from raytrain_neuro.data.spikes.contents import Contents, Series, Times, check_units
+from raytrain_neuro.data.spikes.names import SPLIT_NAMES
+from raytrain_neuro.data.spikes.readers import SpikeSource, hdf5
 from raytrain_neuro.messages import InputError
 
 # BrainWideBench has a set of splits for each of its suites. The second suite is the one that predicts spikes.
@@ -23,9 +24,9 @@ BOOKKEEPING = re.compile(r"timestamps|timestamp_indices_1s|\w*(train|valid|val|t
 MAX_DEPTH = 3
 
 
-def find(path: Path, config: SpikeDataConfig) -> list[Source]:
+def find(path: Path, config: SpikeDataConfig) -> list[SpikeSource]:
     with hdf5.open_file(path) as file:
-        limits.check_units(len(hdf5.dataset(file, "units/id")))
+        check_units(len(hdf5.dataset(file, "units/id")))
         if len(hdf5.dataset(file, "spikes/timestamps")) != len(hdf5.dataset(file, "spikes/unit_index")):
             raise InputError("spikes/timestamps and spikes/unit_index differ in length. Write the file again.")
         parts = ["spikes/timestamps", "spikes/unit_index", *(f"units/{name}" for name in hdf5.columns(file["units"]))]
@@ -42,8 +43,8 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
     with hdf5.open_file(path := source.files[0]) as file:
         tables, sets = _interval_tables(file), dict[str, dict[str, np.ndarray]]()
         for table in tables:
-            if (match := re.fullmatch(r"(\w+_|)([a-z]+)_domain", table)) and match[2] in choices.SPLIT_NAMES:
-                sets.setdefault(match[1], {})[choices.SPLIT_NAMES[match[2]]] = _spans(file[table])
+            if (match := re.fullmatch(r"(\w+_|)([a-z]+)_domain", table)) and match[2] in SPLIT_NAMES:
+                sets.setdefault(match[1], {})[SPLIT_NAMES[match[2]]] = _spans(file[table])
         subject = file["subject"].attrs.get("id") if "subject" in file else file.attrs.get("subject")
         return Contents(
             chunks,
@@ -89,9 +90,8 @@ def _series(path: Path, unused: dict[str, str]) -> Iterator[Series]:
                 measured = intervals.subtract(measured, _spans(file[f"{name}_outlier_segments"]))
             for key, data in group.items():
                 if getattr(data, "shape", None) and not BOOKKEEPING.fullmatch(key):
+                    place = f"{name}/{key}"
                     if data.dtype.kind in "biuf":
-                        yield Series(
-                            place := f"{name}/{key}", hdf5.lazy(path, place, data), {"": times}, measured=measured
-                        )
+                        yield Series(place, hdf5.lazy(path, place, data), {"": times}, measured=measured)
                     else:
-                        unused[f"{name}/{key}"] = "is text, and a signal is numbers"
+                        unused[place] = "is text, and a signal is numbers"

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Columns, Contents, interval_frame
-from raytrain_neuro.data.spikes.sources import SpikeSource
+from raytrain_neuro.data.spikes.readers import SpikeSource
 
 Structs = dict[tuple[int, ...], dict[str, Any]]
 # A `timerange` counts tenths of a millisecond.
@@ -43,7 +42,7 @@ def _of_day(files: tuple[Path, ...], name: str, day: int | None = None) -> Struc
     return {place: struct for place, struct in found if place and day in (None, place[0])}
 
 
-def find(path: Path, name: str, others: list[str]) -> list[Source]:
+def find(path: Path, name: str, others: list[str]) -> list[SpikeSource]:
     """Nothing, unless the variable `name` is nested in this way."""
     cells = _of_day((path,), name).items()
     days = sorted({place[0] for place, cell in cells if len(place) == 4 and np.size(cell.get("data", ()))})
@@ -79,7 +78,7 @@ def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
         name=name,
         observed_by_units=True,
         one_clock=len(intervals.merge(np.array(list(epochs.values())).reshape(-1, 2))) == len(epochs),
-        used={"spikes"},
+        applied={"spikes": True},
     )
     for unit, number in units.items():
         own = [span for epoch, span in epochs.items() if (epoch, *unit) in trains]

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,10 @@ import numpy as np
 import pandas as pd
 
 from raytrain_neuro.data.files.archive import MAX_RATIO, SUSPECT_BYTES
-from raytrain_neuro.data.files.spelling import labels
+from raytrain_neuro.data.files.text import labels
 from raytrain_neuro.data.source import reading
-from raytrain_neuro.data.spikes import limits
-from raytrain_neuro.data.spikes.contents import Lazy, frame
-from raytrain_neuro.data.spikes.readers.zarr_folder import ZarrGroup
-from raytrain_neuro.data.spikes.sources import SpikeSource
+from raytrain_neuro.data.spikes.contents import MAX_INTERVALS, Lazy, frame
+from raytrain_neuro.data.spikes.readers import SpikeSource, is_zarr
 from raytrain_neuro.messages import InputError
 
 PIECE = 1 << 19
@@ -58,7 +56,7 @@ def dataset(group: Any, name: str) -> Any:
     return found
 
 
-def load(group: Any, name: str, *, rows: int = limits.MAX_INTERVALS) -> np.ndarray:
+def load(group: Any, name: str, *, rows: int = MAX_INTERVALS) -> np.ndarray:
     """All of a dataset of at most `rows` rows. A reference to a group becomes that group's `location`."""
     found = dataset(group, name)
     if max(found.shape, default=0) > rows:
@@ -142,3 +140,44 @@ class PartialSource(SpikeSource):
                 else:
                     digest.update(repr(load(file, name).tolist()).encode())
         return digest.digest()
+
+
+def _open_zarr(path: Path) -> Any:
+    import zarr
+
+    if (path / ".zgroup").exists():
+        return zarr.open_group(path, mode="r", use_consolidated=False)
+    return zarr.open(path, mode="r")
+
+
+class ZarrGroup(Mapping[str, Any]):
+    """A Zarr folder, seen as h5py shows an HDF5 file.
+
+    hdmf-zarr, which writes NWB in Zarr, unpickles the references in it. The zarr library refuses those arrays, and then
+    can't list their group, so the folder is listed here.
+    """
+
+    def __init__(self, path: Path, root: Path) -> None:
+        self._path, self._root, self.name = path, root, "/" + path.relative_to(root).as_posix()
+        self.attrs = dict(_open_zarr(path).attrs)
+
+    @cached_property
+    def _children(self) -> dict[str, Path]:
+        links = [link for link in self.attrs.get("zarr_link", []) if link["source"] == "." and ".." not in link["path"]]
+        own = {child.name: child for child in sorted(self._path.iterdir()) if is_zarr(child)}
+        return own | {link["name"]: self._root / link["path"].lstrip("/") for link in links}
+
+    def __getitem__(self, name: str) -> Any:
+        first, _, rest = name.partition("/")
+        try:
+            child = _open_zarr(path := self._children[first])
+        except (ValueError, TypeError) as error:  # It is pickled, or one of the dates that hdmf-zarr saves oddly.
+            raise KeyError(name) from error
+        child = child if hasattr(child, "shape") else ZarrGroup(path, self._root)
+        return child[rest] if rest else child
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._children)
+
+    def __len__(self) -> int:
+        return len(self._children)

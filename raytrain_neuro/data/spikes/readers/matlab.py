@@ -10,15 +10,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import choices
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
+from raytrain_neuro.data.spikes.config import Declaration, SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Contents
-from raytrain_neuro.data.spikes.declaration import Declaration
-from raytrain_neuro.data.spikes.names import EVENTS, spike_time_unit
-from raytrain_neuro.data.spikes.readers import frank_lab, hdf5, objects, spike_arrays
-from raytrain_neuro.data.spikes.sources import NotSpikesError, SpikeSource
-from raytrain_neuro.data.spikes.times import ticks_a_second
+from raytrain_neuro.data.spikes.names import EVENTS, first_of, one_of, spike_time_unit
+from raytrain_neuro.data.spikes.readers import NotSpikesError, SpikeSource, frank_lab, hdf5, spike_arrays
 from raytrain_neuro.messages import InputError
 
 MAX_BYTES = 8 * 10**9
@@ -29,45 +24,40 @@ OF_A_TRIAL = re.compile(
 )
 # Trains that are all over this soon are likelier trials than a recording. The second is for many, not named as units.
 TRIAL_SECONDS = (5, 15)
-# The key of the variables that may be cells of structs.
-NESTED = ""
 AXES = ("trials", "bins", "units")
 
 
-def find(path: Path, config: SpikeDataConfig) -> list[Source]:
-    variables = _variables(path, path.stat().st_mtime_ns)
-    others = sorted({name.partition(".")[0] for name in variables} - {NESTED})
-    for name in variables[NESTED]:
+def find(path: Path, config: SpikeDataConfig) -> list[SpikeSource]:
+    variables, nested = _variables(path, path.stat().st_mtime_ns)
+    for name in nested:
         wanted = name == config.spikes_name if config.spikes_name else SPIKY.search(name)
-        if wanted and (days := frank_lab.find(path, name, others)):
+        if wanted and (days := frank_lab.find(path, name, sorted({one.partition(".")[0] for one in variables}))):
             return days
-    arrays, name = _arrays(path, config)
-    spike_arrays.check(arrays, _plain(config))
+    arrays, name, _ = _arrays(path, config)
+    _keys(arrays, config)
     sure = bool(config.spikes_name or SPIKY.search(name))
     return [SpikeSource(path.stem.removesuffix(".spikes.cellinfo"), (path,), {"format": "matlab"}, sure=sure)]
 
 
-def read(source: Source, config: SpikeDataConfig) -> Contents:
-    arrays, name = _arrays(path := source.files[0], config)
-    contents = spike_arrays.contents_of(arrays, _plain(config))
-    contents.name, unit = name, spike_time_unit(name)
-    contents.ticks = ticks_a_second(unit, config) if unit and "counts" not in arrays else None
-    contents.used |= {"spikes", *["axes"] * ("counts" in arrays or config.axes == ["units"])}
+def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
+    arrays, name, others = _arrays(source.files[0], config)
+    contents = spike_arrays.contents_of(arrays, _keys(arrays, config), name, config)
+    contents.applied |= {"spikes": True, "axes": "counts" in arrays or config.axes == ["units"]}
     contents.notes.append(f"Its spikes are read from {name}.")
-    for key, value in _variables(path, path.stat().st_mtime_ns).items():
-        if key not in (name, NESTED) and _as_array(value) is None:
-            contents.unused[key] = "is a cell array or an object, and not the spikes"
+    contents.unused |= dict.fromkeys(others, "is a cell array or an object, and not the spikes")
     return contents
 
 
-def _plain(config: SpikeDataConfig) -> SpikeDataConfig:
-    """For arrays whose spikes are under the usual keys by now."""
-    return config.model_copy(update={"spikes": None, "variables": None})
+def _keys(arrays: dict[str, np.ndarray], config: SpikeDataConfig) -> tuple[str, ...]:
+    return spike_arrays.checked(arrays, tuple(key for key in spike_arrays.USUAL_KEYS if key in arrays), config)
 
 
 @functools.lru_cache(1)
-def _variables(path: Path, modified: int) -> dict[str, Any]:
-    """By name, with a struct's fields as "struct.field". A struct array's field, like a cell array, is a list."""
+def _variables(path: Path, modified: int) -> tuple[dict[str, Any], list[str]]:
+    """By name, and the names of those that may be cells of structs.
+
+    A struct's fields are named "struct.field". A struct array's field, like a cell array, is a list.
+    """
     import pymatreader
     from scipy.io.matlab import MatReadError
 
@@ -84,7 +74,7 @@ def _variables(path: Path, modified: int) -> dict[str, Any]:
     try:
         with warnings.catch_warnings(action="ignore"):  # Of objects that it can't decode, such as tables.
             found = pymatreader.read_mat(path)
-            return dict(flattened("", found)) | {NESTED: [name for name, value in found.items() if _has_data(value)]}
+            return dict(flattened("", found)), [name for name, value in found.items() if _has_data(value)]
     except MatReadError as error:
         raise ValueError(error) from error
 
@@ -139,31 +129,33 @@ def _are_counts(value: Any) -> bool:
     return bool(known.size > 100 and known.min() == 0 and (known % 1 == 0).all())
 
 
-def _arrays(path: Path, config: SpikeDataConfig) -> tuple[dict[str, np.ndarray], str]:
-    """The keys of an .npz, and the variable that the spikes are from."""
-    variables = {key: one for key, one in _variables(path, path.stat().st_mtime_ns).items() if key != NESTED}
+def _arrays(path: Path, config: SpikeDataConfig) -> tuple[dict[str, np.ndarray], str, list[str]]:
+    """The keys of an .npz, the variable that the spikes are from, and those that are no arrays."""
+    variables = dict(_variables(path, path.stat().st_mtime_ns)[0])
     wanted = config.spikes or Declaration(config.variables, path.stem).spikes[0]
     variables |= {key: _unpadded(one) for key, one in variables.items() if key == wanted or SPIKY.search(key)}
     sizes = {key: one.size for key, one in variables.items() if isinstance(one, np.ndarray)}
     pairs = spike_arrays.spike_pairs(sizes, config)
     found = [*pairs, *(name for name, value in variables.items() if _are_trains(value) or _are_counts(value))]
-    if not (name := wanted and choices.first_of(found, [wanted])):
+    if not (name := wanted and first_of(found, [wanted])):
         name = _likeliest(found, variables, None if wanted == "spikes" != config.spikes else wanted)
     owner, spikes = name.rpartition(".")[0], variables.pop(name)
     ids = variables.pop(pairs[name]) if name in pairs else None
-    arrays = {}
+    arrays, others = {}, []
     for key, value in variables.items():
-        if (array := _as_array(value)) is not None:
+        if (array := _as_array(value)) is None:
+            others.append(key)
+        else:
             key = key.removeprefix(f"{owner}.").replace(".", "/")
-            arrays[f"{key}_" if key in ("counts", "spike_times", "spike_units") else key] = array
+            arrays[f"{key}_" if key in spike_arrays.USUAL_KEYS else key] = array
     if ids is not None:
-        return arrays | {"spike_times": spikes, "spike_units": ids}, name
+        return arrays | {"spike_times": spikes, "spike_units": ids}, name, others
     if not isinstance(spikes, list):
-        return arrays | _ordered(spikes, name, arrays, config), name
+        return arrays | _ordered(spikes, name, arrays, config), name, others
     _refuse_a_grid(path, name)
     _refuse_trials(name, spikes, arrays, config)
     ids = [arrays[key] for key in ID_FIELDS if key in arrays and np.unique(arrays[key]).shape == (len(spikes),)]
-    return arrays | objects.from_trains(spikes, ids[0] if ids else np.arange(1, len(spikes) + 1)), name
+    return arrays | spike_arrays.from_trains(spikes, ids[0] if ids else np.arange(1, len(spikes) + 1)), name, others
 
 
 def _likeliest(found: list[str], variables: dict[str, Any], wanted: str | None) -> str:
@@ -181,7 +173,7 @@ def _likeliest(found: list[str], variables: dict[str, Any], wanted: str | None) 
     spiky = [one for one, value in variables.items() if SPIKY.search(one) and getattr(value, "size", 0) > 100]
     sure = SPIKY.search(found[0]) or found[0].rpartition(".")[2] == "st"
     try:
-        return choices.one_of(found if sure else [*found, *spiky], wanted, "variables")
+        return one_of(found if sure else [*found, *spiky], wanted, "variables")
     except InputError as error:
         raise error if SPIKY.search(found[0]) else NotSpikesError(error) from None
 
@@ -192,7 +184,7 @@ def _refuse_trials(name: str, trains: list[Any], arrays: dict[str, np.ndarray], 
     spans = np.array([[np.min(train), np.max(train)] for train in trains if np.size(train)])
     of_units = re.search("unit|neuron|cell|cluster", name, re.IGNORECASE) and "trial" not in name.lower()
     unit = config.time_unit or Declaration(config.variables).spikes[1].time_unit or spike_time_unit(name)
-    longest = TRIAL_SECONDS[len(trains) >= 10 and not of_units] * ticks_a_second(unit or "s", config)
+    longest = TRIAL_SECONDS[len(trains) >= 10 and not of_units] * config.ticks_a_second(unit or "s")
     brief = len(trains) >= 5 and np.ptp(spans) < longest
     in_turn = len(spans) >= 5 and (spans[1:, 0] >= spans[:-1, 1]).all()
     if config.axes != ["units"] and (in_turn or brief or (not of_units and ("trial" in name.lower() or beside))):

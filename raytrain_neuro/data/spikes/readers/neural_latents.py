@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 import h5py
@@ -10,12 +9,10 @@ import numpy as np
 import pandas as pd
 
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import counts
+from raytrain_neuro.data.spikes.binning import CHUNK_COUNTS, check_counts_shape, fitted_bin_size
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Contents, Lazy, on_bins, spans
-from raytrain_neuro.data.spikes.readers import hdf5
-from raytrain_neuro.data.spikes.slabs import SLAB_COUNTS
-from raytrain_neuro.data.spikes.sources import SpikeSource
+from raytrain_neuro.data.spikes.contents import Contents, Counts, Lazy, edges_of, on_bins
+from raytrain_neuro.data.spikes.readers import SpikeSource, hdf5
 from raytrain_neuro.messages import InputError
 
 
@@ -25,29 +22,28 @@ def groups(file: h5py.File) -> list[str]:
     return [name for name, group in items.items() if "train_spikes_heldin" in group or "eval_spikes_heldin" in group]
 
 
-def find(path: Path, config: SpikeDataConfig) -> list[Source]:
+def find(path: Path, config: SpikeDataConfig) -> list[SpikeSource]:
     with hdf5.open_file(path) as file:
         names = groups(file)
         for name in names:
             _shape(_tensors(file[name]))
-    counts.fitted_bin_size(None, config)
+    fitted_bin_size(None, config)
     ids = [path.stem if name == "." or len(names) == 1 else f"{path.stem}_{name}" for name in names]
     options = [{"format": "neural_latents", "group": name} for name in names]
     return [SpikeSource(session, (path,), option) for session, option in zip(ids, options, strict=True)]
 
 
 def read(source: Source, config: SpikeDataConfig) -> Contents:
-    def slabs() -> Iterator[np.ndarray]:
+    def chunks() -> Iterator[np.ndarray]:
         with hdf5.open_file(source.files[0]) as file:
-            step = max(1, SLAB_COUNTS // math.prod(shape[1:]))
+            step = max(1, CHUNK_COUNTS // math.prod(shape[1:]))
             for tensors in _tensors(file[source.options["group"]]).values():
                 for start in range(0, len(tensors[0]), step):
-                    slab = np.concatenate([tensor[start : start + step] for tensor in tensors], axis=-1)
-                    if missing := shape[2] - slab.shape[2]:
-                        slab = np.concatenate([slab, np.full((*slab.shape[:2], missing), np.nan)], axis=-1)
-                    yield slab.reshape(-1, shape[2])
+                    chunk = np.concatenate([tensor[start : start + step] for tensor in tensors], axis=-1)
+                    if missing := shape[2] - chunk.shape[2]:
+                        chunk = np.concatenate([chunk, np.full((*chunk.shape[:2], missing), np.nan)], axis=-1)
+                    yield chunk.reshape(-1, shape[2])
 
-    @cache
     def behaviour() -> np.ndarray:
         """NaN for the trials whose behaviour the benchmark keeps back."""
         with hdf5.open_file(source.files[0]) as file:
@@ -63,13 +59,13 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
         columns = [found[2:] for part, found in given.items() if found[:2] == (sizes[part], shape[1])]
         taken = ("_spikes_heldin", "_spikes_heldout", *["_behavior"] * bool(columns))
         unused = {name: "isn't spikes or behaviour in the trials' bins" for name in group if not name.endswith(taken)}
-    spikes = counts.Counts(slabs, shape, counts.fitted_bin_size(None, config))
+    spikes = Counts(chunks, shape, fitted_bin_size(None, config))
     contents = Contents(spikes, pd.DataFrame(index=range(shape[2])), trials=spikes.trials(), unused=unused)
     if columns:
-        values = Lazy((shape[0] * shape[1], *columns[0]), np.dtype(np.float64), lambda rows: behaviour()[rows])
+        values = Lazy.loaded_once((shape[0] * shape[1], *columns[0]), behaviour)
         contents.series = lambda: [on_bins("behavior", values, spikes.bin_size)]
     if len(sizes) == 2:
-        train, held = np.split(spans(spikes.trials()), [sizes["train"]])
+        train, held = np.split(edges_of(spikes.trials()), [sizes["train"]])
         if complete:
             contents.splits = {"train": train, "val": held}
         else:
@@ -100,5 +96,5 @@ def _shape(parts: dict[str, list[h5py.Dataset]]) -> tuple[int, int, int]:
         shapes = ", ".join(f"{tensor.name} {tensor.shape}" for tensor in every)
         raise InputError(f"its tensors don't fit together as (trials, bins, units): {shapes}. Make them again.")
     shape = (sum(len(tensors[0]) for tensors in parts.values()), every[0].shape[1], sum(widths[0]))
-    counts.check_layout(shape, np.result_type(*(tensor.dtype for tensor in every)))
+    check_counts_shape(shape, np.result_type(*(tensor.dtype for tensor in every)))
     return shape

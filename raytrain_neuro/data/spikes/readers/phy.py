@@ -10,15 +10,13 @@ import numpy as np
 import pandas as pd
 
 from raytrain_neuro.data.files.archive import StoredArray, npy_array
-from raytrain_neuro.data.files.spelling import cell_label, folded, labels, plain_name
 from raytrain_neuro.data.files.tables import open_tables
-from raytrain_neuro.data.files.text import open_text
-from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import choices
+from raytrain_neuro.data.files.text import cell_label, folded, labels, open_text, plain_name
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Contents
-from raytrain_neuro.data.spikes.sources import SpikeSource, folder_id
-from raytrain_neuro.data.spikes.times import CHUNK_SPIKES, UnitNumbers
+from raytrain_neuro.data.spikes.names import first_of
+from raytrain_neuro.data.spikes.readers import SpikeSource, UnitNumbers, folder_id
+from raytrain_neuro.data.spikes.spike_times import CHUNK_SPIKES
 from raytrain_neuro.messages import InputError
 
 CLUSTER_FILES = ("spike_clusters.npy", "spike_templates.npy")
@@ -29,7 +27,7 @@ ID_COLUMNS = ("cluster_id", "clusterid", "id", "cluster")
 SAMPLE_RATE = r"""(?m)^[ \t]*sample_rate\s*=\s*['"]?(\d[\d_]*\.?\d*(?:[eE]\+?\d+)?)['"]?[ \t;]*(?:#.*)?$"""
 
 
-def find(path: Path, config: SpikeDataConfig) -> list[Source]:
+def find(path: Path, config: SpikeDataConfig) -> list[SpikeSource]:
     present = {file.name.lower(): file for file in sorted(path.iterdir())}
     clusters = next((name for name in CLUSTER_FILES if name in present), None)
     if clusters is None or "spike_times.npy" not in present:
@@ -61,13 +59,11 @@ def read(source: SpikeSource, config: SpikeDataConfig) -> Contents:
     units = reduce(pd.DataFrame.combine_first, [table.reindex(ids) for table in tables], pd.DataFrame(index=ids))
     if "-1" in ids:  # Some sorters put there the spikes that fit no cluster.
         units["group"] = units.reindex(columns=["group"])["group"].astype(object).fillna({"-1": "noise"})
-    ticks, used = (
-        _ticks(times, files.get("params.py"), config, notes),
-        {*files.values(), *source.extra_files, *source.tables},
-    )
-    others = sorted(set(source.files[0].parent.glob("*.npy")) - used)
+    ticks = _ticks(times, files.get("params.py"), config, notes)
+    others = sorted(set(source.files[0].parent.glob("*.npy")) - set(source.files))
     unused = {path.name: "isn't spike times, clusters or their labels" for path in others}
-    return Contents(chunks, units, ticks, ticks if ticks != 1 else None, unused=unused, notes=notes)
+    applied = {"time_unit": ticks != 1} if config.time_unit == "samples" else {}
+    return Contents(chunks, units, ticks, ticks if ticks != 1 else None, unused=unused, notes=notes, applied=applied)
 
 
 def spike_pair(times_path: Path, clusters_path: Path) -> tuple[StoredArray, StoredArray]:
@@ -116,13 +112,13 @@ def _cluster_table(path: Path, notes: list[str]) -> pd.DataFrame:
     if not (tables := open_tables(path, is_header)):
         raise InputError(f"{path}: has no header with cluster_id and a label's name. Add one, or remove the file.")
     rows = tables[0].read()
-    ids = pd.Series([cell_label(cell) for cell in labels(rows.pop(choices.first_of(rows, ID_COLUMNS)))], rows.index)
+    ids = pd.Series([cell_label(cell) for cell in labels(rows.pop(first_of(rows, ID_COLUMNS)))], rows.index)
     for line, cell in ids[~ids.astype(str).str.fullmatch(r"-?\d+")].items():
         if cell:
             raise InputError(f"{tables[0].place(line)}: {cell[:60]!r} isn't a cluster id. Correct it, or delete it.")
         notes.append(f"Line {line} of {path.name} is passed over, because it has no cluster id.")
     rows = rows.mask(rows.map(lambda cell: isinstance(cell, str) and folded(cell) in ("", "unsorted")))
-    rows = rows.rename(columns={choices.first_of(rows, ["group"]): "group"})
+    rows = rows.rename(columns={first_of(rows, ["group"]): "group"})
     repeated = rows.select_dtypes(object).set_axis(ids).loc[ids.duplicated(False).to_numpy()]
     for (unit, _), cells in repeated.stack().dropna().groupby(level=[0, 1]):
         if unit and len(different := {folded(cell): cell for cell in cells}) > 1:

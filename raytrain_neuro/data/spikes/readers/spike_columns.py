@@ -1,24 +1,35 @@
-"""Finds the columns of a spike table by their names, and reads any layout as a row a spike or a count."""
+"""Finds the columns of a spike table by their names, and parses any layout as a row a spike or a count.
 
+Text is slow to parse, so one pass leaves each session's rows in a file that is quick to read again.
+"""
+
+import functools
+import pickle
 import re
+import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from raytrain_neuro.data.files.spelling import cell_label, plain_name
 from raytrain_neuro.data.files.tables import Table, open_tables, relabelled
-from raytrain_neuro.data.spikes import choices
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.declaration import TimeUnit
-from raytrain_neuro.data.spikes.names import ROLES, matches, spike_time_unit
-from raytrain_neuro.data.spikes.sources import NotSpikesError
-from raytrain_neuro.messages import InputError, suggest
+from raytrain_neuro.data.files.text import cell_label, folded, plain_name
+from raytrain_neuro.data.spikes.config import SpikeDataConfig, TimeUnit
+from raytrain_neuro.data.spikes.names import ROLES, matches, named_column, one_of, region_column, spike_time_unit
+from raytrain_neuro.data.spikes.readers import NotSpikesError
+from raytrain_neuro.messages import InputError
 
 LABELS = ("subject", "session", "trial", "unit", "site", "region", "quality")
 UNIT_NAME = re.compile(r"(unit|neuron|cell|cluster|n|u|c|t|tt|spk|sig|ch|chan|channel|elec|nr)_?(id_?)?\d+\w*")
+SESSION_ROLES = ["subject", "session"]
+MAX_SESSIONS = 10_000
+SessionKey = tuple[str, ...]
+# Groups of rows with equal labels, and each row's group, time and count.
+RowBlock = tuple[pd.DataFrame, np.ndarray, np.ndarray, np.ndarray | None]
 
 
 def _has_a_unit_column(cells: Sequence[str]) -> bool:
@@ -81,18 +92,17 @@ def open_columns(path: Path, config: SpikeDataConfig) -> SpikeColumns:
             " If it has trials or behaviour, name it in data.tables."
         )
     sheets = {table.sheet: table for table in tables}
-    names = (table := sheets[choices.one_of(sheets, config.spikes_name, "sheets")]).names
+    names = (table := sheets[one_of(sheets, config.spikes_name, "sheets")]).names
     roles = {role: number for role in ROLES if (number := _column(names, role)) is not None}
     if (sort := roles.pop("sort", None)) is not None and "unit" not in roles:
         roles["unit"] = sort
     if not long:
         kept: dict[str, int] = {role: roles[role] for role in ("time", "subject", "session", "trial") if role in roles}
         return SpikeColumns(table, kept, _unit_columns(names, config))
-    if region := choices.region_column(names, config.region_column):
+    if region := region_column(names, config.region_column):
         roles["region"] = names.index(region)
     for name in config.trial_id or ():
-        if not (found := choices.first_of(names, [name])):
-            raise InputError(f"has no column {name!r} for data.trial_id. {suggest(name, names)}")
+        found = named_column(names, name, "data.trial_id")
         roles[f"#{found}"] = names.index(found)
     others = [number for number, name in enumerate(names) if name and number not in roles.values()]
     if others:
@@ -109,3 +119,68 @@ def _column(names: Sequence[str], role: str) -> int | None:
     if len(found) > 1 and (role == "time" or len({plain_name(names[number]) for number in found}) == 1):
         raise InputError(f"{' and '.join(repr(names[n]) for n in found)} could each be the {role}. Rename one.")
     return found[0] if found else None
+
+
+class ParsedTable:
+    """A temporary file of blocks for each session."""
+
+    def __init__(self, columns: SpikeColumns) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="raytrain-neuro-", ignore_cleanup_errors=True)
+        self.files: dict[SessionKey, Path] = {}
+        self.spellings = Counter[SessionKey]()
+        for rows in columns.frames():
+            self._add(rows, columns)
+        if not self.files:
+            raise InputError("has a header but no spikes. Copy or save it again.")
+
+    def _add(self, rows: pd.DataFrame, columns: SpikeColumns) -> None:
+        for role in ("unit", *SESSION_ROLES):
+            if role in rows and (blank := rows[role] == "").any() and (role == "unit" or not blank.all()):
+                place = columns.table.place(rows.index[blank][0])
+                raise InputError(f"{place}: has no {role}. Fill in {columns.name(role)!r}, or delete the row.")
+        groups, group = _grouped(rows)
+        groups = groups.assign(**{role: "" for role in LABELS if role not in groups})
+        for session, part in groups.groupby(SESSION_ROLES, observed=True):
+            self.spellings[session] += part.rows.sum()
+            file = self.files.setdefault(tuple(map(folded, session)), Path(self._folder.name, str(len(self.files))))
+            if len(self.files) > MAX_SESSIONS:
+                raise InputError(f"has more sessions than the limit of {MAX_SESSIONS:,}. Check its session column.")
+            (places := np.full(len(groups), -1, np.int32))[part.index] = np.arange(len(part))
+            mine = slice(None) if len(part) == len(groups) else np.flatnonzero(places[group] >= 0)
+            index = group if len(part) == len(groups) else places[group[mine]]
+            counts = rows["count"].to_numpy()[mine] if "count" in rows else None
+            with file.open("ab") as stream:
+                pickle.dump((part, index, rows.time.to_numpy()[mine], counts), stream, protocol=5)
+
+
+def _grouped(rows: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
+    """The distinct labels, with the range of their times and counts, and each row's. groupby would take far longer."""
+    labels, group = rows.select_dtypes("category"), np.zeros(len(rows), np.int64)
+    for _, cells in labels.items():
+        group = group * len(cells.cat.categories) + cells.array.codes
+        group = pd.factorize(group)[0] if group.max(initial=0) > 4 * len(rows) else group
+    sizes = np.bincount(group)
+    group, sizes = (np.cumsum(sizes > 0) - 1)[group], sizes[sizes > 0]
+    (examples := np.empty(len(sizes), np.int64))[group] = np.arange(len(rows))
+    groups = labels.iloc[examples].reset_index(drop=True).assign(rows=sizes)
+    for role, names in {"time": ("first", "last"), "count": ("least", "most")}.items():
+        for name, extreme in zip(names, (np.fmin, np.fmax), strict=True) if role in rows else ():
+            extreme.at(found := np.full(len(sizes), np.nan), group, rows[role].to_numpy())
+            groups[name] = found
+    return groups, group.astype(np.int32)
+
+
+@functools.lru_cache(1)
+def _parsed(path: Path, modified: int, settings: str) -> ParsedTable:
+    return ParsedTable(open_columns(path, SpikeDataConfig.model_validate_json(settings)))
+
+
+def parsed_table(path: Path, config: SpikeDataConfig) -> ParsedTable:
+    keys = {"region_column", "variables", "spikes", "trial_id", "file_bin_size"}
+    return _parsed(path, path.stat().st_mtime_ns, config.model_dump_json(include=keys))
+
+
+def parsed_blocks(file: Any) -> Iterator[RowBlock]:
+    with file.open("rb") as stream:
+        while stream.peek(1):
+            yield pickle.load(stream)

@@ -1,36 +1,41 @@
-"""Spike tables. Text is slow to parse, so one pass leaves each session's rows in a file that is quick to reread."""
+"""Spike tables, with a row for each spike or count: their sessions, units, bins and trials."""
 
 import functools
-import pickle
-import tempfile
-from collections import Counter
+import math
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from natsort import natsorted
 
-from raytrain_neuro.data.files.spelling import folded, usual_spellings
+from raytrain_neuro.data.files.text import folded, usual_spellings
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.data.spikes import limits
-from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Columns, Contents, spans
-from raytrain_neuro.data.spikes.declaration import Declaration
-from raytrain_neuro.data.spikes.names import ROLES
-from raytrain_neuro.data.spikes.readers import side_tables, table_counts, table_trials
-from raytrain_neuro.data.spikes.readers.spike_columns import LABELS, SpikeColumns, open_columns
-from raytrain_neuro.data.spikes.sources import SpikeSource
-from raytrain_neuro.data.spikes.times import ticks_a_second
+from raytrain_neuro.data.spikes.config import Declaration, SpikeDataConfig
+from raytrain_neuro.data.spikes.contents import Columns, Contents, check_units, edges_of
+from raytrain_neuro.data.spikes.names import ROLES, first_of
+from raytrain_neuro.data.spikes.readers import SpikeSource, side_tables
+from raytrain_neuro.data.spikes.readers.spike_columns import (
+    SESSION_ROLES,
+    ParsedTable,
+    RowBlock,
+    SpikeColumns,
+    open_columns,
+    parsed_blocks,
+    parsed_table,
+)
+from raytrain_neuro.data.spikes.spike_times import EDGE_SPIKES, on_grid
 from raytrain_neuro.messages import InputError
 
-SESSION_ROLES = ["subject", "session"]
-MAX_SESSIONS = 10_000
 # Sorters that number units afresh on each channel find only a few there.
 UNITS_A_CHANNEL = 10
-Label = tuple[str, ...]
+MAX_ROW_COUNT = 10**5
+CONDITIONS = re.compile(
+    r"(?i)#.*(cond|stim|block|run|task|orient|direction|angle|contrast|freq|odou?r|image|target|protocol|type)"
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class TableSource(SpikeSource):
     rows: Path | None = None
     content: bytes = b""
     subject: str = ""
-    keeper: "_Split | None" = field(default=None, compare=False)
+    keeper: ParsedTable | None = field(default=None, compare=False)
 
     def file_digest(self, path: Path) -> bytes:
         return self.content or super().file_digest(path)
@@ -49,79 +54,14 @@ class TableSource(SpikeSource):
         return vars(self) | {"keeper": None}
 
 
-class _Split:
-    """A file for each session, of (groups, group of each row, times, counts). A group is rows with equal labels."""
-
-    def __init__(self, columns: SpikeColumns) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="raytrain-neuro-", ignore_cleanup_errors=True)
-        self.files: dict[Label, Path] = {}
-        self.spellings = Counter[Label]()
-        for rows in columns.frames():
-            self._add(rows, columns)
-        if not self.files:
-            raise InputError("has a header but no spikes. Copy or save it again.")
-
-    def _add(self, rows: pd.DataFrame, columns: SpikeColumns) -> None:
-        for role in ("unit", *SESSION_ROLES):
-            if role in rows and (blank := rows[role] == "").any() and (role == "unit" or not blank.all()):
-                place = columns.table.place(rows.index[blank][0])
-                raise InputError(f"{place}: has no {role}. Fill in {columns.name(role)!r}, or delete the row.")
-        groups, group = _grouped(rows)
-        groups = groups.assign(**{role: "" for role in LABELS if role not in groups})
-        for session, part in groups.groupby(SESSION_ROLES, observed=True):
-            self.spellings[session] += part.rows.sum()
-            file = self.files.setdefault(tuple(map(folded, session)), Path(self._folder.name, str(len(self.files))))
-            if len(self.files) > MAX_SESSIONS:
-                raise InputError(f"has more sessions than the limit of {MAX_SESSIONS:,}. Check its session column.")
-            (places := np.full(len(groups), -1, np.int32))[part.index] = np.arange(len(part))
-            mine = slice(None) if len(part) == len(groups) else np.flatnonzero(places[group] >= 0)
-            index = group if len(part) == len(groups) else places[group[mine]]
-            counts = rows["count"].to_numpy()[mine] if "count" in rows else None
-            with file.open("ab") as stream:
-                pickle.dump((part, index, rows.time.to_numpy()[mine], counts), stream, protocol=5)
-
-
-def _grouped(rows: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
-    """The distinct labels, with the range of their times and counts, and each row's. groupby would take far longer."""
-    labels, group = rows.select_dtypes("category"), np.zeros(len(rows), np.int64)
-    for _, cells in labels.items():
-        group = group * len(cells.cat.categories) + cells.array.codes
-        group = pd.factorize(group)[0] if group.max(initial=0) > 4 * len(rows) else group
-    sizes = np.bincount(group)
-    group, sizes = (np.cumsum(sizes > 0) - 1)[group], sizes[sizes > 0]
-    (examples := np.empty(len(sizes), np.int64))[group] = np.arange(len(rows))
-    groups = labels.iloc[examples].reset_index(drop=True).assign(rows=sizes)
-    for role, names in {"time": ("first", "last"), "count": ("least", "most")}.items():
-        for name, extreme in zip(names, (np.fmin, np.fmax), strict=True) if role in rows else ():
-            extreme.at(found := np.full(len(sizes), np.nan), group, rows[role].to_numpy())
-            groups[name] = found
-    return groups, group.astype(np.int32)
-
-
-@functools.lru_cache(1)
-def _split(path: Path, modified: int, settings: str) -> _Split:
-    return _Split(open_columns(path, SpikeDataConfig.model_validate_json(settings)))
-
-
-def _split_of(path: Path, config: SpikeDataConfig) -> _Split:
-    keys = {"region_column", "variables", "spikes", "trial_id", "file_bin_size"}
-    return _split(path, path.stat().st_mtime_ns, config.model_dump_json(include=keys))
-
-
-def _blocks(file: Any) -> Iterator[tuple[pd.DataFrame, np.ndarray, np.ndarray, np.ndarray | None]]:
-    with file.open("rb") as stream:
-        while stream.peek(1):
-            yield pickle.load(stream)
-
-
-def find(path: Path, config: SpikeDataConfig) -> list[Source]:
+def find(path: Path, config: SpikeDataConfig) -> list[SpikeSource]:
     columns, stem = open_columns(path, config), Path(path.name.removesuffix(".gz")).stem
     if columns.time_unit:
-        ticks_a_second(columns.time_unit, config)
+        config.ticks_a_second(columns.time_unit)
     if not set(SESSION_ROLES) & set(columns.roles):
         sure = not (columns.wide and config.file_bin_size)
         return [TableSource(stem, (path,), {"format": "spike_table", "session": ["", ""]}, sure=sure)]
-    split, content, sources = _split_of(path, config), Source("").file_digest(path), list[Source]()
+    split, content, sources = parsed_table(path, config), Source("").file_digest(path), list[SpikeSource]()
     rows = pd.DataFrame(list(split.spellings), columns=SESSION_ROLES).assign(rows=list(split.spellings.values()))
     sessions = _respelt(rows, SESSION_ROLES)[SESSION_ROLES].drop_duplicates()
     for role in SESSION_ROLES:
@@ -138,37 +78,35 @@ def find(path: Path, config: SpikeDataConfig) -> list[Source]:
 def read(source: TableSource, config: SpikeDataConfig) -> Contents:
     def chunks(keeper: object = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         first = 0
-        for part, index, times, counts in _blocks(file):
+        for part, index, times, counts in parsed_blocks(file):
             own, first = slice(first, first + len(part)), first + len(part)
-            times, index = table_counts.as_spikes(times, index, counts, step) if step else (times, index)
+            times, index = _as_spikes(times, index, counts, step) if step else (times, index)
             yield times + shifts[own][index] if shifts.any() else times, unit_of[own][index]
 
     columns, notes, keeper, file = open_columns(source.files[0], config), list[str](), source.keeper, source.rows
     if file is None or not file.exists():  # It wasn't parsed, or was on another machine.
-        file = (keeper := _split_of(source.files[0], config)).files[tuple(source.options["session"])]
-    groups = pd.concat([part for part, *_ in _blocks(file)], ignore_index=True)
+        file = (keeper := parsed_table(source.files[0], config)).files[tuple(source.options["session"])]
+    groups = pd.concat([part for part, *_ in parsed_blocks(file)], ignore_index=True)
     groups = _respelt(groups, ["unit", "site", "region", "quality"])
     units, unit_of = _units(groups, columns, notes)
-    stated = Declaration(config.variables, source.id).spikes[1].time_unit or columns.time_unit
-    groups["unit"], ticks = unit_of, ticks_a_second(stated or config.time_unit, config)
-    step = table_counts.bin_length(groups, next(_blocks(file)), columns, ticks, config, notes)
-    groups[["first", "last"]] = table_counts.centres(groups[["first", "last"]].to_numpy(), step)
-    shifts, trials = table_trials.on_one_clock(groups, columns.name("trial"), ticks, config, notes)
+    declaration = Declaration(config.variables, source.id)
+    stated = declaration.spikes[1].time_unit or columns.time_unit
+    groups["unit"], ticks = unit_of, config.ticks_a_second(stated or config.time_unit)
+    step = _bin_length(groups, next(parsed_blocks(file)), columns, ticks, config, notes)
+    groups[["first", "last"]] = _centres(groups[["first", "last"]].to_numpy(), step)
+    shifts, trials = _trials(groups, columns.name("trial"), ticks, config, notes)
     contents = Contents(functools.partial(chunks, keeper), units, ticks if columns.time_unit else None, notes=notes)
     contents.regions, contents.subject = list(units.region), source.subject
-    contents.table_bin_size = step / ticks or None
-    contents.used |= {key for key, used in (("spikes", columns.table.sheet), ("trial_id", not columns.wide)) if used}
-    contents.trials, wanted = trials, (config.intervals or "trials").lower() == "trials"
-    if trials is not None and (
-        "clock_zero" in trials or (wanted and Declaration(config.variables, source.id)["trials"].role != "unused")
-    ):
-        contents.observed = spans(trials)
+    contents.applied = {"spikes": bool(columns.table.sheet), "trial_id": not columns.wide}
+    contents.applied["file_bin_size"] = math.isclose(step / ticks, config.file_bin_size or -1, rel_tol=1e-3)
+    contents.trials = trials
+    wanted = (config.intervals or "trials").lower() == "trials" and declaration["trials"].role != "unused"
+    if trials is not None and (contents.own_clocks or wanted):
+        contents.observed = edges_of(trials)
     taken = {*columns.roles.values(), *columns.wide}
     others = [name for number, name in enumerate(columns.table.names) if name and number not in taken]
     if others and columns.wide and step:
-        contents.columns["behavior"] = _behaviour(
-            columns, others, side_tables.as_columns(columns.table, source), step, ticks
-        )
+        contents.columns["behavior"] = _behaviour(columns, others, source, step, ticks)
     else:
         others += [role[1:] for role in columns.roles if role[0] == "#"]
         others = [name for name in others if name not in (*units, *(() if trials is None else trials))]
@@ -176,13 +114,14 @@ def read(source: TableSource, config: SpikeDataConfig) -> Contents:
     return contents
 
 
-def _behaviour(columns: SpikeColumns, others: list[str], table: Columns, step: float, ticks: float) -> Columns:
+def _behaviour(columns: SpikeColumns, others: list[str], source: SpikeSource, step: float, ticks: float) -> Columns:
     """The columns beside the counts, at the same bins' centres."""
 
     def read() -> pd.DataFrame:
-        times = table_counts.centres(table.numbers((rows := table.read())[columns.name("time")]), step)
+        times = _centres(table.numbers((rows := table.read())[columns.name("time")]), step)
         return rows[names[:-1]].assign(time_s=times / ticks)
 
+    table = side_tables.as_columns(columns.table, source)
     names = [*others, *filter(None, [columns.name("trial")]), "time_s"]
     return replace(table, names=names, read=functools.cache(read), file="", role="signal")
 
@@ -210,10 +149,138 @@ def _units(groups: pd.DataFrame, columns: SpikeColumns, notes: list[str]) -> tup
     named = groups.region.mask(groups.region == "").groupby(ids)
     regions = groups.region.where(named.transform("nunique") > 1, named.transform("first")).fillna("")
     keys = pd.MultiIndex.from_arrays([ids, regions])
-    limits.check_units(len(order := keys.unique()))
+    check_units(len(order := keys.unique()))
     order = pd.MultiIndex.from_tuples(natsorted(sorted(order)))
     unit_of = order.get_indexer(keys)
     others = groups.filter(regex="^#|^quality$").astype(str).rename(columns=lambda name: name.removeprefix("#"))
     by_unit = others.mask(others == "").groupby(unit_of)
     units = by_unit.last().loc[:, (by_unit.nunique().max() <= 1) | (others.columns == "quality")]
     return units.assign(region=order.get_level_values(1)).set_axis(order.get_level_values(0)), unit_of
+
+
+def _bin_length(
+    groups: pd.DataFrame,
+    block: RowBlock,
+    columns: SpikeColumns,
+    ticks: float,
+    config: SpikeDataConfig,
+    notes: list[str],
+) -> float:
+    """In the table's unit, or 0 if each row is a spike. A count that never varies within a unit is the unit's total."""
+    part, _, times, counts = block
+    distinct = np.unique(times[np.isfinite(times)])
+    steps = np.diff(distinct)
+    if counts is None or not (groups.groupby("unit").most.max() > groups.groupby("unit").least.min()).any():
+        spare = set(columns.table.names) - {""} - {columns.name(role) for role in columns.roles if role[0] != "#"}
+        every_bin = len(times) >= max(100, 0.99 * len(distinct) * max(2, part.unit.nunique()))
+        if every_bin and spare and len(steps) and np.ptp(steps) < steps.min() / 10:
+            raise InputError(
+                f"has a row for every unit at every time, so its rows aren't spikes. If one of {', '.join(spare)} "
+                "has spike counts, name it `count`. Rates can't be used."
+            )
+        return 0.0
+    name, steps = columns.name("count") or "its units' columns", steps[steps > 1e-6 * ticks]
+    step = float(np.mean(steps[steps < 1.5 * steps.min()])) if len(steps) else config.bin_size * ticks
+    factor = max(1, round(config.bin_size * ticks / step))
+    if not math.isclose(factor * step, config.bin_size * ticks, rel_tol=1e-3):
+        raise InputError(
+            f"has counts in {name}, at times {step / ticks:.4g} s apart, which can't make bins of "
+            f"{config.bin_size:g} s. Set data.bin_size to a multiple of that. If the times aren't seconds, set "
+            "data.time_unit. If each row is one spike, rename that column."
+        )
+    notes.append(f"Its rows are bins of {config.bin_size / factor:g} s, with the counts in {name}.")
+    return config.bin_size * ticks / factor
+
+
+def _centres(times: np.ndarray, step: float) -> np.ndarray:
+    """Of the bins that begin at these times or have them as centres."""
+    return (np.floor(times / step + 0.25) + 0.5) * step if step else times
+
+
+def _as_spikes(
+    times: np.ndarray, index: np.ndarray, counts: np.ndarray | None, step: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each count becomes that many spikes at its bin's centre."""
+    assert counts is not None
+    if len(odd := counts[~((counts >= 0) & (counts <= MAX_ROW_COUNT) & (counts == np.rint(counts)))]):
+        raise InputError(
+            f"its counts hold {odd[0]:g}, which isn't a number of spikes. Save raw counts, not rates or smoothed "
+            "values. For bins that weren't observed, save an .npz file with NaN."
+        )
+    return np.repeat(_centres(times, step), counts.astype(np.int64)), np.repeat(index, counts.astype(np.int64))
+
+
+def _extents(groups: pd.DataFrame, key: list[str]) -> pd.DataFrame:
+    return groups.groupby(key).agg(first=("first", "min"), last=("last", "max"))
+
+
+def _length(extents: pd.DataFrame) -> float:
+    return float(np.sum(extents["last"] - extents["first"]))
+
+
+def __trials(extents: pd.DataFrame) -> bool:
+    return _length(extents) <= extents["last"].max() - extents["first"].min()
+
+
+def _identity(groups: pd.DataFrame, trial_name: str, config: SpikeDataConfig, notes: list[str]) -> list[str]:
+    """The columns that tell trials apart. Their numbers may start again in each condition."""
+    others = [name for name in groups if name.startswith("#")]
+    if config.trial_id:
+        return [first_of(others, [name]) or "trial" for name in config.trial_id]
+    key = ["trial"]
+    for name in sorted(others, key=lambda name: not CONDITIONS.match(name)):
+        if __trials(before := _extents(groups, key)) or groups.groupby("unit")[name].nunique().max() < 2:
+            continue
+        after = _extents(groups, [name, *key])
+        piled = _length(after) > 1.2 * _length(before)
+        if piled and not CONDITIONS.match(name):
+            raise InputError(
+                f"one trial number has spikes at the same times under several values of {name[1:]!r}. If those are "
+                f"different trials, set data.trial_id=[{name[1:]}, {trial_name}]. "
+                f"If not, set data.trial_id={trial_name}."
+            )
+        if piled or __trials(after):
+            key.insert(-1, name)
+            notes.append(f"Trial numbers start again for each {name[1:]}, so the two together name a trial.")
+    return key
+
+
+def _trials(
+    groups: pd.DataFrame, trial_name: str, ticks: float, config: SpikeDataConfig, notes: list[str]
+) -> tuple[np.ndarray, pd.DataFrame | None]:
+    """What to add to each group's times, and the trials in seconds, if the table has any.
+
+    Trials that all cover the same times have a clock each, and are laid end to end.
+    """
+    shifts, names = np.zeros(len(groups)), ["trial", *groups.filter(regex="^#")]
+    if not (trial_name or config.trial_id):
+        return shifts, None
+    groups = groups.astype(dict.fromkeys(names, str)).replace({"first": {-np.inf: np.nan}, "last": {np.inf: np.nan}})
+    key = _identity(groups, trial_name, config, notes)
+    numbered = groups[groups[key[-1]] != ""]
+    extents = _extents(numbered, key).dropna().sort_index(key=lambda labels: labels.str.zfill(20))
+    if len(extents) < 2:
+        return shifts, None
+    by_trial = numbered.groupby(key)[[name for name in names if name not in key]]
+    trials = by_trial.first().loc[extents.index, by_trial.nunique().max() == 1].reset_index()
+    trials = trials.loc[:, (trials != "").any()].rename(columns=lambda name: name.removeprefix("#"))
+    trials = trials.loc[:, ~trials.columns.duplicated()].copy()
+    for name, cells in trials.items():
+        with suppress(ValueError):
+            trials[name] = pd.to_numeric(cells)
+    exact, seconds = extents.to_numpy() / ticks, _length(extents) / ticks
+    edges = on_grid(exact, config.bin_size)
+    start, end = edges[:, 0].min(), edges[:, 1].max()
+    if seconds <= end - start:
+        notes.append("Each trial is taken to run from its first spike to its last.")
+        trials = trials.assign(start=edges[:, 0], end=edges[:, 1]).sort_values("start", ignore_index=True)
+        return shifts, trials.assign(end=np.fmin(trials.end, trials.start.shift(-1)))
+    if len(numbered) < len(groups):
+        raise InputError("its times start again in each trial, but some rows have no trial. Fill those in.")
+    # A trial runs to the ends that all share, unless its spikes stop too early for that to be chance.
+    margin = EDGE_SPIKES * seconds / groups.rows.sum() + config.bin_size
+    edges = np.where(np.abs(edges - [start, end]) <= margin, [start, end], edges)
+    zeros = np.arange(len(edges)) * (end - start) - start
+    notes.append(f"Times start again in each trial. Trials are taken to run from {start:g} s to at most {end:g} s.")
+    shifts = zeros[extents.index.get_indexer(groups.set_index(key).index)] * ticks
+    return shifts, trials.assign(start=edges[:, 0] + zeros, end=edges[:, 1] + zeros, clock_zero=zeros)

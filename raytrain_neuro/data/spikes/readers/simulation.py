@@ -6,9 +6,8 @@ import pandas as pd
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Contents, on_bins
-from raytrain_neuro.data.spikes.counts import Counts
-from raytrain_neuro.data.spikes.sources import SpikeSource
+from raytrain_neuro.data.spikes.contents import Contents, Counts, on_bins
+from raytrain_neuro.data.spikes.readers import SpikeSource
 
 UNITS = (48, 64, 80, 56)
 REGIONS = ("cortex", "thalamus", "striatum")
@@ -20,7 +19,7 @@ MAX_RATE_HZ = 300.0
 MODULATION = 0.8
 
 
-def sources() -> list[Source]:
+def sources() -> list[SpikeSource]:
     return [
         SpikeSource(f"simulated-{number}", options={"format": "simulation", "seed": number, "units": units})
         for number, units in enumerate(UNITS, 1)
@@ -55,7 +54,7 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
         series=lambda: [on_bins("velocity", velocity.reshape(-1, 2), config.bin_size)],
         notes=["This session is simulated, not recorded."],
         true_rates=expected,
-        other_regions=True,
+        applied={"region_column": False, "target_kinds": config.supervised},
     )
 
 
