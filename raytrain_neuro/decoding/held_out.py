@@ -96,7 +96,7 @@ def _block_states(session: Session, rows: TargetRows, blocks: int, estimates: Ro
     truths = {name: rows.truths(name) for name in targets}
     by_trial = [name for name, target in targets.items() if target.per_trial]
     for name in by_trial:
-        truths[name][rows.places() > 0] = np.nan
+        truths[name] = np.where(rows.places()[:, None] == 0, truths[name], np.nan)
     labelled = np.flatnonzero(np.isfinite(np.hstack(list(truths.values()))).any(1))
     starts = rows.offsets if by_trial or session.spikes.trials else labelled
     blocks = max(1, min(blocks, len(starts)))
@@ -131,6 +131,10 @@ def _probe(predictor: Predictor, data: SessionData, name: str, timeline: Timelin
         rows = TargetRows.of(data, split)[:: data.row_edges(split)[-1] * len(session.unit_ids) // SAMPLE_ENTRIES + 1]
         return replace(rows, bins=rows.bins.clip(max=bins))[rows.bins >= bins] if target.per_trial else rows
 
+    rows = {split: sampled(split) for split in SPLITS}
+    if not all(len(one.bins) for one in rows.values()):
+        return
+
     def examples(split: Split, adapt: Adapter | None = None) -> dict[str, Examples]:
         own, truths = rows[split], rows[split].truths(name)
 
@@ -141,16 +145,15 @@ def _probe(predictor: Predictor, data: SessionData, name: str, timeline: Timelin
 
         if split == "train":  # Only where the timeline has kept it.
             times = own.starts.repeat(own.bins) + own.places() * session.bin_size * (not sampling.by_trial)
-            truths[distances(times, timeline.times[timeline.splits == TRAIN]) >= sampling.seconds] = np.nan
-        labels, recorded = windows(truths, np.nan)[:, 0 if target.per_trial else slice(None)], np.ones(len(truths))
+            kept = distances(times, timeline.times[timeline.splits == TRAIN]) < sampling.seconds
+            truths = np.where(kept[:, None], truths, np.nan)
+        recorded, labels = windows(np.ones(len(truths))), windows(truths, np.nan)
+        labels = labels[:, 0] if target.per_trial else labels
         made = joined(predictor.by_bin(data, split, _spans(own), adapt=adapt))
         found = (key for key in inputs if key in made)
         activity = {key: made[key] if key in LATENT_OUTPUTS else np.sqrt(made[key], dtype=float) for key in found}
-        return {inputs[key]: Examples(windows(one), windows(recorded), labels) for key, one in activity.items()}
+        return {inputs[key]: Examples(windows(one), recorded, labels) for key, one in activity.items()}
 
-    rows = {split: sampled(split) for split in SPLITS}
-    if not all(len(one.bins) for one in rows.values()):
-        return
     splits = list(map(examples, SPLITS))
     shifted = [] if target.per_trial else [examples("test", shift) for shift in _spike_shifts(data, rows["test"])]
     for source in splits[0]:

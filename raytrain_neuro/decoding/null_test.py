@@ -125,7 +125,7 @@ def shift_p_value(groups: Sequence[Sequence[ShiftedCorrelations]], *, folds: boo
     return min(float(ndtr(ndtri(above(observed)) / FOLDS_SPREAD)), above(observed / FOLDS_SPREAD))
 
 
-class _Series:
+class _TargetSeries:
     """One target of one session, evenly spaced as `truths`, with NaN in the gaps between its splits.
 
     `places` has the place in `truths` of each of the timeline's samples, and `time` is the correlation time in those.
@@ -181,7 +181,7 @@ class ShiftTest:
     def __init__(self, sessions: Sequence[tuple[Session, list[dict[str, Timeline]]]], *, padded: bool = True) -> None:
         self._folds, self._padded = len(sessions[0][1]) > 1, padded
         self._targets = targets_of(sessions[0][0])
-        self._series: dict[str, dict[str, _Series]] = {}
+        self._series: dict[str, dict[str, _TargetSeries]] = {}
         self._groups = {session.id: session.spikes.targets_digest or session.id for session, _ in sessions}
         self.left_out: dict[str, str] = {}
         self.blocks: dict[str, int] = {}
@@ -206,7 +206,7 @@ class ShiftTest:
         for name, target in targets_of(known).items():
             each = [fold[name] for fold in folds]
             whole = Timeline.join([*(own[own.splits == TEST] for own in each), each[0]])
-            one = series[name] = _Series(whole, by_trial=Sampling(known, target).by_trial)
+            one = series[name] = _TargetSeries(whole, by_trial=Sampling(known, target).by_trial)
             tested = np.sum(one.timeline.splits == TEST)
             blocks.append(int(tested / max(1, BLOCK_TIMES * (one.time - 1))))
             if self._padded and target.per_trial and one.lengths_differ:

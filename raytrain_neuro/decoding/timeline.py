@@ -57,7 +57,8 @@ class TargetRows:
         return np.arange(self.bins.sum()) - self.offsets.repeat(self.bins)
 
     def truths(self, name: str) -> np.ndarray:
-        return np.asarray(self.stored[name][self.firsts.repeat(self.bins) + self.places()])
+        stored = self.stored[name]
+        return stored if len(stored) == self.bins.sum() else stored[self.firsts.repeat(self.bins) + self.places()]
 
 
 class Sampling:

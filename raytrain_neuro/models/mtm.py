@@ -270,7 +270,7 @@ def _first(rows: torch.Tensor, count: int) -> torch.Tensor:
     return rows if len(rows) == count else rows[:count]
 
 
-class OwnNetwork(nn.Module):
+class OwnMtmNetwork(nn.Module):
     """Gives MtM's masked batches to a lab's network, which gives log-rates for every bin and unit."""
 
     def __init__(self, network: nn.Module) -> None:

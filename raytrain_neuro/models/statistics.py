@@ -19,14 +19,14 @@ SMOOTHING_BINS = 0.7
 
 
 @dataclass(frozen=True)
-class Counts:
+class ObservedCounts:
     """Float32 counts. Where some units weren't always observed, `observed` is 0, and the counts are made up."""
 
     counts: torch.Tensor
     observed: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, columns: Mapping[str, np.ndarray]) -> "Counts":
+    def of(cls, columns: Mapping[str, np.ndarray]) -> "ObservedCounts":
         names = [name for name in ("counts", "observed") if name in columns]
         return cls(*(torch.from_numpy(columns[name].astype(np.float32)) for name in names))
 
@@ -104,7 +104,7 @@ def input_statistics(data: SessionData) -> dict[str, np.ndarray]:
     mean = torch.from_numpy(np.maximum(spikes, 0.5) / np.where(bins > 0, bins, bins.max())).float()
     # Poisson noise has a variance equal to the mean. The floor keeps near-silent units from being blown up.
     scale = (mean + 0.5 * mean.mean()).rsqrt()
-    train = Counts.of(even_sample(data, "train"))
+    train = ObservedCounts.of(even_sample(data, "train"))
     roots = train.spikes.sqrt_()  # The root keeps a burst from outweighing the other units.
     centre = roots.mean((0, 1))
     if train.observed is not None:

@@ -55,7 +55,9 @@ def _regress(inputs: torch.Tensor, outputs: torch.Tensor) -> tuple[torch.Tensor,
     return weights.T, left.T @ left / len(left) + 1e-6 * torch.eye(outputs.shape[1])
 
 
-def _filter(evidence: torch.Tensor, information: torch.Tensor, dynamics: Matrices, *, causal: bool) -> torch.Tensor:
+def kalman_means(
+    evidence: torch.Tensor, information: torch.Tensor, dynamics: Matrices, *, causal: bool
+) -> torch.Tensor:
     """(windows, bins, state) means. Unless causal, the Rauch-Tung-Striebel smoother follows."""
     transition, noise, covariance = dynamics
     mean, steps = torch.zeros_like(evidence[:, 0]), []
@@ -110,14 +112,14 @@ def fit_kalman(problem: DecodingProblem) -> Fit:
     def estimates(lag: int, discount: float, order: int, sigma: float, *inputs: torch.Tensor) -> torch.Tensor:
         weights, tuning, dynamics = model(lag, order, sigma)
         evidence, information = observed(lag, sigma, *inputs) @ weights, tuning.T @ weights
-        means = _filter(evidence / discount, information / discount, dynamics, causal=problem.causal)
+        means = kalman_means(evidence / discount, information / discount, dynamics, causal=problem.causal)
         return (means[..., :columns] * scale + centre).float()
 
     grids = _lags(problem), DISCOUNTS, range(1, len(orders) + 1), [0.0, *problem.time_scales()[:4]]
     return problem.mean_of_best(problem.tried(estimates, *grids))
 
 
-def _with_continuity(
+def markov_posteriors(
     likelihoods: torch.Tensor, prior: torch.Tensor, moves: torch.Tensor, *, causal: bool
 ) -> torch.Tensor:
     """(windows, bins, places) posteriors of a Markov chain: the forward pass, and unless causal the backward pass."""
@@ -163,7 +165,7 @@ def fit_bayesian(problem: DecodingProblem) -> Fit:
             posterior = normalize(likelihoods * prior, p=1, dim=2)
         else:
             moves = normalize((-0.5 * apart / step**2).clamp_min(-20).exp() * prior.sqrt(), p=1, dim=1)
-            posterior = _with_continuity(likelihoods, prior, moves, causal=problem.causal)
+            posterior = markov_posteriors(likelihoods, prior, moves, causal=problem.causal)
         return posterior @ places * scale + centre
 
     shared = (_lags(problem), FIELD_WIDTHS, DISCOUNTS[:-2])

@@ -15,7 +15,7 @@ from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.metrics.poisson import BitsPerSpike, fast_exp
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch, square_roots
 from raytrain_neuro.models.mtm import PRIOR_SPIKES, history_filters
-from raytrain_neuro.models.statistics import Counts, climb, even_sample, principal_axes, smooth
+from raytrain_neuro.models.statistics import ObservedCounts, climb, even_sample, principal_axes, smooth
 
 Settings = tuple[float, ...]
 # From `_roots` and each unit's own regressors to log-rates.
@@ -48,7 +48,7 @@ def _log_rates(shared: torch.Tensor, own: Sequence[torch.Tensor], weights: torch
 
 
 def fit_poisson(
-    shared: torch.Tensor, own: Sequence[torch.Tensor], targets: Counts, penalty: float, start: torch.Tensor
+    shared: torch.Tensor, own: Sequence[torch.Tensor], targets: ObservedCounts, penalty: float, start: torch.Tensor
 ) -> torch.Tensor:
     """(regressors, units) weights by L-BFGS.
 
@@ -118,7 +118,13 @@ class _MaskedGlm:
     """
 
     def __init__(
-        self, data: Counts, mean: torch.Tensor, courses: torch.Tensor | None, mask: Mask, origin: int, ahead: slice
+        self,
+        data: ObservedCounts,
+        mean: torch.Tensor,
+        courses: torch.Tensor | None,
+        mask: Mask,
+        origin: int,
+        ahead: slice,
     ) -> None:
         first, bins = mask.first_bin, data.counts.shape[1]
         units = slice(None) if mask.units is None else torch.from_numpy(mask.units)
@@ -128,7 +134,7 @@ class _MaskedGlm:
                 values = values[:, origin + 1 :].unfold(1, bins - first, 1)[..., ahead].mean(3)
             return values[..., units].expand(len(data.counts), -1, -1).flatten(0, 1)
 
-        self.targets = Counts(scored(data.spikes), None if data.observed is None else scored(data.observed))
+        self.targets = ObservedCounts(scored(data.spikes), None if data.observed is None else scored(data.observed))
         self._own = [] if courses is None else [scored(courses)]
         self._own += [one.flatten(0, 1) for one in _history(data.counts[:, :first], mean, origin)] if first else []
         self._roots = lambda smoothing: _roots(data.counts, mask, smoothing)[:, origin:].flatten(0, 1)
@@ -173,20 +179,20 @@ class SmoothedGlm:
             window without that window, and last for any other.
     """
 
-    def __init__(self, train: Counts, mean: torch.Tensor, courses: torch.Tensor | None) -> None:
+    def __init__(self, train: ObservedCounts, mean: torch.Tensor, courses: torch.Tensor | None) -> None:
         self._training = partial(_MaskedGlm, train, mean, None if courses is None else courses[:-1])
         self._mean, self._course = mean, None if courses is None else courses[-1:]
         self.settings: dict[str, Settings] = {}
         self._fits: dict[tuple[Mask, int], GlmFit] = {}
 
-    def choose_settings(self, val: Counts, masks: Sequence[Mask]) -> None:
+    def choose_settings(self, val: ObservedCounts, masks: Sequence[Mask]) -> None:
         """Pick each mode's settings by the likelihood of validation windows, under the first of its masks."""
         for mode in dict.fromkeys(mask.mode for mask in masks):
             group = [mask for mask in masks if mask.mode == mode]
             units = np.cumsum([0 if mask.units is None else len(mask.units) for mask in group])
             self.settings[mode] = self._best(val, group[: np.searchsorted(units, FEWEST_UNITS) + 1])
 
-    def _best(self, val: Counts, masks: Sequence[Mask]) -> Settings:
+    def _best(self, val: ObservedCounts, masks: Sequence[Mask]) -> Settings:
         training = [self._training(mask, 0, slice(None)) for mask in masks]
         held = [_MaskedGlm(val, self._mean, self._course, mask, mask.first_bin // 2, slice(None)) for mask in masks]
         spikes = max(1, sum(float(one.targets.counts.sum()) for one in held))
@@ -227,7 +233,9 @@ class TrueRates:
     """Marks the simulator's own rates, which no model can beat but by luck."""
 
 
-def trial_average(train: Counts, mean: torch.Tensor, settings: Settings, *, leave_out: bool = False) -> torch.Tensor:
+def trial_average(
+    train: ObservedCounts, mean: torch.Tensor, settings: Settings, *, leave_out: bool = False
+) -> torch.Tensor:
     """(1, bins, units): each unit's smoothed average over trials, shrunk to its mean.
 
     With `leave_out`, that comes last, after an average for each trial of all the others.
@@ -243,7 +251,7 @@ def trial_average(train: Counts, mean: torch.Tensor, settings: Settings, *, leav
     return (summed(train.spikes) + prior_trials * mean) / (trials + prior_trials)
 
 
-def time_courses(train: Counts, mean: torch.Tensor, settings: Settings) -> torch.Tensor:
+def time_courses(train: ObservedCounts, mean: torch.Tensor, settings: Settings) -> torch.Tensor:
     """The GLM's regressor: the log of `trial_average` without each trial, less its level.
 
     That level falls as the trial's own count rises, so a GLM could read the answer from it.
@@ -253,13 +261,13 @@ def time_courses(train: Counts, mean: torch.Tensor, settings: Settings) -> torch
 
 
 def mtm_baselines(data: SessionData, masks: Sequence[Mask]) -> dict[str, Any]:
-    train, mean = Counts.of(even_sample(data, "train")), torch.from_numpy(data.statistics()["mean"])
-    val = Counts.of(even_sample(data, "val")) if data.session.rows["val"] else None
+    train, mean = ObservedCounts.of(even_sample(data, "train")), torch.from_numpy(data.statistics()["mean"])
+    val = ObservedCounts.of(even_sample(data, "val")) if data.session.rows["val"] else None
 
     def fixed(rates: torch.Tensor) -> Callable[[MaskedBatch], torch.Tensor]:
         return lambda masked: masked.wanted(rates.log().expand_as(masked.counts))
 
-    def average_score(held: Counts, *settings: float) -> float:
+    def average_score(held: ObservedCounts, *settings: float) -> float:
         metric, rates = BitsPerSpike(len(mean)), trial_average(train, mean, settings)
         metric.update(rates.log().expand_as(held.counts), held.counts, observed=held.observed)
         return float(metric.bits_per_spike_nlb())

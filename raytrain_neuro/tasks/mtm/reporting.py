@@ -17,7 +17,7 @@ from raytrain_neuro.inference.samples import Samples
 from raytrain_neuro.messages import count
 from raytrain_neuro.metrics.poisson import BitsPerSpike
 from raytrain_neuro.models.mtm import MTM_PAPER
-from raytrain_neuro.models.statistics import Counts
+from raytrain_neuro.models.statistics import ObservedCounts
 from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.training.outputs import Methods, Rows
 
@@ -76,7 +76,7 @@ def mtm_figures(samples: Samples) -> dict[str, TaskFigure]:
 
     def over_spikes() -> Figure:
         sample = samples.spread()
-        sample.inputs["counts"] = Counts.of(sample.inputs).spikes.numpy()
+        sample.inputs["counts"] = ObservedCounts.of(sample.inputs).spikes.numpy()
         return rates_over_spikes(sample)
 
     rates = "Each unit's rate comes from a pass that hid it, and is shaded on its own scale."
@@ -97,7 +97,7 @@ def _name_conditions(figure: Figure, lines: list, conditions: list[str], session
 
 
 def _unit_scores(sample: Sample) -> Figure:
-    given, size = Counts.of(sample.inputs), sample.session.bin_size
+    given, size = ObservedCounts.of(sample.inputs), sample.session.bin_size
     metric = BitsPerSpike(given.counts.shape[2])
     metric.update(torch.from_numpy(sample.outputs["rates"] * size).log(), given.counts, observed=given.observed)
     fired = (metric.spikes >= FEWEST_SPIKES).numpy()

@@ -23,7 +23,7 @@ from raytrain_neuro.messages import InputError, suggest
 from raytrain_neuro.metrics.poisson import BitsPerSpike
 from raytrain_neuro.metrics.sums import SessionMetrics
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch, square_roots
-from raytrain_neuro.models.mtm import MODES, MtmModel, OwnNetwork, is_autoregressive
+from raytrain_neuro.models.mtm import MODES, MtmModel, OwnMtmNetwork, is_autoregressive
 from raytrain_neuro.models.statistics import input_statistics
 from raytrain_neuro.tasks.mtm.baselines import TrueRates, mtm_baselines
 from raytrain_neuro.tasks.mtm.config import MtmConfig
@@ -87,7 +87,7 @@ class MtmTask(SpikeTask[MtmConfig]):
     def build_model(self) -> nn.Module:
         if self.config.model.network:
             units = [len(session.regions) for session in self.sessions]
-            return OwnNetwork(self.config.model.network.build(units, self.config.model))
+            return OwnMtmNetwork(self.config.model.network.build(units, self.config.model))
         return MtmModel(self.config.model, self.sessions)
 
     def initialise(self, model: nn.Module, data: Sequence[SessionData]) -> None:

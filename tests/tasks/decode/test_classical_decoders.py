@@ -11,7 +11,7 @@ from raytrain_neuro.decoding import linear
 from raytrain_neuro.decoding.linear import DecodingProblem, Examples
 from raytrain_neuro.decoding.targets import scores_of
 from raytrain_neuro.models.statistics import climb
-from raytrain_neuro.tasks.decode import baselines as classical
+from raytrain_neuro.tasks.decode.baselines import fit_bayesian, fit_kalman, markov_posteriors
 
 SIGNAL = Target(kind="continuous", per_trial=False, shape=(1,))
 
@@ -67,13 +67,13 @@ def test_a_climb_finds_the_peak_of_coupled_settings_without_trying_them_all(peak
     assert end == tried[0][1] == peak and len(tried) < 60
 
 
-@pytest.mark.parametrize("fit", [classical.fit_kalman, classical.fit_bayesian])
+@pytest.mark.parametrize("fit", [fit_kalman, fit_bayesian])
 @pytest.mark.parametrize("lead", [-4, 4])
 def test_spikes_may_lead_or_follow_the_target(fit, lead):
     assert held_out_score(fit, SIGNAL, *tuned_units(2, lead))["r2"] > 0.75
 
 
-@pytest.mark.parametrize("fit", [linear.fit_linear, classical.fit_kalman, classical.fit_bayesian])
+@pytest.mark.parametrize("fit", [linear.fit_linear, fit_kalman, fit_bayesian])
 def test_a_causal_decoder_gains_nothing_from_spikes_that_follow_the_target(fit):
     assert held_out_score(fit, SIGNAL, *tuned_units(1, -4), causal=True)["r2"] < 0.05
 
@@ -96,7 +96,7 @@ def test_continuity_gives_the_exact_posterior_of_a_markov_chain(causal):
         for path in map(np.array, itertools.product(range(3), repeat=seen)):
             chance = prior[path[0]] * moves[path[:-1], path[1:]].prod() * likelihoods[range(seen), path].prod()
             exact[bin_, path[bin_]] += chance
-    found = classical._with_continuity(*map(torch.from_numpy, (likelihoods[None], prior, moves)), causal=causal)
+    found = markov_posteriors(*map(torch.from_numpy, (likelihoods[None], prior, moves)), causal=causal)
     np.testing.assert_allclose(found[0], exact / exact.sum(1, keepdims=True))
 
 
@@ -116,6 +116,6 @@ def test_odd_data_gives_finite_estimates(kind, oddity):
         truths = truths[:, 0] if target.per_trial else truths
     recorded = torch.ones(counts.shape[:2])
     train, val = (Examples(counts[rows].sqrt(), recorded[rows], truths[rows]) for rows in (slice(9), slice(9, None)))
-    fit = {"Kalman": classical.fit_kalman, "Bayesian": classical.fit_bayesian}.get(kind, linear.fit_linear)
+    fit = {"Kalman": fit_kalman, "Bayesian": fit_bayesian}.get(kind, linear.fit_linear)
     estimates = fit(DecodingProblem(target, train, val, 0.05))(val.activity, val.recorded)
     assert estimates.shape == val.truths.shape and estimates.isfinite().all()

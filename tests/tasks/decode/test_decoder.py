@@ -5,7 +5,7 @@ import torch
 from raytrain_neuro import InputError
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.tasks.decode import baselines as classical
+from raytrain_neuro.tasks.decode.baselines import kalman_means
 from raytrain_neuro.training.exam import CPU, Exam
 from tests.loops import make_loop
 from tests.tasks.decode.behaviour import LEARNING, SPACE, choosing, running
@@ -111,7 +111,7 @@ def test_the_kalman_smoother_gives_the_exact_posterior_mean():
         differences.T @ precisions @ differences + np.kron(np.eye(bins), information), evidence.ravel()
     )
     evidence, information, *dynamics = map(torch.from_numpy, (evidence[None], information, transition, noise, start))
-    np.testing.assert_allclose(classical._filter(evidence, information, dynamics, causal=False).ravel(), exact)
+    np.testing.assert_allclose(kalman_means(evidence, information, dynamics, causal=False).ravel(), exact)
 
 
 def test_what_cannot_be_compared_or_scored_is_refused(cache):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from raytrain_neuro.config.load import load_space
-from raytrain_neuro.models.statistics import Counts
+from raytrain_neuro.models.statistics import ObservedCounts
 from raytrain_neuro.tasks.mtm.baselines import (
     AVERAGE_START,
     OWN_PENALTY,
@@ -37,7 +37,10 @@ def test_the_solver_agrees_with_scikit_learn():
     features = torch.randn(500, 3, generator=generator)
     counts = torch.poisson((features @ torch.tensor([[0.5], [-0.3], [0.2]]) - 1).exp(), generator)
     observed = (torch.arange(500) < 400).float()[:, None]
-    shared, targets = torch.nn.functional.pad(features[:, :2], (1, 0), value=1.0), Counts(counts * observed, observed)
+    shared, targets = (
+        torch.nn.functional.pad(features[:, :2], (1, 0), value=1.0),
+        ObservedCounts(counts * observed, observed),
+    )
     # With one unit, its own weight is two halves, which each pay the penalty.
     weights = fit_poisson(shared, [features[:, 2:]], targets, OWN_PENALTY / 2, torch.zeros(4, 1))
     reference = linear_model.PoissonRegressor(alpha=OWN_PENALTY / 2 / 400, tol=1e-8)
@@ -80,7 +83,7 @@ def test_a_trial_has_no_part_in_its_own_average():
     counts = torch.poisson(torch.ones(8, 20, 3), torch.Generator().manual_seed(0))
     other = counts.clone()
     other[2, 5:9] += 4
-    before, after = (time_courses(Counts(one), torch.ones(3), AVERAGE_START) for one in (counts, other))
+    before, after = (time_courses(ObservedCounts(one), torch.ones(3), AVERAGE_START) for one in (counts, other))
     assert ((before - after).abs().amax((1, 2)) > 1e-5).tolist() == [trial != 2 for trial in range(9)]
 
 

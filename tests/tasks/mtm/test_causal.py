@@ -10,7 +10,7 @@ from torch import nn
 
 from raytrain_neuro.inference.ensemble import Ensemble
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch
-from raytrain_neuro.models.mtm import OwnNetwork
+from raytrain_neuro.models.mtm import OwnMtmNetwork
 from tests.loops import make_loop, tiny
 
 BINS, UNITS = 10, 6
@@ -32,7 +32,7 @@ def fitted(cache):
         for parameter in loop.model.parameters():
             nn.init.normal_(parameter, std=0.3)
     first, second, plain = (loop.model for loop in loops)
-    own = OwnNetwork(SeesEverything())
+    own = OwnMtmNetwork(SeesEverything())
     own.scale = nn.Parameter(torch.ones(()))
     models = [first, plain, own, Ensemble([first, second], logs=True), Ensemble([first, plain, own], logs=True)]
     return {kind: loops[0].task.fitted(model.eval()) for kind, model in zip(KINDS, models, strict=True)}

@@ -9,7 +9,7 @@ import torch
 from raytrain_neuro.metrics.poisson import BitsPerSpike
 from raytrain_neuro.models.masked_batch import MaskedBatch
 from raytrain_neuro.models.mtm import MODES
-from raytrain_neuro.models.statistics import Counts, even_sample, input_statistics
+from raytrain_neuro.models.statistics import ObservedCounts, even_sample, input_statistics
 from raytrain_neuro.tasks.mtm.baselines import trial_average
 from raytrain_neuro.tasks.mtm.config import MaskingConfig
 from raytrain_neuro.tasks.mtm.likelihood import masked_loss
@@ -83,14 +83,15 @@ def test_the_loss_is_torchs_over_the_hidden_entries_that_were_observed(loop, dat
 def test_no_statistic_depends_on_what_fills_the_gaps(data):
     np.testing.assert_equal(input_statistics(refilled(data)), input_statistics(data))
     averages = [
-        trial_average(Counts.of(even_sample(one, "train")), torch.ones(8), (2, 5)) for one in (data, refilled(data))
+        trial_average(ObservedCounts.of(even_sample(one, "train")), torch.ones(8), (2, 5))
+        for one in (data, refilled(data))
     ]
     torch.testing.assert_close(*averages)
 
 
 def test_the_glm_isnt_fitted_to_what_fills_the_gaps(loop, data):
     mask = loop.task.exam_masks(data.session, complete=True)[0]
-    masked, unit = MaskedBatch(0, Counts.of(even_sample(data, "test")).counts, mask), mask.units[0]
+    masked, unit = MaskedBatch(0, ObservedCounts.of(even_sample(data, "test")).counts, mask), mask.units[0]
     glms = [loop.task.baselines(one)["smoothing + GLM"] for one in (data, refilled(data, slice(unit, unit + 1)))]
     glms[1].settings = glms[0].settings
     torch.testing.assert_close(glms[0](masked), glms[1](masked))
