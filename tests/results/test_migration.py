@@ -46,7 +46,7 @@ def test_a_run_remembers_its_first_format_when_it_is_written_again(tmp_path, ver
 
 def test_a_format_1_run_that_format_2_rewrote_opens(tmp_path):
     run = as_format_2(new_run(tmp_path, tiny("mtm")), **{"data.read_as_format_1": True})
-    assert run.record.migrated_from == 1 and run.task()
+    assert run.record.migrated_from == 1 and run.task({})
 
 
 @pytest.mark.parametrize("name", ["format-1/mtm", "format-2/mtm", "format-2/decode", "format-1/vision"])
@@ -115,7 +115,7 @@ def test_an_ensemble_without_a_manifest_is_delivered_whole_or_not_at_all(tmp_pat
     run = local_run(tmp_path, TESTS / "averaged_toy.yaml", [{}, {"train.base_lr": 0.03}])
     choose_ensemble(run, None)
     before, run = run.ensemble, as_format_2(run)
-    assert run.ensemble == before and len(run.best_model()) == 2
+    assert run.ensemble == before and len(run.best_model().members) == 2
     for file in (run.files.ensemble, run.files.ensemble_weights):
         content = file.read_bytes()
         file.delete()
