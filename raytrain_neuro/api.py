@@ -199,7 +199,7 @@ def inspect(data: Any, *, overrides: Mapping[str, Any] | None = None, plot: str 
     with naming_urls():
         summary = inspect_sessions(local_data(normalised_data(data)), config, recordings.append)
     if plot:
-        from raytrain_neuro.figures.recording import save_recordings
+        from raytrain_neuro.figures.recording_overview import save_recordings
 
         save_recordings(recordings, Path(plot))
         if len(summary["sessions"]) > PLOTTED_SESSIONS:

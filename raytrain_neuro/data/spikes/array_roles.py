@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 
 import numpy as np
+import pandas as pd
 
 from raytrain_neuro.data.files.text import labels
 from raytrain_neuro.data.spikes import names
@@ -14,7 +15,7 @@ from raytrain_neuro.data.spikes.contents import (
     Array,
     Columns,
     Contents,
-    Counts,
+    FileCounts,
     Lazy,
     Series,
     Times,
@@ -22,7 +23,6 @@ from raytrain_neuro.data.spikes.contents import (
     on_bins,
     small,
 )
-from raytrain_neuro.data.spikes.names import REGION_COLUMNS, first_of
 from raytrain_neuro.messages import InputError, suggest
 
 # Arrays this long don't have the same length by chance.
@@ -35,10 +35,44 @@ UNPLACED = (
 
 
 def sort(contents: Contents, declaration: Declaration, region_column: str | None) -> None:
-    """Moves `contents.arrays` to its `units`, `trials`, `columns` and `series`, or lists them as unused."""
-    assert contents.arrays is not None
-    arrays, unused = {key: one for each in contents.arrays.items() for key, one in _fields(*each).items()}, {}
-    bins = contents.spikes.shape[:-1] if isinstance(contents.spikes, Counts) else ()
+    """Moves `contents.arrays` to its `units`, `trials`, `columns` and `series`, or lists them as unused.
+
+    Each step takes what it recognises from those that are `left`: tables, then signals, then single columns.
+    """
+    left = _usable(contents, declaration)
+    counts = contents.spikes if isinstance(contents.spikes, FileCounts) else None
+    bins = counts.shape[:-1] if counts else ()
+    if of_bins := len(bins) == 1 and _bin_times(left, bins[0], declaration):
+        contents.bin_times = np.ravel(left[of_bins][:])[: bins[0]]
+    tables = {} if len(bins) == 2 else _tables(left, declaration)
+    own = tables.get("trials", {})
+    trials = bins[0] if len(bins) == 2 else next((one.shape[0] for one in own.values()), None)
+    series, used = _signals(contents, left, declaration, bins, trials)
+    left = {name: array for name, array in left.items() if name not in used and name != of_bins}
+
+    of_trials, of_units = _columns(left, "trials", trials), _columns(left, "units", len(contents.units))
+    of_trials = {name: key for name, key in of_trials.items() if name not in (*own, "start", "end")}
+    contents.units = frame({name: small(left[key]) for name, key in of_units.items()}, contents.units.index)
+    if counts and len(bins) == 2:
+        contents.trials = counts.trials().join(frame({name: small(left[key]) for name, key in of_trials.items()}))
+    else:
+        own |= {name: left[key] for name, key in of_trials.items()}
+    contents.columns |= {name: _table(columns, of_trials=name == "trials") for name, columns in tables.items()}
+    contents.series = lambda: series
+    if unplaced := [name for name in left if name not in (*of_trials.values(), *of_units.values())]:
+        contents.notes.append(f"It has arrays that aren't used: {', '.join(unplaced[:10])}. `inspect` says why.")
+        contents.unused |= {name: UNPLACED.format(name) for name in unplaced}
+
+    if names.first_of(of_units, [region_column] if region_column else names.REGION_COLUMNS):
+        contents.regions = contents.regions if contents.regions and not region_column else None
+    elif region_column and contents.regions and not names.first_of(["regions"], [region_column]):
+        contents.applied["region_column"] = False
+        contents.notes.append(f"It has no {region_column} for data.region_column, so `regions` is used.")
+
+
+def _usable(contents: Contents, declaration: Declaration) -> dict[str, Array]:
+    arrays = {key: one for each in (contents.arrays or {}).items() for key, one in _fields(*each).items()}
+    unused = {}
     for name, array in arrays.items():
         if "unused" in (declaration[name].role, declaration[_group(name)].role):
             unused[name] = "is declared unused"
@@ -46,34 +80,8 @@ def sort(contents: Contents, declaration: Declaration, region_column: str | None
             unused[name] = "holds Python objects, which are never unpickled"
         elif not array.shape or not math.prod(array.shape):
             unused[name] = "is empty" if array.shape else "is a single value"
-    left = {name: array for name, array in arrays.items() if name not in unused}
-    of_bins = _bin_times(left, bins[0], declaration) if len(bins) == 1 else None
-    contents.bin_times = np.ravel(left[of_bins][:])[: bins[0]] if of_bins else contents.bin_times
-    tables = {} if len(bins) == 2 else _tables(left, declaration)
-    trials = bins[0] if len(bins) == 2 else next((one.shape[0] for one in tables.get("trials", {}).values()), None)
-    series, used = _signals(contents, left, declaration, bins, trials)
-    left = {name: array for name, array in left.items() if name not in used and name != of_bins}
-    of_trials, of_units = _columns(left, "trials", trials), _columns(left, "units", len(contents.units))
-    contents.units = frame({name: small(left[key]) for name, key in of_units.items()}, contents.units.index)
-    own = tables.get("trials", {})
-    of_trials = {name: key for name, key in of_trials.items() if name not in (*own, "start", "end")}
-    if len(bins) == 2 and isinstance(contents.spikes, Counts):
-        contents.trials = contents.spikes.trials().join(frame({n: small(left[key]) for n, key in of_trials.items()}))
-    else:
-        own |= {name: left[key] for name, key in of_trials.items()}
-    contents.columns |= {
-        name: _table(columns, small if name == "trials" else _whole) for name, columns in tables.items()
-    }
-    placed = {*of_trials.values(), *of_units.values()}
-    if unplaced := [name for name in left if name not in placed]:
-        contents.notes.append(f"It has arrays that aren't used: {', '.join(unplaced[:10])}. `inspect` says why.")
-    contents.series = lambda: series
-    contents.unused |= unused | {name: UNPLACED.format(name) for name in unplaced}
-    if first_of(of_units, [region_column] if region_column else REGION_COLUMNS):
-        contents.regions = contents.regions if contents.regions and not region_column else None
-    elif region_column and contents.regions and not first_of(["regions"], [region_column]):
-        contents.applied["region_column"] = False
-        contents.notes.append(f"It has no {region_column} for data.region_column, so `regions` is used.")
+    contents.unused |= unused
+    return {name: array for name, array in arrays.items() if name not in unused}
 
 
 def _fields(name: str, array: Array) -> dict[str, Array]:
@@ -104,12 +112,11 @@ def _leaf(name: str) -> str:
     return name.rpartition("/")[2]
 
 
-def _whole(array: Array) -> np.ndarray:
-    return array[:]
+def _table(columns: Mapping[str, Array], *, of_trials: bool = False) -> Columns:
+    @cache
+    def read() -> pd.DataFrame:
+        return frame({name: small(one) if of_trials else one[:] for name, one in columns.items()}).infer_objects()
 
-
-def _table(columns: Mapping[str, Array], load: Callable[[Array], np.ndarray]) -> Columns:
-    read = cache(lambda: frame({name: load(array) for name, array in columns.items()}).infer_objects())
     return Columns(list(columns), read, rows=lambda: max(array.shape[0] for array in columns.values()))
 
 
@@ -186,11 +193,11 @@ def _signals(
         has_times = names.matches(columns, "time") if stated else not binned and any(map(names.is_clock, columns))
         if declared.times in numbered or has_times:
             own = own if stated else []
-            contents.columns[name] = _table({one: clocks[one] for one in own} | _split(array, numbered), _whole)
+            contents.columns[name] = _table({one: clocks[one] for one in own} | _split(array, numbered))
             used |= set(own)
         elif name in clocks or array.dtype.kind not in "biuf":
             continue
-        elif binned and isinstance(contents.spikes, Counts):
+        elif binned and isinstance(contents.spikes, FileCounts):
             found.append(on_bins(name, binned, contents.spikes.bin_size, columns))
         elif own or declared.rate or declared.role == "signal":
             times = {one: Times(clocks[one], names.time_unit(one)) for one in own}

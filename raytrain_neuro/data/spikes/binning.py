@@ -12,7 +12,14 @@ import numpy as np
 
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import MAX_COUNT, MAX_INTERVALS, CountChunks, Counts, check_size, check_units
+from raytrain_neuro.data.spikes.contents import (
+    MAX_COUNT,
+    MAX_INTERVALS,
+    CountChunks,
+    FileCounts,
+    check_size,
+    check_units,
+)
 from raytrain_neuro.data.spool import Spool
 from raytrain_neuro.messages import InputError
 
@@ -155,7 +162,7 @@ def fitted_bin_size(stated: float | None, config: SpikeDataConfig) -> float:
     return bin_size / factor
 
 
-def scan_counts(counts: Counts) -> BinnedCounts:
+def scan_counts(counts: FileCounts) -> BinnedCounts:
     """Check every count."""
     unit_spikes, marks = np.zeros(counts.shape[-1], np.int64), list[int]()
     blank = [intervals.NONE]

@@ -30,7 +30,7 @@ def as_numbers(times: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Extent:
+class TimeExtent:
     """A variable's times in the file's unit. `step` is the usual one from row to row."""
 
     first: float
@@ -39,7 +39,7 @@ class Extent:
     slowest: float = SLOWEST_SIGNAL
 
     @classmethod
-    def of(cls, times: np.ndarray, step: float, slowest: float = SLOWEST_SIGNAL) -> "Extent | None":
+    def of(cls, times: np.ndarray, step: float, slowest: float = SLOWEST_SIGNAL) -> "TimeExtent | None":
         """A few stray times don't count."""
         if not len(known := times[np.isfinite(times)]):
             return None
@@ -82,7 +82,7 @@ class Clock:
     origin: float = 0.0
     doubt: str = ""
 
-    def conversion(self, name: str, extent: Extent | None, times: Times, declared: Variable) -> Conversion:
+    def conversion(self, name: str, extent: TimeExtent | None, times: Times, declared: Variable) -> Conversion:
         """The declared unit, or else the stated one, or else the only one that fits."""
         rate, offset = declared.rate or times.rate or self.sample_rate, times.start + (declared.offset or 0)
         if times.of_bins:
@@ -125,11 +125,11 @@ class Clock:
         """For the rows of a table of intervals."""
         steps = np.diff(np.unique(firsts[np.isfinite(firsts)]))
         times = np.r_[firsts, np.where(np.abs(lasts) < 1e30, lasts, np.nan)]
-        extent = Extent.of(times, float(np.median(steps)) if len(steps) else 0, SLOWEST_TRIALS)
+        extent = TimeExtent.of(times, float(np.median(steps)) if len(steps) else 0, SLOWEST_TRIALS)
         return self.conversion(name, extent, Times(times, unit), declared)
 
     def _question(
-        self, name: str, extent: Extent, usual: Conversion, problem: str, others: list[Conversion], times: Times
+        self, name: str, extent: TimeExtent, usual: Conversion, problem: str, others: list[Conversion], times: Times
     ) -> InputError:
         assert self.span
         first, last = self._ends(extent, usual)
@@ -144,28 +144,28 @@ class Clock:
         return asking(name, found, *units, f"{same}, offset: SECONDS")
 
     @staticmethod
-    def _ends(extent: Extent, conversion: Conversion) -> tuple[float, float]:
+    def _ends(extent: TimeExtent, conversion: Conversion) -> tuple[float, float]:
         return extent.first / conversion.ticks + conversion.offset, extent.last / conversion.ticks + conversion.offset
 
-    def _lengths(self, extent: Extent, conversion: Conversion) -> tuple[float, float, float]:
+    def _lengths(self, extent: TimeExtent, conversion: Conversion) -> tuple[float, float, float]:
         """Its own, the spikes', and what both cover. A lone moment lasts a little, so that it can lie inside."""
         assert self.span
         (first, last), (start, end) = self._ends(extent, conversion), (self.span[0] - 0.1, self.span[1] + 0.1)
         last = max(last, first + 1e-5)
         return last - first, end - start, max(0, min(last, end) - max(first, start))
 
-    def _within(self, extent: Extent, conversion: Conversion) -> float:
+    def _within(self, extent: TimeExtent, conversion: Conversion) -> float:
         own, _, both = self._lengths(extent, conversion)
         return both / own
 
-    def _shared(self, extent: Extent, conversion: Conversion) -> float:
+    def _shared(self, extent: TimeExtent, conversion: Conversion) -> float:
         own, spikes, both = self._lengths(extent, conversion)
         return both / (own + spikes - both)
 
-    def _matches(self, extent: Extent, conversion: Conversion) -> bool:
+    def _matches(self, extent: TimeExtent, conversion: Conversion) -> bool:
         return self._shared(extent, conversion) >= MATCH and extent.step / conversion.ticks < extent.slowest
 
-    def _problem(self, extent: Extent, conversion: Conversion, unit: str | None, *, sure: bool = False) -> str:
+    def _problem(self, extent: TimeExtent, conversion: Conversion, unit: str | None, *, sure: bool = False) -> str:
         """With `sure`, the user has given both the unit and the offset, and only the impossible is a problem."""
         assert self.span
         own, spikes, both = self._lengths(extent, conversion)
@@ -255,7 +255,7 @@ def _timed_by(name: str, times: Times, series: Series, blocks: list[slice], cloc
     return Timing(name, times, conversion, conversion.seconds(edges), max_gap, in_gaps)
 
 
-def _survey(times: Times, blocks: list[slice]) -> tuple[np.ndarray, np.ndarray, Extent | None]:
+def _survey(times: Times, blocks: list[slice]) -> tuple[np.ndarray, np.ndarray, TimeExtent | None]:
     """In the file's unit: each block's first and last time, some of the waits between samples, and their extent."""
     edges, steps, sample = list[list[float]](), [], []
     for rows in blocks:
@@ -267,4 +267,4 @@ def _survey(times: Times, blocks: list[slice]) -> tuple[np.ndarray, np.ndarray, 
         sample += [ticks[:: len(ticks) // SAMPLED + 1].copy(), np.array(edges[-1])]
     waits = np.concatenate(steps)
     step = float(np.mean(waits[waits <= np.quantile(waits, 0.98)])) if len(waits) else 0.0
-    return np.array(edges), waits, Extent.of(np.concatenate(sample), step)
+    return np.array(edges), waits, TimeExtent.of(np.concatenate(sample), step)

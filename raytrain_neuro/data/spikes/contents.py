@@ -139,7 +139,7 @@ class Columns:
 
     Attributes:
         numbers: Parses one of its columns, or says which cell isn't a number.
-        rows: Counts them without reading them, and may count a few too many.
+        rows: FileCounts them without reading them, and may count a few too many.
         stated: True if the format itself makes it intervals, with `start` and `end` in seconds.
     """
 
@@ -157,7 +157,7 @@ CountChunks = Callable[[], Iterable[np.ndarray]]
 
 
 @dataclass(frozen=True)
-class Counts:
+class FileCounts:
     """A (trials, bins, units) or (bins, units) array in a file, not yet checked. NaN marks what wasn't observed."""
 
     chunks: CountChunks
@@ -199,7 +199,7 @@ class Contents:
         applied: For the settings of which only the reader can tell, whether each has acted on this session.
     """
 
-    spikes: Chunks | Counts
+    spikes: Chunks | FileCounts
     units: pd.DataFrame
     ticks: float | None = None
     sample_rate: float | None = None

@@ -13,20 +13,9 @@ from raytrain_neuro.data import folders
 from raytrain_neuro.data.config import SKIP_HINT
 from raytrain_neuro.data.files.tables import EXCEL_SUFFIXES
 from raytrain_neuro.data.source import Source, check_unique_ids, reading
+from raytrain_neuro.data.spikes import readers
 from raytrain_neuro.data.spikes.config import SpikeDataConfig, fits_any
-from raytrain_neuro.data.spikes.readers import (
-    ALF_FILE,
-    FORMATS,
-    SUFFIXES,
-    NotSpikesError,
-    SpikeSource,
-    file_format,
-    folder_format,
-    reader,
-    side_tables,
-    simulation,
-    spike_arrays,
-)
+from raytrain_neuro.data.spikes.readers import NotSpikesError, SpikeSource, side_tables, simulation, spike_arrays
 from raytrain_neuro.messages import InputError, suggest
 
 FOREIGN_SHOWN = 5
@@ -60,7 +49,7 @@ def find_sources(
         sources = simulation.sources()
     if not sources:
         where = "The data" if isinstance(data, Mapping) else ", ".join(map(str, data[:5]))
-        raise InputError(f"{where}: has no spike recording that can be used. The formats are {FORMATS}.")
+        raise InputError(f"{where}: has no spike recording that can be used. The formats are {readers.FORMATS}.")
     for pattern in config.sessions or []:
         if not any(fits_any(source.id, [pattern]) for source in sources):
             known = suggest(pattern, {source.id for source in sources})
@@ -84,6 +73,8 @@ def _collect(
             sources += find()
         except InputError as error:
             failures[name] = error
+
+    # A workbook or a MATLAB file gives way to a recording of the same name, and an unsure one to any sure recording.
     sure = Counter(source.id for source in sources if source.sure)
     for source in [one for one in sources if str(one) in unnamed and str(one).lower().endswith(SECONDARY_SUFFIXES)]:
         if sure[source.id] > source.sure or (sure and not source.sure):
@@ -93,19 +84,21 @@ def _collect(
             failures[str(source)] = NotSpikesError(f"{source}: {cause}. To read it, name it in --data.")
     for table in (table for source in sources for table in (*source.tables, *source.extra_files)):
         failures.pop(str(table), None)
-    picked = config.sessions and all(any(fits_any(source.id, [name]) for source in sources) for name in config.sessions)
     if failures and not sources:
         raise min(failures.values(), key=lambda failure: isinstance(failure, NotSpikesError))
+
     foreign = [name for name, error in failures.items() if name in unnamed and isinstance(error, NotSpikesError)]
     for name in foreign[:FOREIGN_SHOWN]:
         warn(f"Passed over {failures[name]}")
     if len(foreign) > FOREIGN_SHOWN:
         warn(f"Passed over {len(foreign) - FOREIGN_SHOWN} more files that hold no spikes in a format that is read.")
-    for name in foreign:
-        del failures[name]
+
+    # Once every session that data.sessions names is found, a fault in some other file stops nothing.
+    wanted = config.sessions or []
+    picked = wanted and all(any(fits_any(source.id, [name]) for source in sources) for name in wanted)
+    failures = {name: failure for name, failure in failures.items() if name not in foreign}
     for name, failure in failures.items():
-        unwanted = picked and not fits_any(Path(name).stem, config.sessions or [])
-        if not (config.skip_bad_files or unwanted):
+        if not (config.skip_bad_files or (picked and not fits_any(Path(name).stem, wanted))):
             others = f" {len(failures) - 1} more can't be read either." if len(failures) > 1 else ""
             raise InputError(f"{failure}{SKIP_HINT}{others}") from failure
         warn(f"Skipped {failure}")
@@ -121,8 +114,8 @@ def _in_place(
     path: Path, config: SpikeDataConfig, beside: Callable[[Path], side_tables.Neighbours]
 ) -> list[SpikeSource]:
     with reading(path):
-        name = (path.is_dir() and folder_format(path)) or file_format(path)
-        sources = reader(name).find(path, config)
+        name = (path.is_dir() and readers.folder_format(path)) or readers.file_format(path)
+        sources = readers.reader(name).find(path, config)
         return side_tables.attached(sources, path, config, beside)
 
 
@@ -131,7 +124,7 @@ def _places(path: Path) -> Iterator[tuple[Path, bool]]:
     for match in folders.expand(path):
         if match.is_dir():
             for place in folders.walk(match, _session_folders):
-                readable = place.name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES)
+                readable = place.name.lower().endswith(readers.SUFFIXES + UNREAD_SUFFIXES)
                 if place.is_dir() or (readable and not folders.named_like(place.name, DOCUMENT_NAMES[:2])):
                     yield place, False
         elif _is_part(match):
@@ -144,11 +137,11 @@ def _is_part(file: Path) -> bool:
     """Whether a file belongs to a sorter's folder, which is then what is meant."""
     sorter_file = file.suffix == ".npy" or file.name == "params.py" or file.name.startswith("cluster_")
     with reading(file.parent):
-        return bool((sorter_file or ALF_FILE.fullmatch(file.name)) and folder_format(file.parent))
+        return bool((sorter_file or readers.ALF_FILE.fullmatch(file.name)) and readers.folder_format(file.parent))
 
 
 def _session_folders(folder: Path) -> list[Path]:
-    if folder_format(folder):
+    if readers.folder_format(folder):
         return [folder]
     # An IBL session keeps raw sorter output and videos' tables beside its alf folder.
-    return [folder / "alf"] if (folder / "alf").is_dir() and folder_format(folder / "alf") == "alf" else []
+    return [folder / "alf"] if (folder / "alf").is_dir() and readers.folder_format(folder / "alf") == "alf" else []

@@ -14,7 +14,7 @@ from raytrain_neuro.data.spikes import array_roles, intervals, selection
 from raytrain_neuro.data.spikes.binning import BinnedCounts, scan_counts
 from raytrain_neuro.data.spikes.clocks import Clock, as_numbers
 from raytrain_neuro.data.spikes.config import TICKS, Declaration, DoubtError, SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Contents, Counts, edges_of, interval_frame
+from raytrain_neuro.data.spikes.contents import Contents, FileCounts, edges_of, interval_frame
 from raytrain_neuro.data.spikes.names import NO_REGION, SPLIT_NAMES
 from raytrain_neuro.data.spikes.readers import SpikeSource, reader, side_tables
 from raytrain_neuro.data.spikes.signals import Signal
@@ -139,7 +139,7 @@ def load_recording(source: Source, config: SpikeDataConfig, *, inspecting: bool 
     """This checks every spike, and leaves the signals in their file. `inspecting` leaves out trials in doubt."""
     contents = read_contents(source, config)
     activity: Activity = (
-        scan_counts(contents.spikes) if isinstance(contents.spikes, Counts) else scan_times(contents, config)
+        scan_counts(contents.spikes) if isinstance(contents.spikes, FileCounts) else scan_times(contents, config)
     )
     variables = Variables(contents, source, config, clock := _clock(contents, activity, config))
     seconds = activity.in_seconds if isinstance(activity, SpikeTimes) else lambda times: times - clock.origin
@@ -186,7 +186,7 @@ def _clock(contents: Contents, activity: Activity, config: SpikeDataConfig) -> C
     if isinstance(activity, SpikeTimes):
         unit = next((unit for unit, ticks in TICKS.items() if ticks == activity.ticks), "samples")
         return Clock(activity.span, rate, unit, doubt=doubt)
-    assert isinstance(contents.spikes, Counts)
+    assert isinstance(contents.spikes, FileCounts)
     size, origin = activity.file_bin_size, 0.0
     if contents.bin_times is not None and len(times := as_numbers(contents.bin_times)) > 1:
         even = np.arange(len(times)) * size
@@ -244,7 +244,7 @@ def _choose_trials(recording: Recording, name: str, table: pd.DataFrame | None, 
 
 
 def _bin_size(contents: Contents, config: SpikeDataConfig) -> float:
-    if not (isinstance(contents.spikes, Counts) and config.keeps_bins(size := contents.spikes.bin_size)):
+    if not (isinstance(contents.spikes, FileCounts) and config.keeps_bins(size := contents.spikes.bin_size)):
         return config.bin_size
     if not config.use_file_bins:
         contents.notes.append(f"Its bins of {size:g} s are wider than data.bin_size, so it keeps them.")

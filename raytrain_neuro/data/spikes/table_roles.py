@@ -160,7 +160,7 @@ def _next_starts(starts: np.ndarray) -> np.ndarray:
     return np.r_[known, last][np.searchsorted(known, starts, side="right")]
 
 
-def joined(name: str, own: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+def with_columns(name: str, own: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     """The trials that come with the spikes, with a table's columns matched by number."""
     theirs, ours = trial_numbers(rows), trial_numbers(own)
     if theirs is None or ours is None or not (theirs.is_unique and ours.is_unique):

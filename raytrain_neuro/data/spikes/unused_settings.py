@@ -13,7 +13,7 @@ from raytrain_neuro.data.config import DataConfig
 from raytrain_neuro.data.source import CheckedSource, Source, reading
 from raytrain_neuro.data.spikes import selection
 from raytrain_neuro.data.spikes.config import SpikeDataConfig, name_in
-from raytrain_neuro.data.spikes.contents import Counts
+from raytrain_neuro.data.spikes.contents import FileCounts
 from raytrain_neuro.data.spikes.layout import lay_out
 from raytrain_neuro.data.spikes.names import first_of, time_unit
 from raytrain_neuro.data.spikes.readers import SpikeSource
@@ -36,7 +36,7 @@ class _Session:
         assert source.config
         self.source, self.config = source, source.config
         self.contents = contents = read_contents(source, self.config)
-        self.file_bin_size = contents.spikes.bin_size if isinstance(contents.spikes, Counts) else None
+        self.file_bin_size = contents.spikes.bin_size if isinstance(contents.spikes, FileCounts) else None
         self.timed, self.variables = self.file_bin_size is None, Variables(contents, source, self.config)
 
     @cached_property

@@ -5,6 +5,7 @@ Otherwise it asks, but only when the variable is used.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,10 +15,9 @@ import pandas as pd
 
 from raytrain_neuro.data.source import Source, reading
 from raytrain_neuro.data.spikes import names, selection, table_roles
-from raytrain_neuro.data.spikes.clocks import Clock, Conversion, Extent
+from raytrain_neuro.data.spikes.clocks import Clock, Conversion, TimeExtent
 from raytrain_neuro.data.spikes.config import TICKS, Declaration, DoubtError, SpikeDataConfig, Variable, asking
 from raytrain_neuro.data.spikes.contents import Columns, Contents, Series, Times, edges_of
-from raytrain_neuro.data.spikes.names import TRIAL_TABLES, first_of
 from raytrain_neuro.data.spikes.signals import Signal
 from raytrain_neuro.messages import InputError, suggest
 
@@ -55,7 +55,7 @@ class Variables:
         }
         if self._trials or (contents.trials is not None and (contents.own_clocks or self._is_used("trials"))):
             self.tables["trials"] = self._trial_table
-        self.usual = "trials" if self._trials else first_of(self.tables, TRIAL_TABLES)
+        self.usual = "trials" if self._trials else names.first_of(self.tables, names.TRIAL_TABLES)
         if self.usual and not self._trials and declaration[self.usual].role == "intervals":
             self.usual = None
 
@@ -73,7 +73,7 @@ class Variables:
     def chosen_table(self, notes: list[str]) -> str | None:
         """The name of the table whose intervals are trained on. None means the whole recording."""
         tables, wanted = self.tables, self._config.intervals
-        name = first_of(tables, [wanted]) if wanted else self.usual
+        name = names.first_of(tables, [wanted]) if wanted else self.usual
         if wanted and not name and wanted.lower() != "all":
             known = suggest(wanted, [*tables, "all"]) if tables else "It has none, so leave that key out."
             raise InputError(f"has no interval table {wanted!r} for data.intervals. {known}")
@@ -91,9 +91,10 @@ class Variables:
 
     def named_content(self) -> Iterator[bytes]:
         """The values of the signals and tables that the settings depend on."""
-        for name in self._config.named_signals:
-            yield from self.signals[name].stored() if name in self.signals else ()
-        if table := first_of(self.tables, [self._config.intervals or self.usual or ""]):
+        with suppress(InputError):  # Whatever needs the signals raises it again, and a prediction doesn't need them.
+            for name in self._config.named_signals:
+                yield from self.signals[name].stored() if name in self.signals else ()
+        if table := names.first_of(self.tables, [self._config.intervals or self.usual or ""]):
             yield self.tables[table]().to_json(double_precision=15).encode()
         if self._config.epochs:
             yield selection.epochs(self.tables, self._config.epochs).tobytes()
@@ -128,7 +129,7 @@ class Variables:
         own = self._stated_trials.read() if own is None and self._stated_trials else own
         if own is None or (name and self.replaces_trials):
             return self._table(name)
-        return table_roles.joined(name, own, self._intervals[name].read()) if name else own.copy()
+        return table_roles.with_columns(name, own, self._intervals[name].read()) if name else own.copy()
 
     @property
     def replaces_trials(self) -> bool:
@@ -167,7 +168,7 @@ class Variables:
         theirs, ours = table_roles.trial_numbers(rows), table_roles.trial_numbers(own)
         if theirs is None or ours is None or not ours.is_unique:
             raise InputError(f"{name} needs a `trial` column, since times start again in each trial.")
-        extent = Extent.of(ticks, float(np.nanmedian(np.abs(np.diff(ticks)))))
+        extent = TimeExtent.of(ticks, float(np.nanmedian(np.abs(np.diff(ticks)))))
         conversion = self._trial_clock().conversion(name, extent, Times(ticks, names.time_unit(column)), declared)
         return np.asarray(conversion.seconds(ticks) + own.clock_zero.set_axis(ours).reindex(theirs).to_numpy())
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from raytrain_neuro import InputError, read
 from raytrain_neuro.data.files import archive
+from raytrain_neuro.data.spikes import contents
 from raytrain_neuro.data.spikes.readers import spike_arrays
-from raytrain_neuro.messages import InputError
 from tests.spike_files import make_spikes, write_hdf5
 from tests.spike_sessions import inspect, prepare, refusal
 
@@ -88,6 +89,18 @@ def test_an_archive_that_claims_a_huge_size_is_refused(tmp_path, listed, words):
         file.writestr("counts.npy", header.getvalue())
         file.filelist[0].file_size = listed or file.filelist[0].file_size
     assert words in refusal(tmp_path / "s.npz")
+
+
+@pytest.mark.parametrize("timed", [False, True])
+@pytest.mark.parametrize("rows", [COUNTS.shape[0], COUNTS.shape[2]], ids=["trials", "units"])
+def test_a_huge_column_of_trials_or_units_is_refused_unread(npz, monkeypatch, rows, timed):
+    times, units = make_spikes(units=COUNTS.shape[2])
+    trials = np.arange(len(COUNTS))[:, None] * 3.0 + [0, 2]
+    spikes = {"counts": None, "spike_times": times, "spike_units": units, "trials": trials} if timed else {}
+    path = npz(wide=np.zeros((rows, 999)), **spikes)
+    assert read(path)
+    monkeypatch.setattr(contents, "SMALL_BYTES", 10_000)
+    assert "wide: has" in refusal(path)
 
 
 def test_a_header_that_claims_to_be_huge_is_refused(tmp_path):

@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from raytrain_neuro.messages import InputError
+from raytrain_neuro import InputError
 from tests.spike_files import make_spikes, write_every_format, write_phy
 from tests.spike_sessions import inspect, prepare, refusal, sources
 

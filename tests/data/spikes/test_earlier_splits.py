@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import raytrain_neuro
 from raytrain_neuro import InputError
 from raytrain_neuro.data.lineage import Lineage, Seen
-from raytrain_neuro.data.spikes import SpikeDataConfig, earlier
-from raytrain_neuro.data.spikes.recording import load_recording
-from tests.spike_sessions import sources
+from raytrain_neuro.data.spikes import earlier
 
 SPLITS = {"train": [[0, 60], [100, 200]], "val": [[60, 80]], "test": [[80, 100]]}
 
@@ -38,7 +37,7 @@ def trials(chosen=slice(None), units=slice(None), bins=10):
 
 def read(arrays, name):
     size = {"bin_size": arrays.get("bin_size", 0.02)}
-    recording = load_recording(sources({name: arrays}, **size)[0], SpikeDataConfig(**size))
+    (recording,) = raytrain_neuro.read({name: arrays}, **size)
     return recording, Seen(run="first", session=name, digest=name, content=earlier.content_of(recording))
 
 

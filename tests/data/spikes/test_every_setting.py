@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 import scipy.io
 
+from raytrain_neuro import InputError
 from raytrain_neuro.data.spikes import SpikeDataConfig, find_sources, inspect_sessions, refuse_unused, write_session
 from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.decode.config import DecodeDataConfig
 from tests.spike_files import make_spikes, new_nwb, reference_counts, write_hdf5, write_nwb, write_phy
 from tests.spike_sessions import inspect, refusal

@@ -177,6 +177,16 @@ def test_a_file_that_pynwb_refuses_for_a_fault_elsewhere_is_read(nwb):
     prepare(path).assert_holds(TIMES, UNITS)
 
 
+def test_a_fault_in_listing_the_signals_costs_a_prediction_only_a_note(nwb):
+    with h5py.File(path := nwb(), "r+") as file:
+        file["acquisition/speed/data"].attrs["conversion"] = "tenths"
+    session = prepare(path, whole=True, targets="acquisition/speed")
+    session.assert_holds(TIMES, UNITS)
+    assert "Not all its signals are written" in session.notes and "tenths" in session.notes
+    sources(path, targets="acquisition/speed")[0].extra_digest()
+    assert "tenths" in refusal(path, targets="acquisition/speed")
+
+
 def test_a_named_signal_is_in_the_caches_key_but_not_in_the_recordings_identity(nwb):
     digests = [[s.digest(), s.extra_digest()] for n in (1, 2) for s in sources(nwb(n), signals="acquisition/speed")]
     assert digests[0][0] == digests[1][0] == sources(nwb())[0].digest() and digests[0][1] != digests[1][1]

@@ -127,7 +127,7 @@ def _hdf5_format(path: Path) -> str:
     with hdf5.open_file(path) as file:
         if "spikes/timestamps" in file:
             return "brainsets"
-        if neural_latents.groups(file):
+        if neural_latents.tensor_groups(file):
             return "neural_latents"
         if "nwb_version" in file.attrs or path.suffix.lower() == ".nwb":
             return "nwb"

@@ -26,8 +26,8 @@ MAX_DEPTH = 3
 
 def find(path: Path, config: SpikeDataConfig) -> list[SpikeSource]:
     with hdf5.open_file(path) as file:
-        check_units(len(hdf5.dataset(file, "units/id")))
-        if len(hdf5.dataset(file, "spikes/timestamps")) != len(hdf5.dataset(file, "spikes/unit_index")):
+        check_units(len(hdf5.checked_dataset(file, "units/id")))
+        if len(hdf5.checked_dataset(file, "spikes/timestamps")) != len(hdf5.checked_dataset(file, "spikes/unit_index")):
             raise InputError("spikes/timestamps and spikes/unit_index differ in length. Write the file again.")
         parts = ["spikes/timestamps", "spikes/unit_index", *(f"units/{name}" for name in hdf5.columns(file["units"]))]
         parts += [f"{table}/{edge}" for table in _interval_tables(file) for edge in ("start", "end")]
@@ -65,7 +65,7 @@ def _interval_tables(file: Any) -> list[str]:
 
 
 def _spans(group: Any) -> np.ndarray:
-    return np.column_stack([hdf5.load(group, "start"), hdf5.load(group, "end")])
+    return np.column_stack([hdf5.read_all(group, "start"), hdf5.read_all(group, "end")])
 
 
 def _intervals(path: Path, name: str) -> pd.DataFrame:

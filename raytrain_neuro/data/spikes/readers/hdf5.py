@@ -38,7 +38,7 @@ def open_file(path: Path) -> Any:
         return h5py.File(path, "r")  # This process has it open already, with the lock.
 
 
-def dataset(group: Any, name: str) -> Any:
+def checked_dataset(group: Any, name: str) -> Any:
     """A dataset that exists, and that the file really has the bytes for."""
     found, place = group.get(name), f"{group.name.rstrip('/')}/{name}"
     if getattr(found, "shape", None) is None:
@@ -56,9 +56,9 @@ def dataset(group: Any, name: str) -> Any:
     return found
 
 
-def load(group: Any, name: str, *, rows: int = MAX_INTERVALS) -> np.ndarray:
+def read_all(group: Any, name: str, *, rows: int = MAX_INTERVALS) -> np.ndarray:
     """All of a dataset of at most `rows` rows. A reference to a group becomes that group's `location`."""
-    found = dataset(group, name)
+    found = checked_dataset(group, name)
     if max(found.shape, default=0) > rows:
         raise InputError(f"{name} has shape {found.shape}, and the limit is {rows:,} rows. Split the file up.")
     values = np.atleast_1d(found[()])
@@ -74,7 +74,7 @@ def lazy(path: Path, place: str, found: Any) -> Lazy:
     @cache
     def check() -> None:
         with open_file(path) as file:
-            dataset(file, place)
+            checked_dataset(file, place)
 
     def read(rows: slice) -> np.ndarray:
         check()
@@ -112,11 +112,11 @@ def table(group: Any, rows: int, skipped: Collection[str] = ()) -> pd.DataFrame:
             continue
         if found.dtype.names or len(found.shape) > 2 or found.size > MOST_VALUES_A_ROW * rows:
             continue
-        values: Any = load(group, name)
+        values: Any = read_all(group, name)
         if values.dtype.kind not in "biuf":
             values = np.array(labels(values), object).reshape(values.shape)
         if f"{name}_index" in group:
-            values = np.split(values, load(group, f"{name}_index").reshape(-1)[:-1].astype(np.int64))
+            values = np.split(values, read_all(group, f"{name}_index").reshape(-1)[:-1].astype(np.int64))
         elif values.shape[1:] == (1,):
             values = values[:, 0]
         if len(values) == rows:
@@ -132,13 +132,13 @@ class PartialSource(SpikeSource):
         digest = hashlib.sha256()
         with reading(path), open_file(path) as file:
             for name in self.options["parts"]:
-                found = dataset(file, name)
+                found = checked_dataset(file, name)
                 digest.update(f"{name} {found.shape} {found.dtype.kind}".encode())
                 if found.dtype.kind in "biuf":
                     for piece in pieces(found):
                         digest.update(piece.tobytes())
                 else:
-                    digest.update(repr(load(file, name).tolist()).encode())
+                    digest.update(repr(read_all(file, name).tolist()).encode())
         return digest.digest()
 
 

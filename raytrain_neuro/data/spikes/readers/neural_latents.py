@@ -11,12 +11,12 @@ import pandas as pd
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.binning import CHUNK_COUNTS, check_counts_shape, fitted_bin_size
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Contents, Counts, Lazy, edges_of, on_bins
+from raytrain_neuro.data.spikes.contents import Contents, FileCounts, Lazy, edges_of, on_bins
 from raytrain_neuro.data.spikes.readers import SpikeSource, hdf5
 from raytrain_neuro.messages import InputError
 
 
-def groups(file: h5py.File) -> list[str]:
+def tensor_groups(file: h5py.File) -> list[str]:
     """Where the tensors are: "." for the top, or a group for each of several data sets."""
     items = {".": file} | {name: item for name, item in file.items() if isinstance(item, h5py.Group)}
     return [name for name, group in items.items() if "train_spikes_heldin" in group or "eval_spikes_heldin" in group]
@@ -24,7 +24,7 @@ def groups(file: h5py.File) -> list[str]:
 
 def find(path: Path, config: SpikeDataConfig) -> list[SpikeSource]:
     with hdf5.open_file(path) as file:
-        names = groups(file)
+        names = tensor_groups(file)
         for name in names:
             _shape(_tensors(file[name]))
     fitted_bin_size(None, config)
@@ -59,7 +59,7 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
         columns = [found[2:] for part, found in given.items() if found[:2] == (sizes[part], shape[1])]
         taken = ("_spikes_heldin", "_spikes_heldout", *["_behavior"] * bool(columns))
         unused = {name: "isn't spikes or behaviour in the trials' bins" for name in group if not name.endswith(taken)}
-    spikes = Counts(chunks, shape, fitted_bin_size(None, config))
+    spikes = FileCounts(chunks, shape, fitted_bin_size(None, config))
     contents = Contents(spikes, pd.DataFrame(index=range(shape[2])), trials=spikes.trials(), unused=unused)
     if columns:
         values = Lazy.loaded_once((shape[0] * shape[1], *columns[0]), behaviour)
@@ -80,7 +80,7 @@ def _tensors(group: h5py.Group) -> dict[str, list[h5py.Dataset]]:
     for part in ("train", "eval"):
         names = [f"{part}_spikes_{units}" for units in ("heldin", "heldout")]
         if names[0] in group and len(group[names[0]]):
-            parts[part] = [hdf5.dataset(group, name) for name in names if name in group and group[name].size]
+            parts[part] = [hdf5.checked_dataset(group, name) for name in names if name in group and group[name].size]
     return parts
 
 

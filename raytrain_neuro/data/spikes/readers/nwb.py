@@ -69,7 +69,7 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
         firsts = np.cumsum([0, *map(len, frames)]).tolist()
         contents = Contents(chunks, pd.concat(frames), observed_by_units=True, notes=notes, applied={"spikes": True})
         if getattr(file.get(SUBJECT), "size", 0) == 1:
-            contents.subject = labels(hdf5.load(file, SUBJECT))[0]
+            contents.subject = labels(hdf5.read_all(file, SUBJECT))[0]
         contents.series = partial(_series, path, contents.unused)
         others = {name for name, place in units_tables(file).items() if place not in tables}
         contents.unused |= dict.fromkeys(others, "is another units table, which data.spikes can pick")
@@ -78,7 +78,7 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
             contents.units.index = [f"{Path(t).name}/{u}" for t, f in zip(tables, frames, strict=True) for u in f.index]
         for table, first in zip((file[table] for table in tables), firsts, strict=False):
             if getattr(table.get("obs_intervals"), "size", 0):
-                stated = hdf5.load(table, "obs_intervals", rows=MAX_OBSERVED_ROWS)
+                stated = hdf5.read_all(table, "obs_intervals", rows=MAX_OBSERVED_ROWS)
                 parts = np.split(stated, _ends(table, "obs_intervals")[:-1])
                 contents.unit_observed |= {unit: part.reshape(-1, 2) for unit, part in enumerate(parts, first)}
         contents.tables = {name: partial(_intervals, path, name) for name in _interval_tables(file)}
@@ -113,7 +113,7 @@ def _units_tables(file: Any, config: SpikeDataConfig, notes: list[str]) -> list[
 def _table(group: Any) -> pd.DataFrame:
     if group is None or "id" not in group:
         return pd.DataFrame()
-    ids = labels(hdf5.load(group, "id"))
+    ids = labels(hdf5.read_all(group, "id"))
     return hdf5.table(group, len(ids), ("id", *LONG_COLUMNS)).set_axis(ids)
 
 
@@ -124,17 +124,17 @@ def _interval_tables(file: Any) -> list[str]:
 def _intervals(path: Path, name: str) -> pd.DataFrame:
     with hdf5.open_file(path) as file:
         group = file["intervals"][name]
-        start, end = (hdf5.load(group, edge).reshape(-1) for edge in ("start_time", "stop_time"))
+        start, end = (hdf5.read_all(group, edge).reshape(-1) for edge in ("start_time", "stop_time"))
         table = hdf5.table(group, len(start), ("id", "start_time", "stop_time", "start", "end"))
     return pd.DataFrame({"start": start, "end": end}).join(table)
 
 
 def _ends(units: Any, name: str) -> np.ndarray:
     """Where each unit ends in a column, which is ragged if it has an index."""
-    length, count = hdf5.dataset(units, name).shape[0], hdf5.dataset(units, "id").shape[0]
+    length, count = hdf5.checked_dataset(units, name).shape[0], hdf5.checked_dataset(units, "id").shape[0]
     check_units(count)
     ragged = f"{name}_index" in units
-    ends = hdf5.load(units, f"{name}_index").reshape(-1).astype(np.int64) if ragged else np.arange(1, count + 1)
+    ends = hdf5.read_all(units, f"{name}_index").reshape(-1).astype(np.int64) if ragged else np.arange(1, count + 1)
     if len(ends) != count or ends[-1] != length or (np.diff(ends, prepend=0) < 0).any():
         raise InputError(f"{units.name}/{name} doesn't match the table's {count} rows. Write the file again.")
     return ends
@@ -190,12 +190,12 @@ def _one_series(path: Path, name: str, group: Any) -> Series:
         times = Times(hdf5.lazy(path, f"{name}/timestamps", group["timestamps"]), "s")
     else:
         rate = float(group["starting_time"].attrs.get("rate", math.nan))
-        times = Times(rate=rate, start=float(hdf5.load(group, "starting_time")[0]))
+        times = Times(rate=rate, start=float(hdf5.read_all(group, "starting_time")[0]))
     return Series(
         name,
         hdf5.lazy(path, f"{name}/data", group["data"]),
         {"": times},
         "".join(labels(attributes.get("unit", ""))),
-        scale=scale * hdf5.load(group, "channel_conversion") if "channel_conversion" in group else scale,
+        scale=scale * hdf5.read_all(group, "channel_conversion") if "channel_conversion" in group else scale,
         shift=np.float64(attributes.get("offset", 0)),
     )

@@ -14,17 +14,11 @@ from raytrain_neuro.data.files.tables import NUMBER_LIKE, Table, open_tables
 from raytrain_neuro.data.files.text import cell_label, folded, labels
 from raytrain_neuro.data.folders import is_litter
 from raytrain_neuro.data.source import READ_ERRORS, Source
+from raytrain_neuro.data.spikes import readers
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import MAX_INTERVALS, MAX_LOADED_VALUES, Columns, Contents
 from raytrain_neuro.data.spikes.names import is_clock, matches, starts
-from raytrain_neuro.data.spikes.readers import (
-    HDF5_SUFFIXES,
-    TABLE_SUFFIXES,
-    NotSpikesError,
-    SpikeSource,
-    file_format,
-    folder_format,
-)
+from raytrain_neuro.data.spikes.readers import NotSpikesError, SpikeSource
 from raytrain_neuro.data.spikes.readers.spike_columns import open_columns
 from raytrain_neuro.messages import InputError
 
@@ -42,7 +36,7 @@ def _is_header(cells: Sequence[str], *, declared: bool = False) -> bool:
 
 def _open(path: Path, config: SpikeDataConfig, source: Source | None = None) -> dict[str, Columns]:
     """By sheet. A table that `data.variables` names needs no column that is known."""
-    if path.suffix.lower() in HDF5_SUFFIXES:
+    if path.suffix.lower() in readers.HDF5_SUFFIXES:
         return {"": found} if (found := _sleap(path)) else {}
     tables = open_tables(path, lambda cells: folded(cells[0]) == "scorer" or _is_header(cells))
     if tables and folded(tables[0].names[0]) == "scorer":
@@ -70,11 +64,11 @@ class Neighbours:
             with suppress(*READ_ERRORS):  # If it is among the data, it is reported there.
                 name = path.name.lower()
                 try:
-                    if path.is_file() and name.endswith(TABLE_SUFFIXES):
+                    if path.is_file() and name.endswith(readers.TABLE_SUFFIXES):
                         open_columns(path, config)
-                    elif path.is_file() and name.endswith((".npz", *HDF5_SUFFIXES)):
-                        file_format(path)
-                    elif not (path.is_dir() and folder_format(path)):
+                    elif path.is_file() and name.endswith((".npz", *readers.HDF5_SUFFIXES)):
+                        readers.file_format(path)
+                    elif not (path.is_dir() and readers.folder_format(path)):
                         continue
                     found.recordings.append(path)
                 except NotSpikesError:
@@ -175,7 +169,7 @@ def _sleap(path: Path) -> Columns | None:
 
     def read() -> pd.DataFrame:
         with hdf5.open_file(path) as file:
-            points = hdf5.load(file, "tracks", rows=MAX_LOADED_VALUES)  # (animals, 2, nodes, frames)
+            points = hdf5.read_all(file, "tracks", rows=MAX_LOADED_VALUES)  # (animals, 2, nodes, frames)
         columns = points.transpose(3, 0, 2, 1).reshape(points.shape[3], -1)
         return pd.DataFrame(np.column_stack([np.arange(len(columns)), columns]), columns=names)
 
@@ -183,8 +177,8 @@ def _sleap(path: Path) -> Columns | None:
         if "node_names" not in file or getattr(file.get("tracks"), "ndim", 0) != 4:
             return None
         shape = file["tracks"].shape
-        tracks = labels(hdf5.load(file, "track_names")) if "track_names" in file else []
+        tracks = labels(hdf5.read_all(file, "track_names")) if "track_names" in file else []
         animals = [f"{name}_" for name in tracks or range(shape[0])] if shape[0] > 1 else [""]
-        nodes = labels(hdf5.load(file, "node_names"))
+        nodes = labels(hdf5.read_all(file, "node_names"))
     names = ["frame", *(f"{animal}{node}_{axis}" for animal in animals for node in nodes for axis in "xyz"[: shape[1]])]
     return Columns(names, cache(read), path.name)

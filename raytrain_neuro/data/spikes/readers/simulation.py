@@ -6,7 +6,7 @@ import pandas as pd
 from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Contents, Counts, on_bins
+from raytrain_neuro.data.spikes.contents import Contents, FileCounts, on_bins
 from raytrain_neuro.data.spikes.readers import SpikeSource
 
 UNITS = (48, 64, 80, 56)
@@ -43,7 +43,7 @@ def read(source: Source, config: SpikeDataConfig) -> Contents:
     expected = (rates * config.bin_size).astype(np.float32)
     counts = random.poisson(expected)
 
-    spikes = Counts(lambda: [counts], (trials, bins, units), config.bin_size)
+    spikes = FileCounts(lambda: [counts], (trials, bins, units), config.bin_size)
     # The hand follows the slowest rotation, and the side that it first moves to is the trial's choice.
     velocity = latents[..., [0, len(ROTATIONS_HZ)]]
     return Contents(

@@ -17,7 +17,7 @@ from raytrain_neuro.data.files.text import labels, plain_name
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.binning import CHUNK_COUNTS, check_counts_shape, fitted_bin_size
 from raytrain_neuro.data.spikes.config import TICKS, Declaration, SpikeDataConfig
-from raytrain_neuro.data.spikes.contents import Contents, Counts, check_units, small
+from raytrain_neuro.data.spikes.contents import Contents, FileCounts, check_units, small
 from raytrain_neuro.data.spikes.names import edge, is_clock, one_of, spike_time_unit, time_unit
 from raytrain_neuro.data.spikes.readers import SpikeSource, UnitNumbers
 from raytrain_neuro.data.spikes.spike_times import CHUNK_SPIKES
@@ -161,7 +161,7 @@ def _binned(arrays: Mapping[str, Values], key: str, config: SpikeDataConfig) -> 
 
     values, units = arrays[key], arrays[key].shape[-1]
     ids = _unit_labels(arrays, "unit_ids", units) if "unit_ids" in arrays else range(units)
-    return Contents(Counts(chunks, values.shape, _bin_size(arrays, config)), pd.DataFrame(index=ids))
+    return Contents(FileCounts(chunks, values.shape, _bin_size(arrays, config)), pd.DataFrame(index=ids))
 
 
 def _timed(arrays: Mapping[str, Values], times: str, ids: str) -> Contents:

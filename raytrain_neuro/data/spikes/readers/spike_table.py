@@ -218,7 +218,7 @@ def _length(extents: pd.DataFrame) -> float:
     return float(np.sum(extents["last"] - extents["first"]))
 
 
-def __trials(extents: pd.DataFrame) -> bool:
+def _on_one_clock(extents: pd.DataFrame) -> bool:
     return _length(extents) <= extents["last"].max() - extents["first"].min()
 
 
@@ -229,7 +229,7 @@ def _identity(groups: pd.DataFrame, trial_name: str, config: SpikeDataConfig, no
         return [first_of(others, [name]) or "trial" for name in config.trial_id]
     key = ["trial"]
     for name in sorted(others, key=lambda name: not CONDITIONS.match(name)):
-        if __trials(before := _extents(groups, key)) or groups.groupby("unit")[name].nunique().max() < 2:
+        if _on_one_clock(before := _extents(groups, key)) or groups.groupby("unit")[name].nunique().max() < 2:
             continue
         after = _extents(groups, [name, *key])
         piled = _length(after) > 1.2 * _length(before)
@@ -239,7 +239,7 @@ def _identity(groups: pd.DataFrame, trial_name: str, config: SpikeDataConfig, no
                 f"different trials, set data.trial_id=[{name[1:]}, {trial_name}]. "
                 f"If not, set data.trial_id={trial_name}."
             )
-        if piled or __trials(after):
+        if piled or _on_one_clock(after):
             key.insert(-1, name)
             notes.append(f"Trial numbers start again for each {name[1:]}, so the two together name a trial.")
     return key
