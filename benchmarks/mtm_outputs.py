@@ -18,8 +18,7 @@ import torch
 
 from raytrain_neuro.config.keys import parse_assignments
 from raytrain_neuro.config.load import load_space
-from raytrain_neuro.inference.blending import joined
-from raytrain_neuro.inference.predictor import Predictor
+from raytrain_neuro.inference.predictor import Predictor, joined
 from raytrain_neuro.training.loop import Loop
 from raytrain_neuro.training.preparation import local_store
 

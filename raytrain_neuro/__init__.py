@@ -11,12 +11,11 @@ keep_font_cache_out_of_home()
 _PUBLIC = {
     "api": ("tune", "train", "evaluate", "predict", "report", "read", "inspect"),
     "data.spikes.recording": ("Recording",),
-    "training.spike_task": ("SpikeTask", "SpikeTaskConfig"),
     "runs.run": ("load_run",),
     "runs.compare": ("compare_runs",),
     "messages": ("InputError", "RunError"),
     "data.config": ("Section", "DataConfig"),
-    "training.task": ("Task", "Phase", "Loss"),
+    "training.task": ("Task", "SpikeTask", "SpikeTaskConfig", "Phase", "Loss"),
     "inference.predictor": ("Predictor",),
     "training.outputs": ("OutputLayout", "Methods"),
     "training.config": ("TaskConfig",),

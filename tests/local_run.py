@@ -6,8 +6,15 @@ from raytrain_neuro.cluster.worker import Trial
 from raytrain_neuro.commands.creation import new_spec
 from raytrain_neuro.commands.request import EarlierRuns, Request
 from raytrain_neuro.commands.resolution import resolve
-from raytrain_neuro.commands.retraining import evaluation_document, fresh_seeds, seed_run, write_summary
-from raytrain_neuro.commands.scoring import score_baselines_on_test, score_on_test, validation_baselines
+from raytrain_neuro.commands.scoring import (
+    evaluation_document,
+    fresh_seeds,
+    score_baselines_on_test,
+    score_on_test,
+    seed_run,
+    validation_baselines,
+    write_summary,
+)
 from raytrain_neuro.data.folders import local_data
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.inference.predictor import Predictor

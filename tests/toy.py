@@ -98,7 +98,7 @@ class ToyTask(Task):
 
 
 def misbehave(fault, total, batch):
-    if fault == "raise" or (fault == "raise_on_one_rank" and batch.piece.start > 0):
+    if fault == "raise" or (fault == "raise_on_one_rank" and batch.indices.start > 0):
         raise RuntimeError("the toy broke")
     if fault == "memory":
         torch.empty(2**50)

@@ -23,9 +23,8 @@ from raytrain_neuro.messages import RunError
 from raytrain_neuro.runs.records import Status, TrialRecord, TrialUpdate
 from raytrain_neuro.runs.run import Run, last_checkpoint
 from raytrain_neuro.runs.writer import RunWriter
-from raytrain_neuro.search.budget import Budget
 from raytrain_neuro.search.progress import SearchStatus
-from raytrain_neuro.search.study import Curves, Study
+from raytrain_neuro.search.study import Budget, Curves, Study
 
 POLL_SECONDS = 1.0
 

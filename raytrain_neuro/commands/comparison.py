@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_neuro.commands.scoring import Results
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.decoding.held_out import SessionResult
 from raytrain_neuro.decoding.null_test import CHANCE, LEVEL, ShiftTest, TimedEstimates
@@ -15,6 +14,9 @@ from raytrain_neuro.metrics import confidence
 from raytrain_neuro.metrics.sums import MetricState, SessionMetrics
 from raytrain_neuro.training.config import Objective
 from raytrain_neuro.training.task import Task
+
+# By session.
+Results = dict[str, SessionResult]
 
 
 def _spreads(scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:

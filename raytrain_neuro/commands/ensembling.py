@@ -17,7 +17,7 @@ from raytrain_neuro.runs.ranking import mean_objectives
 from raytrain_neuro.runs.records import ENSEMBLE_SIZES, TrialRecord
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.training import checkpoint
-from raytrain_neuro.training.modules import Weights
+from raytrain_neuro.training.checkpoint import Weights
 from raytrain_neuro.training.task import Task, can_ensemble
 
 # Past its deadline by this much, even the first ensemble is given up.

@@ -10,12 +10,20 @@ from typing import Any
 from raytrain_neuro.cluster.connection import Connection, connected
 from raytrain_neuro.cluster.plan import Compute, flags_for
 from raytrain_neuro.cluster.sessions import checked_sources
+from raytrain_neuro.commands.comparison import Results
 from raytrain_neuro.commands.failures import explained, uploaded_afterwards, writing
 from raytrain_neuro.commands.request import data_flags, set_flags
 from raytrain_neuro.commands.resolution import earlier_data
 from raytrain_neuro.commands.resuming import in_run_order
-from raytrain_neuro.commands.retraining import evaluation_document, fresh_seeds, seed_run, write_summary
-from raytrain_neuro.commands.scoring import Member, Results, score_baselines_on_test, score_on_test
+from raytrain_neuro.commands.scoring import (
+    Member,
+    evaluation_document,
+    fresh_seeds,
+    score_baselines_on_test,
+    score_on_test,
+    seed_run,
+    write_summary,
+)
 from raytrain_neuro.config.load import with_overrides
 from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.config import DataConfig

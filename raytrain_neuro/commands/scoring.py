@@ -1,26 +1,37 @@
-"""Scores trained models and baselines, as Ray tasks do it for `tune` and `evaluate`."""
+"""Scores baselines and trained models, and gathers the results of the seeds and folds that `evaluate` retrains."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from raytrain_neuro.data.session import Split
+from raytrain_neuro.commands.comparison import Comparison, Results
+from raytrain_neuro.config.space import Dimension
+from raytrain_neuro.data.keys import keyed_seed
+from raytrain_neuro.data.session import Session, Split
+from raytrain_neuro.data.spikes import intervals
+from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import SessionData, Store, prefetch
 from raytrain_neuro.decoding.held_out import SessionResult, decoded_result
 from raytrain_neuro.inference.predictor import Predictor
+from raytrain_neuro.messages import RunError
 from raytrain_neuro.metrics.confidence import BLOCKS, MOST_SESSIONS_IN_BLOCKS
-from raytrain_neuro.runs.spec import RunSpec
+from raytrain_neuro.runs.evaluation import Evaluation
+from raytrain_neuro.runs.folder import RunFolder, write_json
+from raytrain_neuro.runs.lineage import inherited_leak
+from raytrain_neuro.runs.migration.prepared import has_spikes
+from raytrain_neuro.runs.records import TrialRecord
+from raytrain_neuro.runs.run import Run
+from raytrain_neuro.runs.spec import RunSpec, write_run
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.exam import Exam, Scores
-from raytrain_neuro.training.task import Task
+from raytrain_neuro.training.task import Task, can_ensemble
 
 # A trial's values, and its weights as a checkpoint.
 Member = tuple[Mapping[str, Any], bytes]
-# By session.
-Results = dict[str, SessionResult]
 BASELINE_TYPE = torch.float32  # Whatever `train.precision` is.
 ResultT = TypeVar("ResultT")
 
@@ -95,3 +106,100 @@ def over_folds(folds: Sequence[Results]) -> Results:
         blocks, shifted = [b for one in each for b in one.blocks], [b for one in each for b in one.shifted]
         joined[session] = SessionResult(blocks, estimates, shifted)
     return joined
+
+
+def seed_run(run: Run, trial: TrialRecord, seeds: int, entries: Sequence[Storage], folds: int | None = None) -> Run:
+    """A run inside `evaluation/` whose trials are one search trial's settings on fresh seeds.
+
+    With `folds`, `entries` has all the sessions for each fold in turn, and each trial trains on one fold's.
+    """
+    name, sessions = f"trial-{trial.number:04}", run.record.sessions
+    if folds:  # Models that were trained on other folds must never be taken for these.
+        sessions = Store([entry.local for entry in entries]).sessions
+        splits = keyed_seed(*(repr(session.intervals or session.rows) for session in sessions))
+        name += f"-folds-{folds}-{splits % 16**6:06x}"
+    folder = RunFolder(run.files.evaluation / name)
+    space = run.stored_space.pinned({**trial.params, **({"data.folds": folds, "data.fold": 0} if folds else {})})
+    search = space.search.model_copy(update={"trials": seeds * (folds or 1), "prune": False, "time_budget": None})
+    searched = {key: Dimension(low=0, high=2**62, integer=True) for key in fresh_seeds(run, trial, 1, folds)[0]}
+    paths = [f"../../{inner}" if (inner := entry.relative_to(run.files.path)) else str(entry) for entry in entries]
+    changes: dict[str, Any] = {
+        "space": replace(space, searched=searched, search=search).to_json(),
+        "prepared": paths,
+        "folds": folds,
+        "sessions": sessions,
+    }
+    return write_run(folder, replace(RunSpec.of(run), record=run.record.model_copy(update=changes)))
+
+
+def fresh_seeds(run: Run, trial: TrialRecord, seeds: int, folds: int | None = None) -> list[dict[str, int]]:
+    used = (run.stored_space.values | trial.params)["train.seed"]
+    each = [{"data.fold": fold} for fold in range(folds)] if folds else [{}]
+    return [{"train.seed": used + 1 + number, **fold} for number in range(seeds) for fold in each]
+
+
+# Takes a run of seeds and some models, each one member or several to average. Gives their results on the test split.
+Scorer = Callable[[Run, Sequence[Sequence[Member]]], list[Results]]
+
+
+def evaluation_document(
+    run: Run, retrained: Sequence[tuple[TrialRecord, Run]], seeds: int, baselines: Mapping[str, Results], scorer: Scorer
+) -> dict[str, Any]:
+    """`retrained` has the winner, and any runner-up, each with the run of its seeds."""
+    winner, seeded = retrained[0]
+    folds, each = seeded.record.folds, each_fold(RunSpec.of(seeded), seeded.store())
+    flaw = inherited_leak(run) or (_chosen_on_folds(run, seeded.record.sessions) if folds else None)
+    comparison = Comparison(each[0][0], seeded.space.objective, [data for _, data in each], baselines, flaw)
+    document: dict[str, Any] = {"trials": [], **({"folds": folds} if folds else {})}
+    for trial, child in retrained:
+        child.winner()
+        records = child.files.trial_records()[: seeds * (folds or 1)]
+        completed = [one for one in records if one.status == "completed"]
+        by_seed: dict[int, list[Results]] = {}
+        for one, results in zip(completed, scorer(child, [[_member(child, one)] for one in completed]), strict=True):
+            by_seed.setdefault(one.params["train.seed"], []).append(results)
+        if not (whole := [over_folds(one) for one in by_seed.values() if len(one) == (folds or 1)]):
+            raise RunError(f"No seed completed on every fold: {next(one.cause for one in records if one.cause)}")
+        listed = [{"seed": one.params["train.seed"], "status": one.status, "cause": one.cause} for one in records]
+        document["trials"].append({"trial": trial.number, "seeds": listed, **comparison.entry(whole)})
+
+    # The run's own ensemble has trained on most of every fold, so there the winner's seeds stand in for it.
+    if folds and can_ensemble(run.space.task_class):
+        done = [one for one in seeded.files.trial_records()[: seeds * folds] if one.status == "completed"]
+        models = [[_member(seeded, one) for one in done if one.params["data.fold"] == fold] for fold in range(folds)]
+        if min(map(len, models)) > 1:
+            entry = comparison.entry([over_folds(scorer(seeded, models))])
+            document["ensemble"] = {"trials": [winner.number] * seeds, **entry}
+    elif not folds and (ensemble := run.ensemble):
+        members = [(params, checkpoint.dumps(weights)) for params, weights in run.ensemble_members()]
+        document["checksum"] = ensemble["checksum"]
+        document["ensemble"] = {"trials": ensemble["trials"], **comparison.entry(scorer(seeded, [members]))}
+    return comparison.document(document["trials"][0]) | document
+
+
+def write_summary(run: Run, document: Mapping[str, Any]) -> Evaluation:
+    write_json(file := run.files.fold_scores if document.get("folds") else run.files.test_scores, document)
+    return Evaluation(file)
+
+
+def _chosen_on_folds(run: Run, folded: Sequence[Session]) -> str | None:
+    """Says so if the folds may train or test on the data that chose the settings."""
+    searched = {session.id: session for session in run.record.sessions if session.rows["val"] and has_spikes(session)}
+
+    def spans(session: Session, *splits: Split) -> np.ndarray:
+        return intervals.merge(np.array([one for split in splits for one in session.intervals[split]]).reshape(-1, 2))
+
+    for session in folded if run.record.kind == "tune" else ():
+        if (own := searched.get(session.id)) and (
+            not own.intervals
+            or intervals.duration(intervals.intersect(spans(session, "train", "test"), spans(own, "val"))) > 1e-3
+        ):
+            return (
+                f"the folds of {session.id} can't be kept clear of the data on which the settings were chosen. "
+                "Search again, and then cross-validate"
+            )
+    return None
+
+
+def _member(run: Run, record: TrialRecord) -> Member:
+    return record.params, checkpoint.dumps(run.weights(record))

@@ -63,7 +63,7 @@ class Batch:
 
     session: Session
     split: Split
-    piece: SessionBatch
+    indices: SessionBatch
     tensors: dict[str, torch.Tensor]
     texts: dict[str, np.ndarray]
     device: torch.device
@@ -74,9 +74,9 @@ class Batch:
 
     @classmethod
     def gather(
-        cls, data: SessionData, split: Split, piece: SessionBatch, device: torch.device, dtype: torch.dtype
+        cls, data: SessionData, split: Split, indices: SessionBatch, device: torch.device, dtype: torch.dtype
     ) -> "Batch":
-        return cls.of(data.gather(split, piece.rows, piece.offsets), data.session, split, piece, device, dtype)
+        return cls.of(data.gather(split, indices.rows, indices.offsets), data.session, split, indices, device, dtype)
 
     @classmethod
     def of(
@@ -84,15 +84,15 @@ class Batch:
         arrays: Mapping[str, np.ndarray],
         session: Session,
         split: Split,
-        piece: SessionBatch,
+        indices: SessionBatch,
         device: torch.device,
         dtype: torch.dtype,
     ) -> "Batch":
         tensors, texts = tensors_and_texts(arrays, device)
-        return cls(session, split, piece, tensors, texts, device, dtype, step_rows=piece.whole)
+        return cls(session, split, indices, tensors, texts, device, dtype, step_rows=indices.whole)
 
     def __len__(self) -> int:
-        return len(self.piece)
+        return len(self.indices)
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.tensors[name]
@@ -103,16 +103,16 @@ class Batch:
     @property
     def whole_rows(self) -> int:
         """Samples in this session's batch before it was divided."""
-        return self.piece.whole
+        return self.indices.whole
 
     def shared_random(self, name: str) -> np.random.Generator:
         """A generator that gives every part of the batch the same draws."""
-        return keyed_generator(*self.piece.key, "shared", name)
+        return keyed_generator(*self.indices.key, "shared", name)
 
     def uniform(self, name: str, *shape: int) -> np.ndarray:
         """(samples, *shape) draws from [0, 1). In the exam, a sample's draws never change."""
-        stream = np.random.PCG64(keyed_seed(*self.piece.key, "rows", name))
-        stream.advance(self.piece.start * math.prod(shape))
+        stream = np.random.PCG64(keyed_seed(*self.indices.key, "rows", name))
+        stream.advance(self.indices.start * math.prod(shape))
         return np.random.Generator(stream).random((len(self), *shape))
 
     def normal(self, name: str, *shape: int) -> torch.Tensor:
@@ -132,14 +132,14 @@ class _KeptRows:
         self._device, self._session, self._edges = device, data.session, data.row_edges(split)
         self._tensors, self._texts = tensors_and_texts(data.columns(split), device)
 
-    def gather(self, piece: SessionBatch) -> tuple[dict[str, torch.Tensor], dict[str, np.ndarray]]:
-        bins = (self._edges[piece.rows] + piece.offsets)[:, None] + np.arange(self._session.window or 1)
-        places = to_device(np.column_stack([piece.rows, bins]), self._device)
+    def gather(self, indices: SessionBatch) -> tuple[dict[str, torch.Tensor], dict[str, np.ndarray]]:
+        bins = (self._edges[indices.rows] + indices.offsets)[:, None] + np.arange(self._session.window or 1)
+        places = to_device(np.column_stack([indices.rows, bins]), self._device)
         tensors = {
             name: tensor[places[:, 1:] if self._session.columns[name].kind == "timed" else places[:, 0]]
             for name, tensor in self._tensors.items()
         }
-        return tensors, {name: texts[piece.rows] for name, texts in self._texts.items()}
+        return tensors, {name: texts[indices.rows] for name, texts in self._texts.items()}
 
 
 class Batches:
@@ -150,7 +150,7 @@ class Batches:
         self._room = 0 if device == torch.device("cpu") else KEPT_BYTES
         self._kept: dict[tuple[int, Split], _KeptRows | None] = {}
 
-    def gather(self, data: SessionData, split: Split, piece: SessionBatch) -> Batch:
+    def gather(self, data: SessionData, split: Split, indices: SessionBatch) -> Batch:
         key = (data.session.index, split)
         if key not in self._kept:
             sparse = [math.prod(column.shape) for column in data.session.columns.values() if column.kind == "sparse"]
@@ -158,6 +158,8 @@ class Batches:
             self._kept[key] = _KeptRows(data, split, self._device) if needed < self._room else None
             self._room -= needed if self._kept[key] else 0
         if kept := self._kept[key]:
-            tensors, texts = kept.gather(piece)
-            return Batch(data.session, split, piece, tensors, texts, self._device, self._dtype, step_rows=piece.whole)
-        return Batch.gather(data, split, piece, self._device, self._dtype)
+            tensors, texts = kept.gather(indices)
+            return Batch(
+                data.session, split, indices, tensors, texts, self._device, self._dtype, step_rows=indices.whole
+            )
+        return Batch.gather(data, split, indices, self._device, self._dtype)

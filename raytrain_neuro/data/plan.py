@@ -32,7 +32,7 @@ class Extent:
 class SessionBatch:
     """Some rows of one session, each with a window offset in bins.
 
-    A piece may be a part of a batch: then it begins at `start` of the `whole` rows that `key` names.
+    It may be a part of a larger batch: then it begins at `start` of the `whole` rows that `key` names.
     """
 
     session: int
@@ -91,15 +91,15 @@ def assign_sessions(sizes: Sequence[int], ranks: int) -> list[int] | None:
 def shard(step: Step, rank: int, ranks: int, owners: Sequence[int] | None = None) -> Step:
     """One rank's part of a step, which may be empty: its own sessions' batches, or else an even run of the rows."""
     if owners:
-        return [piece for piece in step if owners[piece.session] == rank]
+        return [batch for batch in step if owners[batch.session] == rank]
     total = sum(map(len, step))
     low, high = total * rank // ranks, total * (rank + 1) // ranks
     mine = []
-    for piece in step:
-        part = piece.cut(max(low, 0), max(high, 0))
+    for batch in step:
+        part = batch.cut(max(low, 0), max(high, 0))
         if len(part):
             mine.append(part)
-        low, high = low - len(piece), high - len(piece)
+        low, high = low - len(batch), high - len(batch)
     return mine
 
 

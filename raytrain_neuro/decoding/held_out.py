@@ -23,8 +23,7 @@ from raytrain_neuro.decoding.linear import DecodingProblem, Examples, fit_linear
 from raytrain_neuro.decoding.null_test import ShiftTest, TimedEstimates
 from raytrain_neuro.decoding.targets import mean_scores, new_metric, output_name, over_targets, scores_of, targets_of
 from raytrain_neuro.decoding.timeline import Sampling, TargetRows, Timeline, distances, timelines
-from raytrain_neuro.inference.blending import joined
-from raytrain_neuro.inference.predictor import Adapter, Predictor
+from raytrain_neuro.inference.predictor import Adapter, Predictor, joined
 from raytrain_neuro.metrics.sums import MetricState, SessionMetrics
 from raytrain_neuro.models.statistics import SAMPLE_ENTRIES
 from raytrain_neuro.training.outputs import LATENT_OUTPUTS, Rows
@@ -55,7 +54,9 @@ def _spike_shifts(data: SessionData, rows: TargetRows) -> list[Adapter]:
     counts = np.concatenate([data.gather_across("test", first, bins)["counts"][0] for first, bins in spans])
 
     def shift(bins: int, batch: Batch) -> Batch:
-        places = (edges[batch.piece.rows] + batch.piece.offsets + bins)[:, None] + np.arange(batch["counts"].shape[1])
+        places = (edges[batch.indices.rows] + batch.indices.offsets + bins)[:, None] + np.arange(
+            batch["counts"].shape[1]
+        )
         batch["counts"] = to_device(counts[places % len(counts)], batch.device)
         return batch
 

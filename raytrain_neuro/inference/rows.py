@@ -25,7 +25,7 @@ def session_outputs(predictor: Predictor, data: SessionData, match: Match) -> It
 
 def _by_sample(predictor: Predictor, data: SessionData, split: Split, match: Match) -> Iterator[Rows]:
     for batch, outputs in predictor.by_sample(data, split, match.session, match.apply):
-        yield {"sample": batch.piece.rows} | ({"id": batch.texts["id"]} if "id" in batch.texts else {}) | outputs
+        yield {"sample": batch.indices.rows} | ({"id": batch.texts["id"]} if "id" in batch.texts else {}) | outputs
 
 
 def _by_bin(predictor: Predictor, data: SessionData, split: Split, match: Match) -> Iterator[Rows]:

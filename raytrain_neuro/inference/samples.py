@@ -8,8 +8,7 @@ import numpy as np
 from raytrain_neuro.data.session import CARRIED, Session, Split
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.figures.predictions import Sample
-from raytrain_neuro.inference.blending import joined
-from raytrain_neuro.inference.predictor import Predictor
+from raytrain_neuro.inference.predictor import Predictor, joined
 from raytrain_neuro.training.outputs import Rows
 
 # Few enough that the report stays quick.

@@ -18,7 +18,7 @@ from raytrain_neuro.runs.folder import RunFolder
 
 RENEW_SECONDS = 3.0
 EXPIRY_SECONDS = 30.0
-CLAIMS = ".claims"
+LOCKS = ".claims"
 # Present from the first write until run.json exists, so that a killed start can be told from the user's files.
 STARTING = ".starting"
 
@@ -32,7 +32,7 @@ class RunLock:
 
     def __init__(self, folder: Storage) -> None:
         self._folder = folder
-        self._file = folder / CLAIMS / f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
+        self._file = folder / LOCKS / f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
         self._renewed = 0.0
         self._lock = threading.Lock()
         self._released = threading.Event()
@@ -76,7 +76,7 @@ class RunLock:
         self._renewed = started
 
     def _others(self) -> dict[str, int]:
-        """The time stamps of the other live claims. Dead ones are deleted, which their commands would notice."""
+        """The time stamps of the other live locks. Dead ones are deleted, which their commands would notice."""
         entries = self._file.parent.entries()
         stamps = {name: entry.mtime_ns for name, entry in entries.items() if not name.startswith(".")}
         now = stamps.pop(self._file.name, 0)
@@ -105,13 +105,13 @@ class RunLock:
                 self._renew()
 
     def check(self) -> None:
-        """Call this before writing. A command that was frozen for long may no longer hold its claim."""
+        """Call this before writing. A command that was frozen for long may no longer hold its lock."""
         if self._released.is_set() or time.time() - self._renewed > EXPIRY_SECONDS / 2:
             self._renew()
 
     def release(self) -> None:
         self._released.set()
-        if self._renewed and self._lock.acquire(timeout=1):  # If the store doesn't answer, the claim expires.
+        if self._renewed and self._lock.acquire(timeout=1):  # If the store doesn't answer, the lock expires.
             self._renewed = 0
             with suppress(OSError):
                 self._file.delete()
@@ -126,8 +126,8 @@ def _machine() -> str:
     return f"{socket.gethostname()}.{namespace.stat().st_ino if namespace.exists() else 0}"
 
 
-def _has_ended(claim: str) -> bool:
-    machine, _, pid = claim.rpartition("-")[0].rpartition("-")
+def _has_ended(name: str) -> bool:
+    machine, _, pid = name.rpartition("-")[0].rpartition("-")
     try:
         return machine == _machine() and psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -136,7 +136,7 @@ def _has_ended(claim: str) -> bool:
 
 @contextmanager
 def locked(folder: RunFolder, *, resume: bool) -> Iterator[RunLock]:
-    """RunLock the folder for a run. If the run is refused before it starts, take away what was put there."""
+    """Lock the folder for a run. If the run is refused before it starts, take away what was put there."""
     root, starting = folder.path, folder.path / STARTING
     made = [] if root.scheme else [path for path in (root.local, *root.local.parents) if not path.exists()]
     ours = [folder.trials, folder.journal, folder.baselines, folder.report, folder.evaluation, folder.source]
@@ -144,7 +144,7 @@ def locked(folder: RunFolder, *, resume: bool) -> Iterator[RunLock]:
     ours += [folder.reserve, root / SEEN, root / INHERITED]
     ours += [folder.start_weights, *(path for files in folder.tables.values() for path in files)]
     try:
-        with RunLock(root) as claim:
+        with RunLock(root) as lock:
             present = root.entries()
             if folder.record_file.name not in present:
                 if STARTING not in present and (taken := [path.name for path in ours if path.name in present]):
@@ -153,7 +153,7 @@ def locked(folder: RunFolder, *, resume: bool) -> Iterator[RunLock]:
             elif not resume:
                 raise InputError(f"{root} already holds a run. Add --resume to continue it, or choose another --out.")
             try:
-                yield claim
+                yield lock
             except InputError:
                 if not folder.record_file.exists():
                     for path in (*ours, folder.cache, folder.logs, starting):

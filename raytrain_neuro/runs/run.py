@@ -12,13 +12,12 @@ from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.messages import DamagedRunError, InputError, RunError, warn
-from raytrain_neuro.runs.folder import RunFolder, TrialFolder, parsed
-from raytrain_neuro.runs.manifest import checksum, verified
+from raytrain_neuro.runs.folder import RunFolder, TrialFolder, checksum, parsed, verified
 from raytrain_neuro.runs.migration.documents import warn_if_zeroed
 from raytrain_neuro.runs.ranking import ranked, widened
 from raytrain_neuro.runs.records import CEILING, TrialRecord
 from raytrain_neuro.training import checkpoint
-from raytrain_neuro.training.modules import Weights, has_nan
+from raytrain_neuro.training.checkpoint import Weights, has_nan
 from raytrain_neuro.training.preparation import local_entry
 from raytrain_neuro.training.task import Task
 

@@ -17,8 +17,7 @@ from tensorboardX.summary import hparams
 
 from raytrain_neuro.config.space import Space
 from raytrain_neuro.messages import DamagedRunError, StorageError, describe, warn
-from raytrain_neuro.runs.folder import STATE, history_lines, state_name
-from raytrain_neuro.runs.manifest import checksum
+from raytrain_neuro.runs.folder import STATE, checksum, history_lines, state_name
 from raytrain_neuro.runs.ranking import ranked
 from raytrain_neuro.runs.records import ENSEMBLE_SIZES, Status, TrialRecord, TrialUpdate
 from raytrain_neuro.runs.run import Run

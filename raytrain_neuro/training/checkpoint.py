@@ -1,4 +1,4 @@
-"""Nested training state as a safetensors file, which holds no pickled code."""
+"""Copies of weights, and nested training state as a safetensors file, which holds no pickled code."""
 
 import json
 from collections.abc import Mapping
@@ -9,8 +9,23 @@ import numpy as np
 import safetensors
 import safetensors.torch
 import torch
+from torch import nn
 
 from raytrain_neuro.data.storage import Storage
+
+Weights = dict[str, torch.Tensor]
+
+
+def copy_weights(model: nn.Module) -> Weights:
+    weights = model.state_dict()
+    copies = {name: tensor.detach().to("cpu", copy=True, non_blocking=True) for name, tensor in weights.items()}
+    for device in {tensor.device for tensor in weights.values() if tensor.is_cuda}:
+        torch.cuda.synchronize(device)  # Once, and not for each tensor.
+    return copies
+
+
+def has_nan(weights: Mapping[str, torch.Tensor]) -> bool:
+    return any(bool(tensor.isnan().any()) for tensor in weights.values())
 
 
 class DamagedCheckpointError(OSError):

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 T = TypeVar("T")
 
@@ -50,3 +51,20 @@ class ProcessGroup(Collective):
 
     def any(self, *flags: bool) -> tuple[bool, ...]:
         return tuple(self.add(torch.tensor(flags, dtype=torch.int32)).bool().tolist())
+
+
+def running_norms(model: nn.Module) -> list[nn.Module]:
+    """The normalisation layers that keep running statistics."""
+    return [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+
+
+def average_running_statistics(model: nn.Module, collective: Collective) -> None:
+    """Give every rank the same statistics, weighted by passes, since a rank may never have used a layer."""
+    if collective.ranks == 1:
+        return
+    for norm in running_norms(model):
+        passes = norm.get_buffer("num_batches_tracked").double().reshape(1) + 1e-9
+        mean, variance = norm.get_buffer("running_mean"), norm.get_buffer("running_var")
+        summed = collective.add(torch.cat([mean * passes, variance * passes, passes]))
+        for buffer, average in zip((mean, variance), (summed[:-1] / summed[-1]).chunk(2), strict=True):
+            buffer.copy_(average)

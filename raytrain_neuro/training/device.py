@@ -1,12 +1,15 @@
-"""How a device computes and allocates: the number types that a setting means, and the C allocator."""
+"""How a device computes: the number types that a setting means, compiled methods, and the C allocator."""
 
 import ctypes
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 
 def weight_type(setting: str) -> torch.dtype:
@@ -62,3 +65,21 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_TRIM_THRESHOLD, 512 << 20)
+
+
+def compile_methods(model: nn.Module, patterns: Sequence[str], backend: bool | str) -> None:
+    """torch keeps what it compiles with a method's code, so a worker's later trials reuse it. Exams stay eager."""
+    methods = [
+        (module, name)
+        for where, _, name in (pattern.rpartition(".") for pattern in patterns)
+        for path, module in model.named_modules()
+        if path.count(".") == where.count(".") and fnmatchcase(path, where)
+    ]
+    for module, name in methods:
+        eager = getattr(module, name)
+        compiled = torch.compile(eager, backend=backend if isinstance(backend, str) else "inductor", dynamic=True)
+        setattr(module, name, partial(_compiled_in_training, compiled, eager))
+
+
+def _compiled_in_training(compiled: Callable[..., Any], eager: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+    return (compiled if torch.is_grad_enabled() else eager)(*inputs, **named)

@@ -18,10 +18,10 @@ from raytrain_neuro.data.plan import Planner, assign_sessions, shard
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.store import SessionData, prefetch
 from raytrain_neuro.messages import InputError
-from raytrain_neuro.training import modules
-from raytrain_neuro.training.collective import Collective
+from raytrain_neuro.training.checkpoint import Weights, copy_weights, has_nan
+from raytrain_neuro.training.collective import Collective, average_running_statistics, running_norms
 from raytrain_neuro.training.config import TRAINING_LOSS, Objective, TaskConfig
-from raytrain_neuro.training.device import Precision
+from raytrain_neuro.training.device import Precision, compile_methods
 from raytrain_neuro.training.exam import CPU, Exam, Scores
 from raytrain_neuro.training.plugins import Callback, Transforms
 from raytrain_neuro.training.preparation import local_store
@@ -94,7 +94,7 @@ class Loop:
         self.model, self._frozen_norms = self._build(start_weights)
         self._batches = Batches(device, self._precision.dtype)
         if train.compile:
-            modules.compile_methods(self.model, task.compiled, train.compile)
+            compile_methods(self.model, task.compiled, train.compile)
         task.total_steps, task.steps_per_epoch = self.total_steps, self.steps_per_epoch
         self._stepper = Stepper(task.phases(self.model), self._precision, train.clip_norm, self.collective)
         self._optimisers = [phase.optimiser for phase in self._stepper.phases]
@@ -113,8 +113,8 @@ class Loop:
         self.finished = False
         self.history: list[Row] = []
         self.best_row: Row | None = None
-        self.best_weights: modules.Weights = {}
-        self.validated_weights: modules.Weights = {}
+        self.best_weights: Weights = {}
+        self.validated_weights: Weights = {}
         self.scores = Scores({}, {})
         self._stopping = Stopping()
         self._stop_requested = self._started = False
@@ -124,7 +124,7 @@ class Loop:
         data, rank, ranks = self._data, self.collective.rank, self.collective.ranks
         sizes = [one.bytes["train"] + one.bytes["val"] for one in data]
         owners = assign_sessions(sizes, ranks) if self._planner.mixes_sessions(ranks) else None
-        used = dict.fromkeys([*(piece.session for step in self._plan[1] for piece in step), *range(len(data))])
+        used = dict.fromkeys([*(indices.session for step in self._plan[1] for indices in step), *range(len(data))])
         mine = [data[session] for session in used if not owners or owners[session] == rank]
         prefetch((one, split) for split in SPLITS[:2] for one in mine)
         return owners
@@ -141,7 +141,7 @@ class Loop:
         for module in frozen:
             for parameter in module.parameters(recurse=False):
                 parameter.requires_grad_(False)
-        norms = [norm for norm in modules.running_norms(model) if train.freeze_running_statistics or norm in frozen]
+        norms = [norm for norm in running_norms(model) if train.freeze_running_statistics or norm in frozen]
         return model.to(self.device), norms
 
     @property
@@ -224,12 +224,12 @@ class Loop:
         self._rates.apply(self.step, self._stopping.cuts)
         self._rate = float(self._optimisers[-1].param_groups[0]["lr"])
         batches = []
-        for piece in shard(step, collective.rank, collective.ranks, self._owners):
-            for part in piece.parts(train.micro_batch):
+        for indices in shard(step, collective.rank, collective.ranks, self._owners):
+            for part in indices.parts(train.micro_batch):
                 batch = self._batches.gather(self._data[part.session], "train", part)
                 batch.epoch, batch.step_rows, batch.progress = epoch, sum(map(len, step)), self.step / self.total_steps
                 batches.append(self._transforms(batch))
-        self._stepper.step(batches, [self._data[index].session for index in sorted({p.session for p in step})])
+        self._stepper.step(batches, [self._data[index].session for index in sorted({one.session for one in step})])
         self.step, self.samples = self.step + 1, self.samples + sum(map(len, step))
         self._rates.after("step")
         if place == self.steps_per_epoch - 1:
@@ -243,7 +243,7 @@ class Loop:
         return self.step % interval == 0 or self.step == self.total_steps
 
     def validate(self) -> Scores:
-        modules.average_running_statistics(self.model, self.collective)
+        average_running_statistics(self.model, self.collective)
         self.model.eval()
         seed_everything(self.device, "exam", self.config.exam.seed)
         return self._exam.score(self.model)
@@ -293,8 +293,8 @@ class Loop:
             if not math.isfinite(row[name]):
                 raise DivergedError(f"{name} was {row[name]} at step {self.step}")
         score = self.monitor.signed(row[self.monitor.name])
-        self.validated_weights = modules.copy_weights(self.model)
-        if modules.has_nan(self.validated_weights):
+        self.validated_weights = copy_weights(self.model)
+        if has_nan(self.validated_weights):
             raise DivergedError(f"a weight was NaN at step {self.step}")
         if self.best_row is None or self.standing(self.step, score) > self.standing(
             self.best_row["step"], self.monitor.signed(self.best_row[self.monitor.name])

@@ -29,7 +29,7 @@ class Stepper:
         self._collective = collective
 
     def step(self, batches: Sequence[Batch], sessions: Sequence[Session]) -> None:
-        """Train on this rank's `batches` of a step whose pieces come from `sessions`."""
+        """Train on this rank's `batches` of a step whose batches come from `sessions`."""
         stepped = False
         for phase, used, norm_name in zip(self.phases, self._used, self._norm_names, strict=True):
             count = used.reduce(sum(self._backward(phase, batch) for batch in batches), self._collective)

@@ -8,7 +8,7 @@ from torch import nn
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.training import checkpoint
-from raytrain_neuro.training.modules import Weights
+from raytrain_neuro.training.checkpoint import Weights
 from raytrain_neuro.training.task import Task
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from raytrain_neuro import InputError, RunError
 from raytrain_neuro.runs import lock as claim
-from raytrain_neuro.runs.lock import CLAIMS, RunLock
+from raytrain_neuro.runs.lock import LOCKS, RunLock
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def test_a_second_command_is_refused_until_the_first_has_ended(place):
             pass
         first.check()
     with RunLock(place):
-        assert len((place / CLAIMS).files()) == 1
+        assert len((place / LOCKS).files()) == 1
     assert not place.files()
 
 
@@ -42,15 +42,15 @@ def test_of_commands_that_start_together_no_two_hold_the_folder(place):
 
 def test_a_claim_from_another_machine_expires(place, monkeypatch, caplog):
     monkeypatch.setattr(claim, "EXPIRY_SECONDS", 2)
-    (place / CLAIMS / "elsewhere.1-77-abcdef01").write_bytes(b"")
+    (place / LOCKS / "elsewhere.1-77-abcdef01").write_bytes(b"")
     with RunLock(place):
-        assert "elsewhere" not in str((place / CLAIMS).files()) and "expires" in caplog.text
+        assert "elsewhere" not in str((place / LOCKS).files()) and "expires" in caplog.text
 
 
 def test_a_killed_commands_claim_is_taken_at_once_on_its_machine(tmp_path, caplog):
     code = "from raytrain_neuro.runs.lock import *; RunLock(Storage.of(input())).__enter__(); os._exit(0)"
     subprocess.run([sys.executable, "-c", code], input=bytes(tmp_path), check=True)
-    assert list((tmp_path / CLAIMS).iterdir())
+    assert list((tmp_path / LOCKS).iterdir())
     with RunLock(claim.Storage.of(tmp_path)):
         assert not caplog.text
 

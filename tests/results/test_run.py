@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from raytrain_neuro import InputError, RunError, load_run
-from raytrain_neuro.runs.manifest import checksum
+from raytrain_neuro.runs.folder import checksum
 from raytrain_neuro.training import checkpoint
 from tests.local_run import finish, local_run, new_run, open_trial
 from tests.loops import TESTS, TOY, same_weights, tiny

@@ -9,8 +9,7 @@ from raytrain_neuro.commands.resolution import resolve
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.runs.ranking import ranked
 from raytrain_neuro.runs.records import BestCheckpoint, TrialRecord
-from raytrain_neuro.search.budget import Budget
-from raytrain_neuro.search.study import Study
+from raytrain_neuro.search.study import Budget, Study
 from raytrain_neuro.training.config import Objective
 from tests.local_run import local_run, request_for
 from tests.loops import TOY, tiny

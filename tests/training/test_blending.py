@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from raytrain_neuro import predict
 from raytrain_neuro.data.spikes import whole
-from raytrain_neuro.inference.blending import blend, joined
+from raytrain_neuro.inference.predictor import blend, joined
 from tests.local_run import local_run
 from tests.loops import tiny
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from raytrain_neuro.training import checkpoint
+from raytrain_neuro.training.checkpoint import copy_weights
 from raytrain_neuro.training.loop import DivergedError
-from raytrain_neuro.training.modules import copy_weights
 from tests.loops import TESTS, TOY, make_loop, same_weights
 
 EXACT = {"train.precision": "float64"}

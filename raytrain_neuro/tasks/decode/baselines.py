@@ -221,8 +221,8 @@ class Chance:
 
     def _guess(self, name: str, target: Target, batch: Batch) -> np.ndarray:
         sampling, (guess, mean), starts = self._samplings[name], self._guesses[name], batch["start"].numpy()
-        bins = self._bins[batch.split][batch.piece.rows]
-        places = batch.piece.offsets[:, None] + np.arange(batch["counts"].shape[1])
+        bins = self._bins[batch.split][batch.indices.rows]
+        places = batch.indices.offsets[:, None] + np.arange(batch["counts"].shape[1])
         if sampling.by_trial:
             values = guess(times=starts, bins=bins).reshape(len(batch), sampling.points, -1)
             points = (places * sampling.points // bins[:, None]).clip(max=sampling.points - 1)

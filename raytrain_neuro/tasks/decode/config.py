@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from raytrain_neuro.data.config import Section
 from raytrain_neuro.data.spikes import DEFAULT_BIN_SIZE, Label, SpikeDataConfig
 from raytrain_neuro.training.config import TrainConfig
-from raytrain_neuro.training.spike_task import SpikeTaskConfig
+from raytrain_neuro.training.task import SpikeTaskConfig
 
 
 class DecodeDataConfig(SpikeDataConfig):

@@ -37,8 +37,7 @@ from raytrain_neuro.tasks.decode.model import DecoderModel, decoder_statistics
 from raytrain_neuro.tasks.decode.reporting import decoding_figures, decoding_methods
 from raytrain_neuro.training.config import Direction
 from raytrain_neuro.training.outputs import Methods, OutputLayout
-from raytrain_neuro.training.spike_task import SpikeTask
-from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, Task
+from raytrain_neuro.training.task import Data, Loss, Metrics, Phase, SpikeTask, Task
 
 BUILT_IN_TARGETS = ["velocity"]
 
@@ -181,7 +180,7 @@ class DecodeTask(SpikeTask[DecodeConfig]):
         for name, target in self._targets[batch.session.id].items():
             truths = encoded(target, batch[name].double())
             if context:  # The window before has scored these bins.
-                scored = (batch.piece.offsets[:, None] > 0) & (np.arange(truths.shape[1]) < context)
+                scored = (batch.indices.offsets[:, None] > 0) & (np.arange(truths.shape[1]) < context)
                 truths = truths.masked_fill(to_device(scored[..., None], batch.device), torch.nan)
             metrics[name].update(estimates[name], truths)
 

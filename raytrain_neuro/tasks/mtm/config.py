@@ -8,7 +8,7 @@ from raytrain_neuro.data.config import Section
 from raytrain_neuro.models.mtm import MtmModelConfig
 from raytrain_neuro.training.config import ExamConfig, TrainConfig
 from raytrain_neuro.training.plugins import NamedPlugin
-from raytrain_neuro.training.spike_task import SpikeTaskConfig
+from raytrain_neuro.training.task import SpikeTaskConfig
 
 
 class ModeWeights(Section):

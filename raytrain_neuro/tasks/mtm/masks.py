@@ -69,7 +69,7 @@ class Masker:
             return self._hiding(mode, units[shared.random(len(units), np.float32) < config.ratio], within=region)
         drawn = shared.random((batch.whole_rows, 1, len(units)), np.float32) < config.ratio
         hidden = np.ones((len(batch), 1, self._units), bool)
-        hidden[..., units] = drawn[batch.piece.start : batch.piece.start + len(batch)]
+        hidden[..., units] = drawn[batch.indices.start : batch.indices.start + len(batch)]
         return Mask(mode, hidden, region, within=region, empty=not drawn.any())
 
     def exam(self, *, complete: bool) -> list[Mask]:

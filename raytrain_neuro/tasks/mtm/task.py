@@ -32,8 +32,7 @@ from raytrain_neuro.tasks.mtm.masks import Masker, own_mask
 from raytrain_neuro.tasks.mtm.reporting import mtm_figures, mtm_methods
 from raytrain_neuro.training.config import Direction
 from raytrain_neuro.training.outputs import Methods, OutputLayout
-from raytrain_neuro.training.spike_task import SpikeTask
-from raytrain_neuro.training.task import Loss, Phase
+from raytrain_neuro.training.task import Loss, Phase, SpikeTask
 
 # A unit's gain is estimated under a Gaussian of this many bins, with a Gamma prior worth this many spikes.
 GAIN_BINS, GAIN_SPIKES = 5.0, 1.0
