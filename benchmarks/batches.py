@@ -23,9 +23,9 @@ from torch_brain.data import ArrayDict, Data, Interval, IrregularTimeSeries
 from torch_brain.utils.binning import bin_spikes
 
 from raytrain_neuro.data.plan import Planner
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.spikes import SpikeDataConfig, find_sources, write_session
 from raytrain_neuro.data.store import MANIFEST, Store
-from raytrain_neuro.data.writer import SessionWriter
 
 SECONDS, RATE, BATCH, ROUNDS = 1200, 10, 16, 7
 

@@ -25,8 +25,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.spikes import SpikeDataConfig, find_sources, write_session
-from raytrain_neuro.data.writer import SessionWriter
 
 UNITS, RATE, SAMPLE_RATE = 1000, 10, 30_000
 

@@ -20,7 +20,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.seeds import keyed_generator
 from raytrain_neuro.data.spikes import LEAST_VARIANCE
 from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.tasks.decode.baselines import Chance

@@ -36,7 +36,7 @@ from raytrain_neuro.cluster.tuning import RunASHA
 from raytrain_neuro.config.keys import parse_assignments
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.config.space import SearchConfig
-from raytrain_neuro.data.keys import keyed_generator, keyed_seed
+from raytrain_neuro.data.seeds import keyed_generator, keyed_seed
 from raytrain_neuro.metrics.confidence import interval
 from raytrain_neuro.search.study import Study
 

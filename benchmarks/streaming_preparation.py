@@ -59,7 +59,7 @@ def megabytes(field: str) -> float:
 
 
 def measure(path: Path) -> float:
-    from raytrain_neuro.data.writer import SessionWriter
+    from raytrain_neuro.data.session_writer import SessionWriter
     from raytrain_neuro.tasks.cells.task import CellsTask
     from raytrain_neuro.tasks.snn.task import SnnTask
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from raytrain_neuro.cluster.plan import Compute, ComputeOptions, check_count
+from raytrain_neuro.cluster.compute import Compute, ComputeOptions, check_count
 from raytrain_neuro.commands.request import Destination, EarlierRuns, Request
 from raytrain_neuro.data.folders import as_list, local_data, normalised_data
 from raytrain_neuro.data.storage import PathLike, naming_urls

@@ -25,8 +25,7 @@ from raytrain_neuro.inference.samples import Samples
 from raytrain_neuro.messages import InputError, brief, suggest
 from raytrain_neuro.runs.compare import opened_for_comparison
 from raytrain_neuro.runs.records import CEILING, TrialRecord
-from raytrain_neuro.runs.run import Run
-from raytrain_neuro.runs.snapshot import Snapshot, score_family
+from raytrain_neuro.runs.run import Run, Snapshot, score_family
 from raytrain_neuro.training.preparation import local_entry
 
 __all__ = [

@@ -1,6 +1,6 @@
 """Makes real run folders in this process, without starting Ray."""
 
-from raytrain_neuro.cluster.plan import Compute
+from raytrain_neuro.cluster.compute import Compute
 from raytrain_neuro.cluster.sessions import without_duplicates
 from raytrain_neuro.cluster.worker import Trial
 from raytrain_neuro.commands.creation import new_spec
@@ -18,8 +18,8 @@ from raytrain_neuro.commands.scoring import (
 from raytrain_neuro.data.folders import local_data
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.inference.predictor import Predictor
+from raytrain_neuro.runs.ancestors import lineage_for_folds
 from raytrain_neuro.runs.folder import RunFolder, write_json
-from raytrain_neuro.runs.lineage import lineage_for_folds
 from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.runs.run import last_checkpoint
 from raytrain_neuro.runs.spec import RunSpec, write_run

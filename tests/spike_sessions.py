@@ -10,8 +10,8 @@ import pytest
 from raytrain_neuro import InputError
 from raytrain_neuro.data.blocks import BlockView, read_block
 from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.spikes import SpikeDataConfig, find_sources, inspect_sessions, write_session
-from raytrain_neuro.data.writer import SessionWriter
 from tests.spike_files import reference_counts
 
 

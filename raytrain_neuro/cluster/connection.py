@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from raytrain_neuro.cluster.compute import Compute
 from raytrain_neuro.cluster.environment import (
     WORKER,
     driver_environment,
@@ -21,7 +22,6 @@ from raytrain_neuro.cluster.environment import (
     job_working_folder,
     private_connection,
 )
-from raytrain_neuro.cluster.plan import Compute
 from raytrain_neuro.cluster.private_ray import PrivateRay, private_ray, scratch_folder
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.messages import InputError

@@ -12,11 +12,11 @@ import pyarrow as pa
 import ray
 
 from raytrain_neuro.cluster import nodes
-from raytrain_neuro.cluster.blocks import SharedData, dataset, delete_copies
+from raytrain_neuro.cluster.compute import Plan
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.environment import allocated_cores
-from raytrain_neuro.cluster.plan import Plan
 from raytrain_neuro.cluster.sessions import as_in_a_task, download_entry, raw_bytes, try_to_prepare, without_duplicates
+from raytrain_neuro.cluster.shared_data import SharedData, dataset, delete_copies
 from raytrain_neuro.config.own_code import importable, relocated, unpacked
 from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.config import SKIP_HINT, SKIP_KEY

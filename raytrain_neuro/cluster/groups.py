@@ -19,10 +19,10 @@ from ray.train.torch import TorchTrainer
 from ray.util.placement_group import PlacementGroup
 
 from raytrain_neuro.cluster import nodes
+from raytrain_neuro.cluster.compute import Plan
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.controller import OwnProcessGroup, RegisterController
 from raytrain_neuro.cluster.environment import SILENCE_VARIABLE, allocated_cores, installed
-from raytrain_neuro.cluster.plan import Plan
 from raytrain_neuro.cluster.pool import IDLE, GroupStatus, WorkerPool
 from raytrain_neuro.cluster.worker import work
 from raytrain_neuro.messages import RunError, count, duration

@@ -11,9 +11,9 @@ from typing import Any
 import ray
 import torch
 
+from raytrain_neuro.cluster.compute import Compute, Node, Plan, make_plan
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.environment import installed, mismatch
-from raytrain_neuro.cluster.plan import Compute, Node, Plan, make_plan
 from raytrain_neuro.messages import InputError, count
 
 PROBE_SECONDS = 60

@@ -12,10 +12,10 @@ import ray
 import torch
 
 from raytrain_neuro.cluster import datasets, nodes, sizing
-from raytrain_neuro.cluster.blocks import SharedData
+from raytrain_neuro.cluster.compute import Compute, Plan
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.groups import WorkerGroups
-from raytrain_neuro.cluster.plan import Compute, Plan
+from raytrain_neuro.cluster.shared_data import SharedData
 from raytrain_neuro.cluster.sizing import LARGE_PARAMETERS, MOST_TRIALS_A_GPU, ModelSize
 from raytrain_neuro.cluster.tuning import Search, run_trials
 from raytrain_neuro.data.storage import Storage

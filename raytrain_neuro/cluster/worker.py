@@ -14,10 +14,10 @@ import ray.train.torch
 import torch
 import torch.distributed as dist
 
-from raytrain_neuro.cluster.blocks import FetchedBlocks, NodeError
 from raytrain_neuro.cluster.environment import installed, mismatch
 from raytrain_neuro.cluster.pool import Order, Result
 from raytrain_neuro.cluster.process_group import join_ranks
+from raytrain_neuro.cluster.shared_data import FetchedBlocks, NodeError
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.messages import RunError, describe
 from raytrain_neuro.runs.folder import state_name

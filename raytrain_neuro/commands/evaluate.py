@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raytrain_neuro.cluster.compute import Compute, flags_for
 from raytrain_neuro.cluster.connection import Connection, connected
-from raytrain_neuro.cluster.plan import Compute, flags_for
 from raytrain_neuro.cluster.sessions import checked_sources
 from raytrain_neuro.commands.comparison import Results
 from raytrain_neuro.commands.failures import explained, uploaded_afterwards, writing
@@ -34,8 +34,8 @@ from raytrain_neuro.data.store import Store
 from raytrain_neuro.decoding.held_out import probe_scores
 from raytrain_neuro.messages import InputError, InterruptedRun, RunError, count
 from raytrain_neuro.reports import write_report
+from raytrain_neuro.runs.ancestors import lineage_for_folds, stored_lineage
 from raytrain_neuro.runs.evaluation import Evaluation
-from raytrain_neuro.runs.lineage import lineage_for_folds, stored_lineage
 from raytrain_neuro.runs.lock import RunLock
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.runs.spec import RunSpec

@@ -22,12 +22,19 @@ from raytrain_neuro.data.source import Source, check_unique_ids
 from raytrain_neuro.data.spikes import refuse_unused
 from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.data.store import SessionData, Store
-from raytrain_neuro.inference.files import Outputs, check_free, file_stems, write_arrays, write_table
+from raytrain_neuro.inference.files import (
+    Outputs,
+    TrialMeans,
+    check_free,
+    file_stems,
+    session_outputs,
+    write_arrays,
+    write_table,
+)
 from raytrain_neuro.inference.matching import Match
 from raytrain_neuro.inference.predictor import Predictor
-from raytrain_neuro.inference.rows import TrialMeans, session_outputs
 from raytrain_neuro.messages import InputError, listed, suggest, warn
-from raytrain_neuro.runs.migration.documents import settings_to_predict
+from raytrain_neuro.runs.migration import settings_to_predict
 from raytrain_neuro.runs.migration.prepared import sessions_with_intervals
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.training.preparation import prepare
@@ -129,7 +136,7 @@ class PredictCommand:
         with ExitStack() as stack:
             first, *tables = (stack.enter_context(file.writing()) for file in files)
             if self._format == "nwb":
-                from raytrain_neuro.inference.nwb import write_nwb  # pynwb takes seconds to import.
+                from raytrain_neuro.inference.nwb_output import write_nwb
 
                 write_nwb(first, bins, trials, layout, source, match.session, mark)
             else:

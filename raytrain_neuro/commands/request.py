@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from raytrain_neuro.cluster.compute import Compute, flags_for
 from raytrain_neuro.cluster.environment import job_working_folder
-from raytrain_neuro.cluster.plan import Compute, flags_for
 from raytrain_neuro.data.folders import as_list
 from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.messages import InputError

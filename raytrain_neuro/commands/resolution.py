@@ -16,7 +16,7 @@ from raytrain_neuro.data.folders import GivenData, as_list, normalised_data
 from raytrain_neuro.data.lineage import Lineage
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.messages import InputError
-from raytrain_neuro.runs.lineage import inherited_leak, new_lineage, stored_lineage
+from raytrain_neuro.runs.ancestors import inherited_leak, new_lineage, stored_lineage
 from raytrain_neuro.runs.migration.prepared import resumed_space
 from raytrain_neuro.runs.run import Run, load_run
 

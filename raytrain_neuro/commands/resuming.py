@@ -12,7 +12,7 @@ from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.messages import InputError, listed
-from raytrain_neuro.runs.migration.documents import may_be_split_alike
+from raytrain_neuro.runs.migration import may_be_split_alike
 from raytrain_neuro.runs.run import Run
 
 # These change how long a run goes on, or what it writes, and never a trial's result.

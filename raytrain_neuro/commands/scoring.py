@@ -10,7 +10,7 @@ import torch
 
 from raytrain_neuro.commands.comparison import Comparison, Results
 from raytrain_neuro.config.space import Dimension
-from raytrain_neuro.data.keys import keyed_seed
+from raytrain_neuro.data.seeds import keyed_seed
 from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.storage import Storage
@@ -19,9 +19,9 @@ from raytrain_neuro.decoding.held_out import SessionResult, decoded_result
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.messages import RunError
 from raytrain_neuro.metrics.confidence import BLOCKS, MOST_SESSIONS_IN_BLOCKS
+from raytrain_neuro.runs.ancestors import inherited_leak
 from raytrain_neuro.runs.evaluation import Evaluation
 from raytrain_neuro.runs.folder import RunFolder, write_json
-from raytrain_neuro.runs.lineage import inherited_leak
 from raytrain_neuro.runs.migration.prepared import has_spikes
 from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.runs.run import Run

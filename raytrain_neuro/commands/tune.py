@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from raytrain_neuro.cluster.compute import Compute
 from raytrain_neuro.cluster.connection import Connection, connected
-from raytrain_neuro.cluster.plan import Compute
 from raytrain_neuro.cluster.private_ray import PrivateRay
 from raytrain_neuro.cluster.sessions import as_in_a_task, checked_sources, try_to_prepare
 from raytrain_neuro.commands.creation import new_spec, resumed_spec

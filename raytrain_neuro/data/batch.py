@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from raytrain_neuro.data.keys import keyed_generator, keyed_seed
 from raytrain_neuro.data.plan import SessionBatch
+from raytrain_neuro.data.seeds import keyed_generator, keyed_seed
 from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.store import SessionData
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_neuro.data.keys import keyed_seed
+from raytrain_neuro.data.seeds import keyed_seed
 from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.messages import InputError

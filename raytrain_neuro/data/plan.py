@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from raytrain_neuro.data.keys import Key, keyed_generator
+from raytrain_neuro.data.seeds import Key, keyed_generator
 from raytrain_neuro.data.session import Split
 
 Schedule = Literal["shuffled", "round_robin", "longest", "shortest", "sequential"]

@@ -19,9 +19,9 @@ from raytrain_neuro.data.session import CARRIED, SPLITS, Session, Split
 from raytrain_neuro.data.spikes import LEAST_TRAINING, correlation_time, shortest_trial
 from raytrain_neuro.data.splits import TEST, TRAIN
 from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.decoding.estimates import mean_scores, new_metric, output_name, over_targets, scores_of, targets_of
 from raytrain_neuro.decoding.linear import DecodingProblem, Examples, fit_linear
 from raytrain_neuro.decoding.null_test import ShiftTest, TimedEstimates
-from raytrain_neuro.decoding.targets import mean_scores, new_metric, output_name, over_targets, scores_of, targets_of
 from raytrain_neuro.decoding.timeline import Sampling, TargetRows, Timeline, distances, timelines
 from raytrain_neuro.inference.predictor import Adapter, Predictor, joined
 from raytrain_neuro.metrics.sums import MetricState, SessionMetrics

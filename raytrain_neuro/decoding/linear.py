@@ -12,7 +12,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from raytrain_neuro.data.spikes import Target
-from raytrain_neuro.decoding.targets import scores_of
+from raytrain_neuro.decoding.estimates import scores_of
 from raytrain_neuro.models.statistics import climb, gaussian, principal_axes, smooth
 
 # From (windows, bins, features) and (windows, bins) of 1 where recorded, to a target's estimates.

@@ -9,11 +9,11 @@ from scipy import fft
 from scipy.ndimage import uniform_filter1d
 from scipy.special import ndtr, ndtri
 
-from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.seeds import keyed_generator
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.spikes import LEAST_VARIANCE, autocorrelation, correlation_time, moments, standardised
 from raytrain_neuro.data.splits import TEST, TRAIN
-from raytrain_neuro.decoding.targets import SCORE_KINDS, targets_of
+from raytrain_neuro.decoding.estimates import SCORE_KINDS, targets_of
 from raytrain_neuro.decoding.timeline import Sampling, Timeline, distances
 from raytrain_neuro.messages import listed
 from raytrain_neuro.training.outputs import Methods

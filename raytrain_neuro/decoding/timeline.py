@@ -10,7 +10,7 @@ import torch
 from raytrain_neuro.data.session import SPLITS, Session, Split
 from raytrain_neuro.data.spikes import Target
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.decoding.targets import encoded, targets_of
+from raytrain_neuro.decoding.estimates import encoded, targets_of
 
 # A longer signal is thinned to about this many samples, or values.
 MOST_SAMPLES, MOST_VALUES = 20_000, 4_000_000

@@ -9,8 +9,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from raytrain_neuro.messages import describe, printable
-from raytrain_neuro.runs.run import Run
-from raytrain_neuro.runs.snapshot import Snapshot
+from raytrain_neuro.runs.run import Run, Snapshot
 
 # A spreadsheet runs a cell that starts so, even if it is quoted, unless an apostrophe comes first.
 FORMULA = r"^(\s*[=+\-@]|[\t\r])"

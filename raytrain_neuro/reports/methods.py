@@ -11,7 +11,7 @@ from raytrain_neuro.data.session import SPLITS, Session, Split
 from raytrain_neuro.messages import InputError, count
 from raytrain_neuro.reports.overview import Results
 from raytrain_neuro.runs.records import CEILING, RunRecord, TrialRecord
-from raytrain_neuro.runs.snapshot import Snapshot
+from raytrain_neuro.runs.run import Snapshot
 from raytrain_neuro.training.outputs import Methods
 
 TUNE = (

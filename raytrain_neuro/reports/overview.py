@@ -9,8 +9,7 @@ from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.messages import brief, count, listed
 from raytrain_neuro.runs.evaluation import Evaluation
 from raytrain_neuro.runs.records import CEILING, TrialRecord
-from raytrain_neuro.runs.run import Run
-from raytrain_neuro.runs.snapshot import Snapshot, score_family
+from raytrain_neuro.runs.run import Run, Snapshot, score_family
 
 MOST_NOTES, MOST_SCORES, MOST_TRIALS = 8, 4, 8
 # What `evaluate` stored, or a part of it.

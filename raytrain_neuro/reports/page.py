@@ -23,9 +23,9 @@ from raytrain_neuro.messages import InputError, brief, count, describe, listed, 
 from raytrain_neuro.reports import overview
 from raytrain_neuro.reports.methods import methods_paragraph
 from raytrain_neuro.reports.overview import Results, TextTable, score_text, setting_text
-from raytrain_neuro.runs.migration.documents import read_evaluation
+from raytrain_neuro.runs.migration import read_evaluation
 from raytrain_neuro.runs.records import CEILING
-from raytrain_neuro.runs.snapshot import Snapshot, score_family
+from raytrain_neuro.runs.run import Snapshot, score_family
 
 # More time is worth trying if the later half of the trials raised the score by this share.
 NOTABLE_GAIN = 0.01

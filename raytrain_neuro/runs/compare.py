@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from raytrain_neuro.data.storage import PathLike
 from raytrain_neuro.messages import InputError, listed, printable
-from raytrain_neuro.runs.run import Run
-from raytrain_neuro.runs.snapshot import Snapshot
+from raytrain_neuro.runs.run import Run, Snapshot
 
 if TYPE_CHECKING:
     import pandas as pd

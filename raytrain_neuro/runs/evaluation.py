@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from raytrain_neuro.data.storage import PathLike, Storage
-from raytrain_neuro.runs.migration.documents import read_evaluation
+from raytrain_neuro.runs.migration import read_evaluation
 
 if TYPE_CHECKING:
     import pandas as pd

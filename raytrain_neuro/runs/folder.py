@@ -12,7 +12,7 @@ from typing import Any
 
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.messages import DamagedRunError, InputError, warn
-from raytrain_neuro.runs.migration.documents import earlier_manifest, inferred_manifest, migrated
+from raytrain_neuro.runs.migration import earlier_manifest, inferred_manifest, migrated
 from raytrain_neuro.runs.records import FORMAT_VERSION, RunManifest, RunRecord, TrialRecord
 
 _LOCKS: defaultdict[Storage, threading.Lock] = defaultdict(threading.Lock)

@@ -9,8 +9,8 @@ from raytrain_neuro.config.own_code import importable, unpacked
 from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.lineage import INHERITED, SEEN
 from raytrain_neuro.data.store import Store
+from raytrain_neuro.runs.ancestors import stored_lineage
 from raytrain_neuro.runs.folder import RunFolder
-from raytrain_neuro.runs.lineage import stored_lineage
 from raytrain_neuro.runs.lock import STARTING
 from raytrain_neuro.runs.records import RunRecord
 from raytrain_neuro.runs.run import Run

@@ -17,7 +17,7 @@ from optuna.storages.journal import BaseJournalBackend
 from optuna.trial import TrialState
 
 from raytrain_neuro.config.space import Space
-from raytrain_neuro.data.keys import keyed_seed
+from raytrain_neuro.data.seeds import keyed_seed
 from raytrain_neuro.runs.ranking import ranked, widened
 from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.training.config import Objective

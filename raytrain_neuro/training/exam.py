@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from raytrain_neuro.data.batch import Batch, Batches
-from raytrain_neuro.data.keys import Key
 from raytrain_neuro.data.plan import SessionBatch, tile
+from raytrain_neuro.data.seeds import Key
 from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.metrics.sums import MetricState, SessionMetrics

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from raytrain_neuro.data.batch import Batches
-from raytrain_neuro.data.keys import keyed_seed
 from raytrain_neuro.data.plan import Planner, assign_sessions, shard
+from raytrain_neuro.data.seeds import keyed_seed
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.store import SessionData, prefetch
 from raytrain_neuro.messages import InputError

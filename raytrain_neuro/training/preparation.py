@@ -15,7 +15,10 @@ import safetensors.numpy
 
 from raytrain_neuro.data.config import DataConfig
 from raytrain_neuro.data.lineage import SEEN, Lineage
-from raytrain_neuro.data.row_splits import (
+from raytrain_neuro.data.session import Manifest, Session
+from raytrain_neuro.data.session_writer import SessionWriter
+from raytrain_neuro.data.source import Source, check_unique_ids
+from raytrain_neuro.data.splits import (
     UNSEEN,
     earlier_places,
     fold_places,
@@ -24,11 +27,8 @@ from raytrain_neuro.data.row_splits import (
     move_rows,
     seen_rows,
 )
-from raytrain_neuro.data.session import Manifest, Session
-from raytrain_neuro.data.source import Source, check_unique_ids
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import MANIFEST, STATISTICS, Store
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.training.config import TaskConfig
 from raytrain_neuro.training.task import Data, Task
 

@@ -15,10 +15,10 @@ from torchmetrics import Metric
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import SpikeDataConfig, find_sources, write_session
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.training.config import Direction, TaskConfig
 from raytrain_neuro.training.outputs import Methods, OutputLayout, Rows

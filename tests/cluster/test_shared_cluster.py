@@ -120,7 +120,7 @@ def test_a_search_prunes_is_logged_and_is_evaluated(cluster, tmp_path, capsys, m
 
     moved = out.rename(tmp_path / "moved")
     assert main(["evaluate", str(moved), "--seeds", "2", "--concurrent", "1", "--trust"]) == 0
-    scores = Evaluation(moved / "evaluation/summary.json").scores
+    scores = Evaluation(moved / "evaluation/summary.json").scores.query("score == 'error'")
     assert (scores["mean"] < 0.4).all() and (scores.sd > 0).all()
     assert f"{scores['mean'][0]:.4f} ± " in capsys.readouterr().out
 
@@ -180,7 +180,7 @@ def test_each_built_in_task_searches_on_two_workers(cluster, tmp_path, task, mon
         options = {"data": [*files, tmp_path / "normalised.npz"], "overrides": settings}
         monkeypatch.setattr("raytrain_neuro.cluster.datasets.SESSIONS_FOR_A_PROCESS", len(files))
     if task != "vision":  # As if the data were too large for the object store.
-        monkeypatch.setattr("raytrain_neuro.cluster.blocks.OBJECT_STORE_SHARE", 0)
+        monkeypatch.setattr("raytrain_neuro.cluster.shared_data.OBJECT_STORE_SHARE", 0)
     run = raytrain_neuro.tune(tiny(task), out=tmp_path / "run", trials=2, workers=2, **options)
     assert run.trials.status.isin(["completed", "pruned"]).all() and np.isfinite(run.trials.objective).sum() == 2
     assert run.best_model().module and run.files.report.exists()

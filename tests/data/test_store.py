@@ -8,8 +8,8 @@ import torch
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.plan import SessionBatch
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.store import MANIFEST, Store
-from raytrain_neuro.data.writer import SessionWriter
 
 RANDOM = np.random.default_rng(0)
 COLUMNS = {

@@ -11,8 +11,8 @@ import pytest
 
 from raytrain_neuro.config import built_in_spaces
 from raytrain_neuro.config.load import load_space
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.spikes import refuse_unused
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.cells.config import CellsConfig
 from raytrain_neuro.tasks.cells.task import CellsTask

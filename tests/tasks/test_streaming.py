@@ -12,7 +12,7 @@ from benchmarks.streaming_preparation import CELL_FORMATS, IMAGE_FORMATS, write_
 from raytrain_neuro.data import spool
 from raytrain_neuro.data.blocks import read_block
 from raytrain_neuro.data.files import tables, text
-from raytrain_neuro.data.writer import SessionWriter
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.cells.task import CellsTask
 from raytrain_neuro.tasks.snn.task import SnnTask

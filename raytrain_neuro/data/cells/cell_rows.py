@@ -27,12 +27,12 @@ from raytrain_neuro.data.cells.cell_table import (
 from raytrain_neuro.data.cells.config import CellDataConfig, CellInfo, ModalityInfo, modality_column
 from raytrain_neuro.data.cells.matrix_market import matrix_market_outline
 from raytrain_neuro.data.cells.overlap import join_paired
-from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.seeds import keyed_generator
 from raytrain_neuro.data.session import SPLITS, Split
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.splits import TEST, assign_splits
 from raytrain_neuro.data.spool import spans
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.messages import InputError
 
 MATRIX_SUFFIX = re.compile(r"\.(h5ad|h5|hdf5|mtx|mtx\.gz)$")

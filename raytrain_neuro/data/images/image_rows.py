@@ -11,9 +11,9 @@ from raytrain_neuro.data.images.config import ImageDataConfig, ImageInfo
 from raytrain_neuro.data.images.image_sources import ImageSource
 from raytrain_neuro.data.images.image_trials import ImageTrials, check_numeric, resize, scaled_size
 from raytrain_neuro.data.session import SPLITS, Split
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.splits import assign_splits
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.messages import InputError
 
 # Deconvolution leaves a few values just under zero. More than this share of the total means a signed signal.

@@ -21,7 +21,7 @@ from raytrain_neuro.data.images.image_folders import (
     sensorium_files,
 )
 from raytrain_neuro.data.images.image_trials import ARRAY_NAMES, ImageTrials, read_array_trials
-from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.seeds import keyed_generator
 from raytrain_neuro.data.source import CheckedSource, Source, idle_keys, idle_split_keys, reading
 from raytrain_neuro.messages import InputError
 

@@ -18,12 +18,12 @@ from raytrain_neuro.data.images.labelled_files import (
     read_image_table,
     read_labelled_arrays,
 )
-from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.seeds import keyed_generator
 from raytrain_neuro.data.session import SPLITS, Split
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.source import CheckedSource, Source, idle_keys, idle_split_keys, reading
 from raytrain_neuro.data.splits import TEST, TRAIN, stratified_splits
 from raytrain_neuro.data.spool import chunk_rows
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.messages import InputError
 
 SUFFIX = re.compile(r"\.(npz|[ct]sv(\.gz)?)$", re.IGNORECASE)

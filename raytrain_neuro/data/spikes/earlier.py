@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from raytrain_neuro.data.keys import keyed_generator
 from raytrain_neuro.data.lineage import SEEN, Lineage, Seen, equal_places, row_index, units_digest
+from raytrain_neuro.data.seeds import keyed_generator
 from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import intervals

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import fft
 from scipy.ndimage import maximum_filter1d
 
-from raytrain_neuro.data.keys import Key, keyed_generator
+from raytrain_neuro.data.seeds import Key, keyed_generator
 from raytrain_neuro.data.session import SPLITS, Split
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.config import SpikeDataConfig

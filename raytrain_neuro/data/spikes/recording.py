@@ -8,7 +8,7 @@ import pandas as pd
 
 from raytrain_neuro.data.duplicates import Fingerprint
 from raytrain_neuro.data.files.text import folded, labels
-from raytrain_neuro.data.keys import keyed_seed
+from raytrain_neuro.data.seeds import keyed_seed
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import array_roles, intervals, selection
 from raytrain_neuro.data.spikes.binning import BinnedCounts, scan_counts

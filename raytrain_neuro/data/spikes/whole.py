@@ -11,6 +11,7 @@ import pandas as pd
 
 from raytrain_neuro.data.plan import window_counts
 from raytrain_neuro.data.session import CARRIED, SPLITS, Session, SpikeInfo, Split
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.source import Source, reading
 from raytrain_neuro.data.spikes import intervals, unobserved
 from raytrain_neuro.data.spikes.config import DEFAULT_WINDOW, SpikeDataConfig
@@ -19,7 +20,6 @@ from raytrain_neuro.data.spikes.intervals import Segments
 from raytrain_neuro.data.spikes.layout import ROW_BINS, Layout, lay_out, observed_pieces
 from raytrain_neuro.data.spikes.recording import Recording, load_recording
 from raytrain_neuro.data.spikes.signals import Signal
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.messages import InputError
 
 # A larger signal, such as raw voltage or video, is carried only if a setting names it.

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from raytrain_neuro.data.files.text import labels
-from raytrain_neuro.data.keys import keyed_generator, keyed_seed
+from raytrain_neuro.data.seeds import keyed_generator, keyed_seed
 from raytrain_neuro.data.session import SPLITS, SpikeInfo
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.source import Source, reading
 from raytrain_neuro.data.spikes import intervals, selection, unobserved
 from raytrain_neuro.data.spikes.binning import CHUNK_COUNTS, narrow
@@ -24,7 +25,6 @@ from raytrain_neuro.data.spikes.recording import Activity, Recording, fingerprin
 from raytrain_neuro.data.spikes.unit_profile import Profiler
 from raytrain_neuro.data.spikes.whole import Timed, carried_columns, lay_out_whole, used_units
 from raytrain_neuro.data.splits import TRAIN
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.messages import InputError
 
 OWN_COLUMNS = ("counts", "start", "true_rates", "recorded")

@@ -15,9 +15,9 @@ from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.blocks import BlockView, read_block
 from raytrain_neuro.data.folders import GivenData, local_data
 from raytrain_neuro.data.lineage import SEEN, Lineage, Seen, units_digest
-from raytrain_neuro.data.row_splits import earlier_places, leaks, seen_rows
 from raytrain_neuro.data.session import SPLITS, Manifest, Session, Split
 from raytrain_neuro.data.spikes import earlier, intervals
+from raytrain_neuro.data.splits import earlier_places, leaks, seen_rows
 from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.data.store import MANIFEST, SessionData, Store
 from raytrain_neuro.messages import InputError, listed

@@ -28,9 +28,9 @@ from raytrain_neuro.data.cells import (
     write_cell_session,
 )
 from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.figures.predictions import TaskFigure, embedding
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.inference.samples import Samples

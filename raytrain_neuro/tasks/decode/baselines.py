@@ -12,6 +12,7 @@ from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.spikes import Target
 from raytrain_neuro.data.splits import TRAIN, VAL
 from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.decoding.estimates import Estimates, targets_of
 from raytrain_neuro.decoding.linear import (
     MOST_AVERAGED,
     MOST_FEATURES,
@@ -22,7 +23,6 @@ from raytrain_neuro.decoding.linear import (
     fit_linear,
 )
 from raytrain_neuro.decoding.null_test import CHANCE
-from raytrain_neuro.decoding.targets import Estimates, targets_of
 from raytrain_neuro.decoding.timeline import Sampling, TargetRows, Timeline, timelines
 from raytrain_neuro.models.statistics import gaussian, smooth
 from raytrain_neuro.tasks.decode.layers import cluster_centres

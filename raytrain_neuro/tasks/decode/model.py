@@ -14,8 +14,8 @@ from raytrain_neuro.data.batch import to_device
 from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.spikes import Label
 from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.decoding.estimates import Estimates, encoded, targets_of
 from raytrain_neuro.decoding.linear import Examples, f_ratios
-from raytrain_neuro.decoding.targets import Estimates, encoded, targets_of
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch, square_roots
 from raytrain_neuro.models.mtm import MtmModel, MtmModelConfig, dropped

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from raytrain_neuro.data.spikes import Target
+from raytrain_neuro.decoding.estimates import decoded, output_name
 from raytrain_neuro.decoding.linear import MOST_AVERAGED
-from raytrain_neuro.decoding.targets import decoded, output_name
 from raytrain_neuro.figures import style
 from raytrain_neuro.figures.predictions import TaskFigure, confusion
 from raytrain_neuro.figures.style import label

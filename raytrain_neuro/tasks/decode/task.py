@@ -12,11 +12,11 @@ from torch import nn
 
 from raytrain_neuro.data.batch import Batch, to_device
 from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import Target, find_sources, write_session
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.data.writer import SessionWriter
-from raytrain_neuro.decoding.targets import (
+from raytrain_neuro.decoding.estimates import (
     SCORE_KINDS,
     Estimates,
     decoded,

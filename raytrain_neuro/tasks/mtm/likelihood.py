@@ -9,7 +9,7 @@ from torch import nn
 
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.decoding.targets import mean_scores
+from raytrain_neuro.decoding.estimates import mean_scores
 from raytrain_neuro.metrics.poisson import BitsPerSpike, fast_exp, stirling
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch
 from raytrain_neuro.models.mtm import MODES, MtmModel

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.seeds import keyed_generator
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.models.masked_batch import Mask

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pad
 
 from raytrain_neuro.data.batch import to_device
-from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.seeds import keyed_generator
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks.snn.config import StimulusConfig
 from raytrain_neuro.training.exam import CPU

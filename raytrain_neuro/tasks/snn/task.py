@@ -17,9 +17,9 @@ from raytrain_neuro.data.images import (
     write_labelled_session,
 )
 from raytrain_neuro.data.session import Session
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.messages import InputError, count
 from raytrain_neuro.metrics.sums import Mean

@@ -10,8 +10,8 @@ import pytest
 import scipy.io
 
 from raytrain_neuro import InputError
+from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.spikes import SpikeDataConfig, find_sources, inspect_sessions, refuse_unused, write_session
-from raytrain_neuro.data.writer import SessionWriter
 from raytrain_neuro.tasks.decode.config import DecodeDataConfig
 from tests.spike_files import make_spikes, new_nwb, reference_counts, write_hdf5, write_nwb, write_phy
 from tests.spike_sessions import inspect, refusal
@@ -64,7 +64,7 @@ CASES = {
 # These say what to do if the data has some property. Each is tested on data that has it.
 CONDITIONAL = {
     *("skip_bad_files", "keep_duplicates", "keep_wider_bins", "use_file_splits", "one_clock", "drop_invalid_times"),
-    "same_units",  # In tests/runner/test_predicted_units.py.
+    "same_units",  # In tests/commands/test_predicted_units.py.
 }
 KINDS = (
     *("times.npz", "trials.npz", "counts.npz", "binned.npz", "own_splits.npz", "bare.npz"),

@@ -8,8 +8,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from raytrain_neuro.data.spikes import Target
 from raytrain_neuro.decoding import linear
+from raytrain_neuro.decoding.estimates import scores_of
 from raytrain_neuro.decoding.linear import DecodingProblem, Examples
-from raytrain_neuro.decoding.targets import scores_of
 from raytrain_neuro.models.statistics import climb
 from raytrain_neuro.tasks.decode.baselines import fit_bayesian, fit_kalman, markov_posteriors
 

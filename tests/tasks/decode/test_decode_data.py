@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from raytrain_neuro import InputError
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.data.session import SPLITS
-from raytrain_neuro.decoding.targets import targets_of
+from raytrain_neuro.decoding.estimates import targets_of
 from raytrain_neuro.training.preparation import local_store
 from tests.loops import make_loop
 from tests.tasks.decode.behaviour import SPACE, choosing, running

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from benchmarks import calibration
 from raytrain_neuro import predict, report
 from raytrain_neuro.commands.evaluate import probe
-from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.seeds import keyed_generator
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.spikes import Target, correlation_time, holding_out, layout, unobserved
 from raytrain_neuro.data.spikes.holding_out import Stretches
+from raytrain_neuro.decoding.estimates import decoding_scores
 from raytrain_neuro.decoding.null_test import shift_p_value, shifted_correlations
-from raytrain_neuro.decoding.targets import decoding_scores
 from raytrain_neuro.metrics.decoding import BalancedAccuracy, Regression
 from raytrain_neuro.training.exam import Exam
 from tests import simulated

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from raytrain_neuro.data.keys import keyed_generator
+from raytrain_neuro.data.seeds import keyed_generator
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.config import SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Contents, FileCounts, on_bins

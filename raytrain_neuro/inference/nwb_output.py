@@ -17,8 +17,7 @@ from hdmf.common import DynamicTable, VectorData
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes.readers import hdf5
-from raytrain_neuro.inference.files import Outputs
-from raytrain_neuro.inference.rows import LABELS
+from raytrain_neuro.inference.files import LABELS, Outputs
 from raytrain_neuro.training.outputs import OutputLayout, Rows
 
 # How NWB says that a value isn't known. The taxon is NCBI's "unidentified".

@@ -9,7 +9,7 @@ import pytest
 from raytrain_neuro import load_run
 from raytrain_neuro.data.session import SPLITS, Session
 from raytrain_neuro.reports.methods import data_sentences, methods_paragraph
-from raytrain_neuro.runs.snapshot import Snapshot
+from raytrain_neuro.runs.run import Snapshot
 from tests.local_run import finish, local_evaluation, local_run, new_run, open_trial
 from tests.loops import TOY, tiny
 from tests.tasks.decode.behaviour import choosing, running

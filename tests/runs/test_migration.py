@@ -17,7 +17,7 @@ from raytrain_neuro.runs.evaluation import Evaluation
 from raytrain_neuro.runs.folder import write_json
 from raytrain_neuro.runs.migration.prepared import keeps_prepared_data
 from raytrain_neuro.runs.records import FORMAT_VERSION
-from tests.data.readers.test_misread_files import with_units_tables
+from tests.data.spikes.readers.test_misread_files import with_units_tables
 from tests.local_run import local_run, new_run, prepare_entries, request_for
 from tests.loops import TESTS, tiny
 from tests.tasks.decode.behaviour import running

@@ -154,7 +154,7 @@ from pathlib import Path
 import numpy as np
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.source import Source
-from raytrain_neuro.inference.nwb import write_nwb
+from raytrain_neuro.inference.nwb_output import write_nwb
 from raytrain_neuro.inference.files import Outputs
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.training.outputs import OutputLayout

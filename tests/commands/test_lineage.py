@@ -13,7 +13,7 @@ from raytrain_neuro.commands.resolution import resolve
 from raytrain_neuro.commands.resuming import in_run_order
 from raytrain_neuro.config.load import with_overrides
 from raytrain_neuro.data.spikes import intervals
-from raytrain_neuro.runs.lineage import inherited_leak, stored_lineage
+from raytrain_neuro.runs.ancestors import inherited_leak, stored_lineage
 from raytrain_neuro.runs.spec import RunSpec
 from raytrain_neuro.search.progress import Progress
 from tests.local_run import local_evaluation, local_run, new_run, prepare_entries, request_for, trained

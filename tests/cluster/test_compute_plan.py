@@ -1,8 +1,8 @@
 import pytest
 
 from raytrain_neuro import InputError
+from raytrain_neuro.cluster.compute import Node, Plan, make_plan
 from raytrain_neuro.cluster.environment import allocated_cores, allocated_memory, private_environment
-from raytrain_neuro.cluster.plan import Node, Plan, make_plan
 
 
 def plan(nodes, workers=1, concurrent=None, trials=30, device="auto", **more):
