@@ -98,6 +98,7 @@ def evaluate(
     *,
     seeds: int | None = None,
     folds: int | None = None,
+    independent_rows: bool = False,
     runner_up: bool = False,
     data: Any = None,
     overrides: Mapping[str, Any] | None = None,
@@ -111,6 +112,7 @@ def evaluate(
         seeds: By default 5. For each fold it is 1, or 2 if the run has an ensemble,
             and their average is scored too.
         folds: Cross-validate over all the data instead.
+        independent_rows: Declares that the rows of a plain `Task` may be tested on whichever others are trained on.
         overrides: `data.targets`, to report how well the outputs of masked modelling decode them.
         runner_up: Do the same for the second-best trial.
         data: The run's recordings, if they have moved and its cache is gone.
@@ -126,7 +128,7 @@ def evaluate(
     seeds = seeds or (5 if not folds else 2 if found.ensemble else 1)
     with progress_for(progress) as reporter:
         return EvaluateCommand(
-            found, seeds, folds, runner_up, data, overrides or {}, Compute(**compute), reporter
+            found, seeds, folds, runner_up, independent_rows, data, overrides or {}, Compute(**compute), reporter
         ).run()
 
 

@@ -113,6 +113,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--seeds", type=int, metavar="N", help="how many (default 5, or 1 or 2 a fold)")
     evaluate.add_argument("--folds", type=int, metavar="K", help="cross-validate over all the data instead")
     _set(evaluate, "data.targets=NAME also reports how well the model's outputs decode it")
+    evaluate.add_argument("--independent-rows", action="store_true", help="let --folds split a plain Task's rows")
     evaluate.add_argument("--runner-up", action="store_true", help="evaluate the second-best trial too")
     _data(evaluate, "the run's recordings, if they have moved")
     _compute(evaluate)

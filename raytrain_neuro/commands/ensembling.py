@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from raytrain_neuro.config.space import Space
-from raytrain_neuro.inference.predictor import Predictor
-from raytrain_neuro.messages import DamagedRunError, InputError, describe, warn
+from raytrain_neuro.inference.predictor import Predictor, what_to_average
+from raytrain_neuro.messages import DamagedRunError, InputError, warn
 from raytrain_neuro.runs.folder import json_bytes
 from raytrain_neuro.runs.ranking import mean_objectives
 from raytrain_neuro.runs.records import ENSEMBLE_SIZES, TrialRecord
@@ -70,13 +70,15 @@ def choose_ensemble(run: Run, deadline: float | None) -> str:
 
     store, found = run.store(), {}
     sizes = [size for size in dict.fromkeys(min(size, len(leaders)) for size in ENSEMBLE_SIZES) if size > 1]
-    try:
-        with suppress(TimeoutError), torch.random.fork_rng(devices=[]):
-            for size in sizes:
-                predictor = Predictor.of([(task, weights) for _, task, weights in leaders[:size]])
-                found[size] = predictor.exam(store, "val").score(predictor.module, check_time)
-    except (AttributeError, TypeError) as error:  # A lab's `examine` has reached into the network.
-        return f"There is no ensemble ({describe(error)}). For one, `examine` must only call `predict` or the model."
+    networks = [(task, weights) for _, task, weights in leaders]
+    with suppress(TimeoutError), torch.random.fork_rng(devices=[]):
+        try:
+            averages = what_to_average(networks, store, "val") if sizes else "outputs"
+        except InputError as error:
+            return f"There is no ensemble, because {error}."
+        for size in sizes:
+            predictor = Predictor.of(networks[:size], averages)
+            found[size] = predictor.exam(store, "val").score(predictor.module, check_time)
     if sizes and not found:
         return f"There was no time to score {'another' if current else 'an'} ensemble. Resuming the run does that."
     # The winner's best seed was picked for its luck, so the bar is the mean of its seeds.
@@ -97,6 +99,6 @@ def choose_ensemble(run: Run, deadline: float | None) -> str:
     records = [record for record, _, _ in leaders[:size]]
     members = [{"params": record.params, "weights": weights} for record, _, weights in leaders[:size]]
     about: dict[str, Any] = {"trials": [one.number for one in records], "seconds": sum(one.seconds for one in records)}
-    about |= {"scores": found[size].overall, "by_session": found[size].by_session}
+    about |= {"averages": averages, "scores": found[size].overall, "by_session": found[size].by_session}
     files.manifest.store({files.ensemble_weights: checkpoint.dumps(members), files.ensemble: json_bytes(about)})
     return f"The ensemble of the best {size} trials scores {run.objective.name} {found[size].overall[name]:.4f}."

@@ -37,6 +37,7 @@ from raytrain_neuro.reports import write_report
 from raytrain_neuro.runs.ancestors import lineage_for_folds, stored_lineage
 from raytrain_neuro.runs.evaluation import Evaluation
 from raytrain_neuro.runs.lock import RunLock
+from raytrain_neuro.runs.migration.prepared import has_spikes
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.runs.spec import RunSpec
 from raytrain_neuro.search.progress import Progress
@@ -55,6 +56,7 @@ class EvaluateCommand:
     seeds: int
     folds: int | None
     runner_up: bool
+    independent_rows: bool
     data: Any
     overrides: Mapping[str, Any]
     compute: Compute
@@ -95,13 +97,28 @@ class EvaluateCommand:
             *self.compute.flags(),
         ]
         words += [*flags_for({"folds": self.folds}), *data_flags(self.data), *set_flags(self.overrides)]
-        return shlex.join([*words, *["--runner-up"] * self.runner_up, *["--trust"] * self.searched.trusted])
+        return shlex.join(
+            [
+                *words,
+                *["--runner-up"] * self.runner_up,
+                *["--independent-rows"] * self.independent_rows,
+                *["--trust"] * self.searched.trusted,
+            ]
+        )
 
     def _check(self) -> None:
         run, task = self.searched, self.searched.task(self.searched.winner().params)
         has_folds = isinstance(task.config.data, DataConfig) and task.config.data.has_folds
         if self.folds and not has_folds:
             raise InputError(f"--folds isn't for {run.folder}: the data of a {run.stored_space.task} run has no folds.")
+        by_row = bool(self.folds) and not all(map(has_spikes, run.record.sessions))
+        if by_row and not self.independent_rows:
+            raise InputError(
+                "--folds would test on rows that the task wrote for training. That leaks if they are augmented, "
+                "repeated or close neighbours, or have features fitted to them. If not, add --independent-rows."
+            )
+        if self.independent_rows and not by_row:
+            raise InputError("--independent-rows is for --folds, on a task of your own whose data isn't spikes.")
         if self.folds and run.stored_space.values.get("data.min_rate"):
             raise InputError("--folds needs a run without data.min_rate, which would keep other units in each fold.")
         if self.folds and self.overrides:

@@ -16,8 +16,8 @@ from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import SessionData, Store, prefetch
 from raytrain_neuro.decoding.held_out import SessionResult, decoded_result
-from raytrain_neuro.inference.predictor import Predictor
-from raytrain_neuro.messages import RunError
+from raytrain_neuro.inference.predictor import Predictor, what_to_average
+from raytrain_neuro.messages import InputError, RunError
 from raytrain_neuro.metrics.confidence import BLOCKS, MOST_SESSIONS_IN_BLOCKS
 from raytrain_neuro.runs.ancestors import inherited_leak
 from raytrain_neuro.runs.evaluation import Evaluation
@@ -79,10 +79,16 @@ def baseline_results(folds: Sequence[tuple[Task, Store]]) -> dict[str, Results]:
 
 
 def score_on_test(spec: RunSpec, store: Store, device: torch.device, members: Sequence[Member]) -> Results:
-    """Of one model, or of the ensemble of several."""
-    predictor = Predictor.of([(spec.task(params), checkpoint.loads(weights)) for params, weights in members])
+    """Of one model, or of the ensemble of several. Empty if those can't be averaged."""
+    networks = [(spec.task(params), checkpoint.loads(weights)) for params, weights in members]
+    data = spec.data_for(members[0][0], store)
+    try:
+        averages = what_to_average(networks, data, "test") if len(members) > 1 else "outputs"
+    except InputError:
+        return {}
+    predictor = Predictor.of(networks, averages)
     predictor.module.to(device)
-    return model_results(predictor, spec.data_for(members[0][0], store), spec.record.folds)
+    return model_results(predictor, data, spec.record.folds)
 
 
 def each_fold(spec: RunSpec, store: Store) -> list[tuple[Task, Store]]:
@@ -115,7 +121,9 @@ def seed_run(run: Run, trial: TrialRecord, seeds: int, entries: Sequence[Storage
     """
     name, sessions = f"trial-{trial.number:04}", run.record.sessions
     if folds:  # Models that were trained on other folds must never be taken for these.
-        sessions = Store([entry.local for entry in entries]).sessions
+        sessions, count = Store([entry.local for entry in entries]).sessions, len(sessions)
+        if not all(any(one.rows["test"] for one in sessions[fold * count :][:count]) for fold in range(folds)):
+            raise InputError(f"--folds: the sessions have too few rows for {folds} folds. Give fewer.")
         splits = keyed_seed(*(repr(session.intervals or session.rows) for session in sessions))
         name += f"-folds-{folds}-{splits % 16**6:06x}"
     folder = RunFolder(run.files.evaluation / name)
@@ -167,8 +175,8 @@ def evaluation_document(
     if folds and can_ensemble(run.space.task_class):
         done = [one for one in seeded.files.trial_records()[: seeds * folds] if one.status == "completed"]
         models = [[_member(seeded, one) for one in done if one.params["data.fold"] == fold] for fold in range(folds)]
-        if min(map(len, models)) > 1:
-            entry = comparison.entry([over_folds(scorer(seeded, models))])
+        if min(map(len, models)) > 1 and all(averaged := scorer(seeded, models)):
+            entry = comparison.entry([over_folds(averaged)])
             document["ensemble"] = {"trials": [winner.number] * seeds, **entry}
     elif not folds and (ensemble := run.ensemble):
         members = [(params, checkpoint.dumps(weights)) for params, weights in run.ensemble_members()]

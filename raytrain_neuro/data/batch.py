@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from raytrain_neuro.data.plan import SessionBatch
 from raytrain_neuro.data.seeds import keyed_generator, keyed_seed
 from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.messages import InputError
 
 # torch has few operations on the wide unsigned types.
 _WIDER: dict[np.dtype, type] = {
@@ -44,6 +45,13 @@ def tensors_and_texts(
 ) -> tuple[dict[str, torch.Tensor], dict[str, np.ndarray]]:
     texts = {name: array for name, array in arrays.items() if array.dtype.kind == "U"}
     return {name: to_device(array, device) for name, array in arrays.items() if name not in texts}, texts
+
+
+def class_places(classes: Sequence[str], labels: np.ndarray) -> np.ndarray:
+    places = {label: place for place, label in enumerate(classes)}
+    if unknown := sorted(set(labels.tolist()) - places.keys()):
+        raise InputError(f"The model has no class {unknown[0]!r}. It knows: {', '.join(classes[:40])}.")
+    return np.array([places[label] for label in labels.tolist()], np.int64)
 
 
 @dataclass
@@ -95,7 +103,13 @@ class Batch:
         return len(self.indices)
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        if name in self.texts and name not in self.tensors:
+            raise InputError(f"{name} is a text column. Use batch.texts[{name!r}], or batch.labels({name!r}, classes).")
         return self.tensors[name]
+
+    def labels(self, name: str, classes: Sequence[str]) -> torch.Tensor:
+        """The place of each of a text column's values in `classes`."""
+        return to_device(class_places(classes, self.texts[name]), self.device)
 
     def __setitem__(self, name: str, value: torch.Tensor) -> None:
         self.tensors[name] = value

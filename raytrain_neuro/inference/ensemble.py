@@ -1,7 +1,6 @@
 """Several trained networks as one."""
 
 import copy
-import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -50,15 +49,14 @@ def averaged(outputs: Sequence[Any], *, logs: bool = False) -> Any:
     return every.logsumexp(0) - math.log(len(every)) if logs else every.mean(0)
 
 
-def ensemble_of(tasks: Sequence[Task], networks: Sequence[nn.Module]) -> tuple[Task, Ensemble]:
-    """What `examine` scores is what is averaged: the members' predictions if it calls `predict`, else their outputs."""
-    task, logs = copy.copy(tasks[0]), tasks[0].averaging == "log_mean_exp"
+def predicting_together(tasks: Sequence[Task]) -> Task:
+    """The first task, with a `predict` that gives the mean of what each task predicts with its own member."""
+    together = copy.copy(tasks[0])
 
     def predict(model: Any, batch: Batch) -> dict[str, torch.Tensor]:
-        each = [one.predict(member, batch) for one, member in zip(tasks, members_of(model), strict=False)]
+        each = [task.predict(member, batch) for task, member in zip(tasks, members_of(model), strict=False)]
         # Each member has a latent space of its own, so those are the best one's.
-        return averaged(each, logs=logs) | {name: each[0][name] for name in LATENT_OUTPUTS if name in each[0]}
+        return averaged(each) | {name: each[0][name] for name in LATENT_OUTPUTS if name in each[0]}
 
-    if "predict" in inspect.unwrap(type(task).examine).__code__.co_names:
-        task.predict = predict  # type: ignore[method-assign]
-    return task, Ensemble(networks, logs=logs)
+    together.predict = predict  # type: ignore[method-assign]
+    return together

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self, cast, get_args
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.plan import Extent, SessionBatch, tile
 from raytrain_neuro.data.session import CARRIED, Session, Split
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.inference.ensemble import ensemble_of, members_of
+from raytrain_neuro.inference.ensemble import Ensemble, members_of, predicting_together
 from raytrain_neuro.inference.matching import model_counts
-from raytrain_neuro.messages import InputError, suggest
+from raytrain_neuro.messages import InputError, describe, suggest
+from raytrain_neuro.metrics.sums import SessionMetrics
 from raytrain_neuro.training.checkpoint import Weights
 from raytrain_neuro.training.device import weight_type
 from raytrain_neuro.training.exam import CPU, Exam, exam_key
@@ -24,6 +25,8 @@ from raytrain_neuro.training.plugins import Transforms
 from raytrain_neuro.training.task import Task
 
 Adapter = Callable[[Batch], Batch]
+# An ensemble averages what its members' tasks predict, or else what their networks return.
+Averages = Literal["predictions", "outputs"]
 
 
 class Predictor:
@@ -41,15 +44,17 @@ class Predictor:
         self._transforms = Transforms(task.config.exam.transforms)
 
     @classmethod
-    def of(cls, members: Sequence[tuple[Task, Weights]]) -> Self:
+    def of(cls, members: Sequence[tuple[Task, Weights]], averages: Averages = "outputs") -> Self:
         """One trial's network, or the ensemble of several, in evaluation mode on the CPU."""
         tasks, networks = [task for task, _ in members], []
         with torch.random.fork_rng(devices=[]):  # Building a network would draw from the caller's random numbers.
             for task, weights in members:
                 networks.append(task.build_model().to(dtype=weight_type(task.config.train.precision)))
                 networks[-1].load_state_dict(weights)
-        task, module = (tasks[0], networks[0]) if len(members) == 1 else ensemble_of(tasks, networks)
-        return cls(task, module.eval())
+        if len(members) == 1:
+            return cls(tasks[0], networks[0].eval())
+        ensemble = Ensemble(networks, logs=tasks[0].averaging == "log_mean_exp")
+        return cls(predicting_together(tasks) if averages == "predictions" else tasks[0], ensemble.eval())
 
     def session(self, name: str | None = None) -> Session:
         """The name can be left out if the model knows only one."""
@@ -152,6 +157,37 @@ class Predictor:
             rows = joined(self.by_sample(data, "test"))
         rows = layout.finish({name: one for name, one in rows.items() if not name.startswith(CARRIED)})
         return {name: values[0] for name, values in rows.items()} if single else rows
+
+
+def what_to_average(members: Sequence[tuple[Task, Weights]], data: Sequence[SessionData], split: Split) -> Averages:
+    """Whichever makes an ensemble deliver what it is scored on. One batch shows how `examine` uses the model.
+
+    Raises:
+        InputError: If it neither keeps to `predict` nor only calls the network.
+    """
+
+    def refuse(*_: Any) -> None:
+        raise TypeError("`examine` calls the network")
+
+    for averages in get_args(Averages):
+        predictor = Predictor.of(members[:2], averages)
+        exam = predictor.exam(data, split)
+        name, first = next(iter(exam.data.items()))
+        if averages == "predictions":
+            predictor.module.register_forward_pre_hook(refuse)
+        try:
+            batch, metrics = (
+                next(exam.batches(name, exam.samples(name).cut(0, 2))),
+                predictor.task.metrics(first.session),
+            )
+            with torch.no_grad():
+                predictor.task.examine(predictor.module, batch, SessionMetrics(metrics).updated)
+            predictor.for_batch(batch)
+        except (AttributeError, TypeError, RuntimeError) as error:
+            cause = describe(error)
+        else:
+            return cast(Averages, averages)
+    raise InputError(f"the task reaches into its network ({cause}). Have `examine` use only `self.predict`")
 
 
 class _Arrays:

@@ -100,6 +100,12 @@ def _is_sum(metric: Metric) -> bool:
     return all(bool((one == 5).all()) for one in map(partial(getattr, probe), states))
 
 
+def takes_labels(metric: Metric | RecordedMetric) -> bool:
+    """Whether it is or wraps one of torchmetrics' classification metrics, which want whole numbers."""
+    parts = (metric.metric if isinstance(metric, RecordedMetric) else metric).modules()
+    return any(kind.__module__.startswith("torchmetrics.classification") for one in parts for kind in type(one).__mro__)
+
+
 class SessionMetrics:
     """One session's metrics. A task updates `updated`, and `holding` gives it the metrics to compute."""
 

@@ -134,8 +134,10 @@ class Run:
     def predictor(self, *, ensemble: bool = True) -> Predictor:
         """The same model with its task, which gives the outputs of the `predict` command for arrays."""
         members = self.ensemble_members() if ensemble else []
-        members = members or [(self.winner().params, self.weights(self.winner()))]
-        return Predictor.of([(self.task(params), weights) for params, weights in members])
+        if not members:
+            return Predictor.of([(self.task(self.winner().params), self.weights(self.winner()))])
+        averages = (self.ensemble or {}).get("averages", "outputs")
+        return Predictor.of([(self.task(params), weights) for params, weights in members], averages)
 
     def store(self) -> Store:
         """The prepared sessions, for a model's methods that score a split."""

@@ -108,6 +108,7 @@ class Loop:
         else:
             self.objective = self.monitor = TRAINING_LOSS
 
+        self._rates.check_direction(self.monitor)
         self.step = self.samples = 0
         self._rate = 0.0
         self.finished = False

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from raytrain_neuro.messages import InputError
-from raytrain_neuro.training.config import TrainConfig
+from raytrain_neuro.training.config import Objective, TrainConfig
 from raytrain_neuro.training.task import Phase
 
 MOMENTUM_AT_PEAK, MOMENTUM_AT_ENDS = 0.85, 0.95
@@ -39,6 +39,11 @@ class Rates:
         for scheduler, own in self._schedulers:
             if own == interval:
                 scheduler.step(*score)  # type: ignore[arg-type]
+
+    def check_direction(self, monitor: Objective) -> None:
+        for scheduler, _ in self._schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != monitor.direction:
+                raise InputError(f'ReduceLROnPlateau watches {monitor.name}, so it needs mode="{monitor.direction}".')
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [scheduler.state_dict() for scheduler, _ in self._schedulers]

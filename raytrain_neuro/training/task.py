@@ -20,6 +20,7 @@ from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import SpikeDataConfig, find_sources, write_session
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.messages import InputError
+from raytrain_neuro.metrics.sums import takes_labels
 from raytrain_neuro.training.config import Direction, TaskConfig
 from raytrain_neuro.training.outputs import Methods, OutputLayout, Rows
 
@@ -79,7 +80,7 @@ class Task(ABC, Generic[ConfigT]):
         resizable: Patterns of shared weights whose first axis follows the data. Transfer copies the common rows.
         pretrained_module: The part of the network that takes another task's weights.
         compiled: Patterns of the network's methods that `train.compile` compiles, such as "layers.*.forward".
-        classes: The labels of a classifier, which name the columns of its outputs.
+        classes: The labels of a classifier, in the order of its outputs. A text column is scored by these.
         total_steps, steps_per_epoch: For a scheduler. The loop sets them before it calls `phases`.
     """
 
@@ -150,21 +151,20 @@ class Task(ABC, Generic[ConfigT]):
         By default each gets the output of `predict` that is named like a column, and that column: a row for each
         sample or bin, without those in which the column is NaN.
         """
-        outputs = self.predict(model, batch)
-        if len(names := [name for name in outputs if name in batch.tensors]) != 1:
+        outputs, columns = self.predict(model, batch), [*batch.tensors, *(batch.texts if self.classes else ())]
+        if len(names := [name for name in outputs if name in columns]) != 1:
             raise InputError(
-                f"{type(self).__name__}.predict gives {', '.join(outputs)}, and the columns are "
-                f"{', '.join(batch.tensors)}. Name exactly one output like the column it predicts, or write `examine`."
+                f"{type(self).__name__}.predict gives {', '.join(outputs)}, and the columns are {', '.join(columns)}. "
+                "Name exactly one output like the column that it predicts, or write `examine`. "
+                "A text column needs `classes`."
             )
-        axes = 1 + (batch.session.columns[names[0]].kind == "timed")
-        made, true = (
-            one.flatten(0, axes - 1).squeeze(-1 if one.ndim > axes else ())
-            for one in (outputs[names[0]], batch[names[0]])
-        )
+        (name,) = names
+        both = outputs[name], batch.labels(name, self.classes) if name in batch.texts else batch[name]
+        axes = 1 + (batch.session.columns[name].kind == "timed")
+        made, true = (one.flatten(0, axes - 1).squeeze(-1 if one.ndim > axes else ()) for one in both)
         known = ~true.reshape(len(true), -1).isnan().any(1)
         for metric in metrics.values() if known.any() else ():
-            classifies = ".classification." in type(getattr(metric, "metric", metric)).__module__
-            metric.update(made[known], true[known].to(torch.int64 if classifies else made.dtype))
+            metric.update(made[known], true[known].to(torch.int64 if takes_labels(metric) else made.dtype))
 
     def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         """Scores from the metrics of any set of sessions, by id. By default, the mean of each."""
@@ -267,8 +267,13 @@ class Task(ABC, Generic[ConfigT]):
         with torch.random.fork_rng(devices=[]):
             phases = self.phases(model := self.build_model())
         size = sum(parameter.numel() for parameter in model.parameters())
+
+        def rates(optimiser: torch.optim.Optimizer) -> str:
+            peaks = (group.get("max_lr", group.get("initial_lr", group["lr"])) for group in optimiser.param_groups)
+            return " or ".join(dict.fromkeys(f"{peak:.3g}" for peak in peaks))
+
         optimisers = " and ".join(
-            f"{type(one.optimiser).__name__} at a learning rate of {one.optimiser.defaults['lr']:.3g}"
+            f"{type(one.optimiser).__name__} at a learning rate of {rates(one.optimiser)}"
             + (f" under {type(one.scheduler).__name__}" if one.scheduler else "")
             for one in phases
         )

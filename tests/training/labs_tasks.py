@@ -10,6 +10,7 @@ from raytrain_neuro import Loss, Phase, Section, Source, Task, TaskConfig
 
 SCHEDULERS = {
     "none": lambda optimiser, task: None,
+    "wrong_way": lambda optimiser, task: lr_scheduler.ReduceLROnPlateau(optimiser),
     "cosine": lambda optimiser, task: lr_scheduler.CosineAnnealingLR(optimiser, task.total_steps),
     "onecycle": lambda optimiser, task: lr_scheduler.OneCycleLR(optimiser, 0.1, total_steps=task.total_steps),
     "milestones": lambda optimiser, task: lr_scheduler.MultiStepLR(optimiser, [1, 3]),
@@ -67,6 +68,46 @@ class Labels(Task):
             "pearson": torchmetrics.PearsonCorrCoef(),
             "spearman": torchmetrics.SpearmanCorrCoef(),
         }
+
+
+class ThroughAHelper(Labels):
+    def examine(self, model, batch, metrics):
+        super().examine(model, batch, metrics)
+
+
+class ReachingIn(Labels):
+    def examine(self, model, batch, metrics):
+        guesses = Labels.predict(self, model, batch)["label"]
+        for name, metric in metrics.items():
+            metric.update(guesses, batch["label"].long() if name == "auroc" else batch["label"])
+
+
+class OwnAuroc(torchmetrics.classification.MulticlassAUROC):
+    pass
+
+
+class Words(Labels):
+    classes = ("no", "yes")
+
+    @classmethod
+    def read(cls, source, config, writer):
+        words = np.array(cls.classes)[source.arrays["label"].astype(int)]
+        super().read(Source(source.id, arrays={**source.arrays, "word": words}), config, writer)
+
+    def predict(self, model, batch):
+        chance = super().predict(model, batch)["label"]
+        return {"word": torch.stack([1 - chance, chance], 1)}
+
+    def phases(self, model):
+        def loss(batch):
+            logs = self.predict(model, batch)["word"].log()
+            return Loss(nn.functional.nll_loss(logs, batch.labels("word", self.classes), reduction="sum"), len(batch))
+
+        groups = [{"params": model.inputs.parameters(), "lr": 0.05}, {"params": model.shared.parameters(), "lr": 0.02}]
+        return [Phase(torch.optim.Adam(groups), loss)]
+
+    def metrics(self, session):
+        return {"auroc": OwnAuroc(2)}
 
 
 def labelled(seed, features, strength=2.0):

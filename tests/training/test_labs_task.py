@@ -6,8 +6,9 @@ import torch
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from raytrain_neuro import InputError, load_run, plots, predict, report
+from raytrain_neuro import InputError, evaluate, load_run, plots, predict, report
 from raytrain_neuro.commands.ensembling import choose_ensemble
+from raytrain_neuro.commands.scoring import seed_run
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.training import checkpoint
 from tests.local_run import local_evaluation, local_run, new_run, open_trial, trained
@@ -83,7 +84,7 @@ def test_it_has_a_figure_and_a_methods_paragraph(run):
     assert "with Adam at a learning rate of 0.2" in text and "auroc (BinaryAUROC)" in text
 
 
-@pytest.mark.parametrize("name", list(SCHEDULERS)[1:])
+@pytest.mark.parametrize("name", list(SCHEDULERS)[2:])
 def test_any_scheduler_runs_as_at_home_and_resumes(cache, name):
     settings = {"model.scheduler": name, "train.log_every_steps": 1, "train.restore_best": False}
     whole, first, resumed = (make_loop(cache, SPACE, settings, DATA) for _ in range(3))
@@ -112,3 +113,38 @@ def test_the_example_is_cross_validated_and_predicts_counts_of_any_length(tmp_pa
     given = run.predictor().apply(run.record.sessions[0].id, counts=written["counts"][:37])
     assert given["velocity"].shape == (37, 2)
     assert local_evaluation(run, run.winner(), 1, folds=2)[1].scores.set_index("score")["mean"]["r2"] > 0.3
+
+
+def with_task(folder, name):
+    (folder / "space.yaml").write_text(f"extends: {SPACE}\ntask: {SPACE.with_suffix('.py')}:{name}\n")
+    return folder / "space.yaml"
+
+
+@pytest.mark.parametrize(("name", "averaged"), [("ThroughAHelper", True), ("ReachingIn", False)])
+def test_an_ensemble_is_made_only_where_it_can_be_scored_and_delivered(tmp_path, name, averaged):
+    trials, settings = (
+        [{"train.seed": seed} for seed in range(4)],
+        {"search.objective": "pearson", "train.base_lr": 0.2},
+    )
+    run = local_run(tmp_path / "run", with_task(tmp_path, name), trials, data=DATA, overrides=settings)
+    assert ("The ensemble of the best" if averaged else "reaches into its network") in choose_ensemble(run, None)
+    assert run.predictor().apply("a", x=DATA["a"]["x"])["label"].shape == (200,)
+    assert ("ensemble" in local_evaluation(run, run.winner(), 2, folds=2, data=DATA)[1].document) == averaged
+
+
+def test_a_text_column_is_scored_by_the_tasks_classes(tmp_path):
+    run = local_run(tmp_path / "run", with_task(tmp_path, "Words"), data=DATA)
+    assert run.winner().objective > 0.8
+    assert "a learning rate of 0.05 or 0.02" in run.predictor().task.methods().text
+
+
+def test_folds_of_rows_need_a_declaration_and_enough_rows(run):
+    with pytest.raises(InputError, match="--independent-rows"):
+        evaluate(run, folds=3, data=DATA)
+    with pytest.raises(InputError, match="too few rows"):
+        seed_run(run, run.winner(), 1, run.cache_entries()[:2], folds=2)
+
+
+def test_a_plateau_scheduler_must_watch_the_monitors_direction(cache):
+    with pytest.raises(InputError, match='needs mode="max"'):
+        make_loop(cache, SPACE, {"model.scheduler": "wrong_way"}, DATA)

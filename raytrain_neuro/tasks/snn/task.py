@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from raytrain_neuro.data.batch import Batch, to_device
+from raytrain_neuro.data.batch import Batch, class_places
 from raytrain_neuro.data.images import (
     LabelledInfo,
     as_pictures,
@@ -53,7 +53,6 @@ class SnnTask(Task[SnnConfig]):
         self.classes = in_class_order(label for session in sessions for label in LabelledInfo(session.info).classes)
         if len(self.classes) < 2:
             raise InputError(f"Every image has the label {self.classes[0]!r}. A classifier needs at least two classes.")
-        self._places = {label: place for place, label in enumerate(self.classes)}
 
     @classmethod
     def sources(cls, data: Data, config: SnnConfig) -> list[Source]:
@@ -92,14 +91,9 @@ class SnnTask(Task[SnnConfig]):
         optimiser = torch.optim.AdamW(model.parameters(), lr=train.base_lr, weight_decay=train.weight_decay, fused=True)
         return [Phase(optimiser, partial(self._loss, model))]
 
-    def _class_places(self, labels: np.ndarray) -> np.ndarray:
-        if unknown := sorted(set(labels.tolist()) - self._places.keys()):
-            raise InputError(f"The model has no class {unknown[0]!r}. It knows: {', '.join(self.classes[:40])}.")
-        return np.array([self._places[label] for label in labels.tolist()], np.int64)
-
     def _loss(self, model: SpikingClassifier, batch: Batch) -> Loss:
         images = batch["image"].to(batch.dtype)
-        classes = to_device(self._class_places(batch.texts["label"]), batch.device)
+        classes = batch.labels("label", self.classes)
         if self.config.stimulus.shift and len(self.shape) > 1:
             images = shifted(images, batch.uniform("shift", 2), self.config.stimulus.shift)
         counts = model(images, batch.uniform)
@@ -111,7 +105,7 @@ class SnnTask(Task[SnnConfig]):
         return {"accuracy": Mean(), "nll": Mean()}
 
     def examine(self, model: SpikingClassifier | PixelClassifier, batch: Batch, metrics: Any) -> None:
-        classes = to_device(self._class_places(batch.texts["label"]), batch.device)
+        classes = batch.labels("label", self.classes)
         if isinstance(model, PixelClassifier):
             logs = model.log_probabilities(batch["image"])
         else:
@@ -132,7 +126,7 @@ class SnnTask(Task[SnnConfig]):
         return []
 
     def baselines(self, data: SessionData) -> dict[str, Any]:
-        return snn_baselines(data, len(self.classes), self._class_places)
+        return snn_baselines(data, len(self.classes), partial(class_places, self.classes))
 
     def _counts(self, model: SpikingClassifier, batch: Batch) -> torch.Tensor:
         _check_shape(batch["image"].shape[1:], self.shape, f"Session {batch.session.id}")
