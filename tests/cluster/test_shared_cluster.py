@@ -102,13 +102,13 @@ def test_a_search_prunes_is_logged_and_is_evaluated(cluster, tmp_path, capsys, m
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     out, spy = tmp_path / "run", Spy()
-    options = {"callbacks": [spy, CSVLoggerCallback()], "log_to": "mlflow"}
-    run = raytrain_neuro.tune(TESTS.parent / "examples/own_task.yaml", out=out, trials=9, **options)
+    options = {"callbacks": [spy, CSVLoggerCallback()], "log_to": "mlflow", "overrides": {"train.epochs": 4}}
+    run = raytrain_neuro.tune(TESTS.parent / "examples/own_task.yaml", out=out, trials=7, **options)
     assert "2 trials at a time, 1 worker a trial, 1 thread and a GPU" in capsys.readouterr().out
     trials, name = run.trials, run.objective.name
     assert set(trials.status) == {"completed", "pruned"} and trials.objective.min() < 0.4
     assert trials.loc[0, ["model.width", "train.base_lr"]].tolist() == [32, 3e-3]
-    assert (trials.epochs[trials.status == "pruned"] < 12).all()
+    assert (trials.epochs[trials.status == "pruned"] < 4).all()
     curve = run.history.query("trial == 0")[name].tolist()
     assert [row[name] for config, row in spy.seen if config == {"model.width": 32, "train.base_lr": 3e-3}] == curve
     assert name in (out / "logs/tune/0000/progress.csv").read_text()

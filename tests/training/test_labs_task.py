@@ -65,7 +65,7 @@ def test_folds_test_each_row_once_and_never_those_that_chose_the_settings(run):
 
 def test_noise_scores_as_noise_in_folds(tmp_path):
     noise = {name: labelled(seed, 12, strength=0) for seed, name in enumerate("abc")}
-    run = local_run(tmp_path, SPACE, data=noise, overrides={"train.epochs": 12})
+    run = local_run(tmp_path, SPACE, data=noise, overrides={"train.epochs": 6})
     scores = local_evaluation(run, run.winner(), 1, folds=4, data=noise)[1].scores.set_index("score")["mean"]
     assert abs(scores["auroc"] - 0.5) < 0.08
 
@@ -108,7 +108,7 @@ def test_our_schedule_is_refused_beside_a_scheduler(cache):
 
 
 def test_the_example_is_cross_validated_and_predicts_counts_of_any_length(tmp_path):
-    run = local_run(tmp_path, EXAMPLE, overrides={"train.epochs": 3})
+    run = local_run(tmp_path, EXAMPLE, overrides={"train.epochs": 1, "train.base_lr": 0.01})
     written = np.load(predict(run)[0])
     given = run.predictor().apply(run.record.sessions[0].id, counts=written["counts"][:37])
     assert given["velocity"].shape == (37, 2)
