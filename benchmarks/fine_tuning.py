@@ -38,10 +38,8 @@ def main() -> None:
         if store.sessions[0].id in {session.id for session in run.record.sessions}:
             raise SystemExit(f"{options.run} was trained on {store.sessions[0].id}.")
         task = space.task_class(space.config(), store.sessions)
-        weights = starting_weights(
-            (best := run.predictor(ensemble=False)).task, best.module, task, task.build_model(), other_task=False
-        )
-        pretrained = weights
+        best = run.predictor(ensemble=False)
+        pretrained = starting_weights(best.task, best.module, task, task.build_model(), other_task=False)
         arms = {
             "from scratch": (None, False),
             "fine-tuned": (pretrained, False),

@@ -18,6 +18,7 @@ import torch
 
 from raytrain_neuro.config.keys import parse_assignments
 from raytrain_neuro.config.load import load_space
+from raytrain_neuro.decoding.held_out import probe_scores
 from raytrain_neuro.inference.predictor import Predictor, joined
 from raytrain_neuro.training.loop import Loop
 from raytrain_neuro.training.preparation import local_store
@@ -34,8 +35,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         store = local_store(space.task_class, space.config(), [options.data.absolute()], Path(cache))
         loop = Loop(space.task_class(space.config(), store.sessions), store).run()
-        task, model = loop.task, loop.model.eval()
-        probed = task.probe(model, store)
+        predictor = Predictor(loop.task, loop.model.eval())
+        probed = probe_scores(predictor, store)
         print(probed["decoding_result"])
         for data in store:
             print(data.session.id)
@@ -44,7 +45,7 @@ def main() -> None:
                 print(f"  from {source}:", ", ".join(f"{name} {value:.3f}" for name, value in scores.items()))
             edges, window = data.row_edges("train"), data.session.window
             longest = np.diff(edges).argmax()
-            rows = joined(Predictor(task, model).by_bin(data, "train", edges[None, longest : longest + 2]))
+            rows = joined(predictor.by_bin(data, "train", edges[None, longest : longest + 2]))
             for name in ("rates", "denoised", "latents"):
                 steps = np.abs(np.diff(rows[name], axis=0)).mean(1)
                 print(

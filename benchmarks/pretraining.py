@@ -67,14 +67,13 @@ def main() -> None:
         tested = local_store(task, space.config({"data.val_fraction": 0}), exam, cache)
         for share in options.shares:
             for arm, earlier in starts.items():
-                inherited = (task.inherited_settings(earlier[0]) or {}) if earlier else {}
+                inherited = task.pretrained_settings(earlier[0]) if earlier and not isinstance(earlier[0], task) else {}
                 scores = []
                 for seed in range(options.seeds):
                     config = space.config(inherited | {"data.train_fraction": share, "train.seed": seed})
                     ours, start = task(config, local_store(task, config, study, cache).sessions), None
                     if earlier:
-                        weights = starting_weights(*earlier, ours, ours.build_model(), other_task=bool(inherited))
-                        start = weights
+                        start = starting_weights(*earlier, ours, ours.build_model(), other_task=bool(inherited))
                     loop = local_loop(task, config, study, cache, start_weights=start).run()
                     scores.append(Exam(loop.task, tested, "train").score(loop.model.eval()).overall["d2"])
                 print(
