@@ -24,7 +24,7 @@ from raytrain_neuro.decoding.linear import DecodingProblem, Examples, fit_linear
 from raytrain_neuro.decoding.null_test import ShiftTest, TimedEstimates
 from raytrain_neuro.decoding.timeline import Sampling, TargetRows, Timeline, distances, timelines
 from raytrain_neuro.inference.predictor import Adapter, Predictor, joined
-from raytrain_neuro.metrics.sums import MetricState, SessionMetrics
+from raytrain_neuro.metrics.sums import MetricState, packed_sums
 from raytrain_neuro.models.statistics import SAMPLE_ENTRIES
 from raytrain_neuro.training.outputs import LATENT_OUTPUTS, Rows
 
@@ -105,7 +105,7 @@ def _block_states(session: Session, rows: TargetRows, blocks: int, estimates: Ro
         metrics = {name: new_metric(target) for name, target in targets.items()}
         for name, metric in metrics.items():
             metric.update(torch.from_numpy(estimates[name][start:stop]), torch.from_numpy(truths[name][start:stop]))
-        yield SessionMetrics(metrics).state()
+        yield MetricState(packed_sums(metrics.values()))
 
 
 def _kept_apart(timeline: Timeline) -> Timeline:

@@ -1,7 +1,7 @@
 """The base of our metrics, and the state of any metrics as a value that can be added over ranks and blocks."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -106,6 +106,15 @@ def takes_labels(metric: Metric | RecordedMetric) -> bool:
     return any(kind.__module__.startswith("torchmetrics.classification") for one in parts for kind in type(one).__mro__)
 
 
+def _states(metrics: Iterable[SumMetric]) -> list[torch.Tensor]:
+    return [getattr(metric, name) for metric in metrics for name in metric.metric_state]
+
+
+def packed_sums(metrics: Iterable[SumMetric]) -> torch.Tensor:
+    """Their states end to end, on their device."""
+    return torch.cat([state.reshape(-1) for state in _states(metrics)] or [torch.zeros(0).double()])
+
+
 class SessionMetrics:
     """One session's metrics. A task updates `updated`, and `holding` gives it the metrics to compute."""
 
@@ -127,9 +136,6 @@ class SessionMetrics:
             if isinstance(metric, RecordedMetric):
                 metric.place = place
 
-    def _sums(self) -> list[torch.Tensor]:
-        return [getattr(metric, name) for metric in self._ours for name in metric.metric_state]
-
     def state(self) -> MetricState:
         """Its `sums` are still on the metrics' device."""
         gathered: dict[str, list[Any]] = {
@@ -138,10 +144,10 @@ class SessionMetrics:
             else [{key: _copy(state) for key, state in one.metric_state.items()}]
             for name, one in self._others.items()
         }
-        return MetricState(torch.cat([one.reshape(-1) for one in self._sums()] or [torch.zeros(0).double()]), gathered)
+        return MetricState(packed_sums(self._ours), gathered)
 
     def holding(self, state: MetricState) -> Mapping[str, Metric]:
-        sums = self._sums()
+        sums = _states(self._ours)
         for own, values in zip(sums, state.sums.split([one.numel() for one in sums]) if sums else (), strict=True):
             own.copy_(values.view_as(own))
         for name, parts in state.gathered.items():

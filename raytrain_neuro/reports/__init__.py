@@ -1,14 +1,13 @@
 """Writes a run's HTML report, and its trials and history as CSV and Parquet."""
 
 import gc
-import logging
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from raytrain_neuro.messages import describe, printable
+from raytrain_neuro.messages import describe, warn
 from raytrain_neuro.runs.run import Run, Snapshot
 
 # A spreadsheet runs a cell that starts so, even if it is quoted, unless an apostrophe comes first.
@@ -35,7 +34,7 @@ def write_report(run: Run) -> None:
         write_report_and_tables(run)
     except Exception as error:
         message = f"The report is incomplete ({describe(error)}). To try again: raytrain-neuro report {run.folder}"
-        logging.getLogger("raytrain_neuro").warning(printable(message))
+        warn(message)
 
 
 def export_tables(run: Run) -> None:

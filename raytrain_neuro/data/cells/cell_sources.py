@@ -1,6 +1,5 @@
 """Finds the single-cell sessions in what the user pointed at."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +13,7 @@ from raytrain_neuro.data.cells.config import CellDataConfig
 from raytrain_neuro.data.cells.overlap import paired_files, without_copies
 from raytrain_neuro.data.folders import MAX_DEPTH, search
 from raytrain_neuro.data.source import CheckedSource, Source, idle_keys, idle_split_keys
-from raytrain_neuro.messages import InputError, listed, printable, suggest
+from raytrain_neuro.messages import InputError, listed, suggest, warn
 
 # The path of a pipeline's second matrix of some cells, and how the path of the one to read then starts.
 SECOND_MATRICES = {
@@ -53,7 +52,7 @@ def find_cell_sources(data: Sequence[Path] | Mapping[str, Any], config: CellData
         outlines = without_copies(outlines, config, notes)
     # These aren't the session's notes, which are cached with it whatever lies beside it.
     for note in notes:
-        logging.getLogger("raytrain_neuro").warning(printable(note))
+        warn(note)
     return [_from_files(group, outlines, config) for group in paired_files(outlines)] + unreadable
 
 

@@ -21,7 +21,7 @@ from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.inference.samples import Samples
 from raytrain_neuro.messages import InputError, suggest
 from raytrain_neuro.metrics.poisson import BitsPerSpike
-from raytrain_neuro.metrics.sums import SessionMetrics
+from raytrain_neuro.metrics.sums import packed_sums
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch, square_roots
 from raytrain_neuro.models.mtm import MODES, MtmModel, OwnMtmNetwork, is_autoregressive
 from raytrain_neuro.models.statistics import input_statistics
@@ -147,7 +147,7 @@ class MtmTask(SpikeTask[MtmConfig]):
     def summarise(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         # An exam asks for each session's scores twice, alone and with the others, so the latest are kept.
         for name, by_mode in metrics.items():
-            sums = SessionMetrics(by_mode).state().sums
+            sums = packed_sums(by_mode.values())
             if name not in self._latest or not torch.equal(sums, self._latest[name][0]):
                 self._latest[name] = sums, session_scores(by_mode, self._maskers[name].session)
         return over_modes([self._latest[name][1] for name in metrics])
