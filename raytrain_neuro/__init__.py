@@ -13,6 +13,7 @@ _PUBLIC = {
     "data.spikes.recording": ("Recording",),
     "runs.run": ("load_run",),
     "runs.compare": ("compare_runs",),
+    "commands.score": ("score",),
     "messages": ("InputError", "RunError"),
     "data.config": ("Section", "DataConfig"),
     "training.task": ("Task", "SpikeTask", "SpikeTaskConfig", "Phase", "Loss"),
