@@ -13,6 +13,7 @@ _PUBLIC = {
     "data.spikes.recording": ("Recording",),
     "runs.run": ("load_run",),
     "runs.compare": ("compare_runs",),
+    "adapters.generator": ("register_for_checkpointing",),
     "commands.score": ("score",),
     "messages": ("InputError", "RunError"),
     "data.config": ("Section", "DataConfig"),

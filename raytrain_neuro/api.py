@@ -21,8 +21,13 @@ PLOT_SUFFIXES, PLOTTED_SESSIONS = (".png", ".pdf", ".svg"), 8
 
 
 def tune(
-    space: PathLike | None = None,
+    space: PathLike | Mapping[str, Any] | None = None,
     *,
+    trainer: Any = None,
+    model: Any = None,
+    task: str | None = None,
+    metric: str | None = None,
+    mode: str | None = None,
     data: Any = None,
     out: PathLike | None = None,
     trials: int | None = None,
@@ -41,8 +46,15 @@ def tune(
     """Search a space, and return the run. The options are the command line's, by the same names.
 
     Args:
-        space: A built-in space's name, or a YAML file.
+        space: A built-in space's name, a YAML file, or a dict of Ray Tune's or Optuna's distributions and fixed values.
+        trainer: Your own loop: `trainer(config)` yields a dict of scores after each epoch.
+            Beside a LightningModule, it is a dict of arguments for Lightning's Trainer.
+        model: A LightningModule's class, or with `task` that of an estimator or an nn.Module. The space's values are
+            its keyword arguments.
+        task: "decode" or "mtm", for a dict space.
+        metric, mode: The score that ranks trials, and "min" or "max".
         data: A path or URL, a list of them, or a dict of arrays by session id. None means the built-in data.
+            For a LightningModule it is a DataModule, or a pair of Datasets or DataLoaders. A loop gets it as `data`.
         trials: The run's total, so a larger number with `resume` extends it.
         time_budget: Wall time for the whole call, in seconds.
         overrides: Values by dotted key, as with `--set`.
@@ -56,13 +68,19 @@ def tune(
         RunError: If no trial gave a model.
     """
     earlier = EarlierRuns(init_from=init_from, warm_start=warm_start, trusted=trusted)
-    request = Request("tune", space, data, overrides, trials, time_budget, seed, earlier)
+    code = _given(trainer=trainer, model=model, task=task, metric=metric, mode=mode)
+    request = Request("tune", space, data, overrides, trials, time_budget, seed, earlier, code)
     return _launch(request, Destination(out, resume, callbacks, as_list(log_to)), Compute(**compute), progress)
 
 
 def train(
-    space: PathLike | None = None,
+    space: PathLike | Mapping[str, Any] | None = None,
     *,
+    trainer: Any = None,
+    model: Any = None,
+    task: str | None = None,
+    metric: str | None = None,
+    mode: str | None = None,
     data: Any = None,
     out: PathLike | None = None,
     trials: int | None = None,
@@ -80,8 +98,13 @@ def train(
 ) -> "Run":
     """Train one configuration: the space's defaults, or with `from_run` that run's winner. Otherwise as `tune`."""
     earlier = EarlierRuns(from_run=from_run, init_from=init_from, trusted=trusted)
-    request = Request("train", space, data, overrides, trials, time_budget, seed, earlier)
+    code = _given(trainer=trainer, model=model, task=task, metric=metric, mode=mode)
+    request = Request("train", space, data, overrides, trials, time_budget, seed, earlier, code)
     return _launch(request, Destination(out, resume, callbacks, as_list(log_to)), Compute(**compute), progress)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _launch(request: Request, destination: Destination, compute: Compute, progress: bool | Progress) -> "Run":

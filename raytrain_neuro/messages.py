@@ -18,6 +18,10 @@ class RunError(RuntimeError):
     """A run that produced no model."""
 
 
+class OwnCodeError(RunError):
+    """A lab's own loop or model failed, as it would again. The message has its traceback."""
+
+
 class StorageError(OSError):
     """A disk or an object store failed. The message names the file and the cause."""
 

@@ -115,8 +115,11 @@ class WorkerPool:
         group.trial = group.status.trial = None
 
     def _fail(self, trial: _Trial, cause: str) -> None:
-        """A trial that may have lacked memory because of the others gets a last try without them."""
-        if "memory" in cause and trial.had_company and not trial.alone:
+        """A trial that may have lacked memory because of the others gets a last try without them.
+
+        Any lines after the cause's first are its traceback.
+        """
+        if "memory" in cause.partition("\n")[0] and trial.had_company and not trial.alone:
             trial.alone = True
         else:
             trial.result = {"status": "failed", "cause": cause}
@@ -179,7 +182,7 @@ class WorkerPool:
         """End a group, and return its handles. The first cause counts. If `failed`, its trial is at fault."""
         group = self._groups.setdefault(name, _Group())
         if not group.status.cause:
-            group.status.cause, group.status.fatal = cause, fatal
+            group.status.cause, group.status.fatal = cause.partition("\n")[0], fatal
             if trial := group.trial:
                 self._detach(group)
                 trial.losses += 1

@@ -48,3 +48,22 @@ def join_ranks(device: torch.device) -> Collective:
             f"the ranks can't meet: rank {rank} at {own}, on interface {os.environ.get('GLOO_SOCKET_IFNAME')}, got "
             f"{describe(error)[:200]}. Let the nodes reach each other on any port, or set GLOO_SOCKET_IFNAME on each"
         ) from error
+
+
+def set_rank_variables(device: torch.device, *, alone_too: bool) -> None:
+    """What Ray's own backend gives a lab's code. With `alone_too`, a single worker gets a process group as well."""
+    context = ray.train.get_context()
+    ranks = {
+        "RANK": context.get_world_rank(),
+        "WORLD_SIZE": context.get_world_size(),
+        "LOCAL_RANK": context.get_local_rank(),
+        "LOCAL_WORLD_SIZE": context.get_local_world_size(),
+        "NODE_RANK": context.get_node_rank(),
+    }
+    if dist.is_initialized():  # For one worker, libraries would take these for a launcher's, and look for its address.
+        os.environ.update({name: str(value) for name, value in ranks.items()}, ACCELERATE_TORCH_DEVICE=str(device))
+    elif alone_too:
+        if interface := interface_of(ray.util.get_node_ip_address()):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

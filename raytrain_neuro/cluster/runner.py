@@ -99,17 +99,19 @@ class Runner:
         """Share the prepared sessions, settle the plan, and start the workers if there is `training` to do."""
         connection, self._folders = self._connection, [entry.local for entry in entries]
         most = self._plan_with(trials_a_gpu=MOST_TRIALS_A_GPU) if training and self.plan.gpus else self.plan
-        packing = most.concurrent > self.plan.concurrent
+        # A step of a lab's own loop or estimator can't be taken alone, to be measured.
+        measurable = not (own := spec.stored_space.own) or own.kind == "network"
+        packing = measurable and most.concurrent > self.plan.concurrent
         with ExitStack() as stack:
             if training and not packing:  # The workers take long to start, so they do that meanwhile.
                 self._groups = stack.enter_context(WorkerGroups(self.plan, connection))
-            size = sizing.measure(spec)
+            size = sizing.measure(spec) if measurable else ModelSize()
             size.check_fits(nodes.largest_memory(self.plan))
             self._data = stack.enter_context(datasets.shared_data(Store(self._folders), run, self.plan, connection))
             if packing:
                 self.plan = self._packed_plan(spec)
                 self._groups = stack.enter_context(WorkerGroups(self.plan, connection))
-            if not (
+            if measurable and not (
                 self._compute.threads or self.plan.threads == 1 or self.plan.gpus or size.parameters >= LARGE_PARAMETERS
             ):
                 self.plan = replace(self.plan, threads=min(self.plan.threads, self._useful_threads(spec)))

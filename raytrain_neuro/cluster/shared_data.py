@@ -86,7 +86,11 @@ class SharedData:
     def of(cls, store: Store, object_store_bytes: float, placement: dict[str, Any], name: str) -> "SharedData":
         paths = [path for data in store for split in ("train", "val") for path in data.block_paths[split]]
         references = {}
-        if sum(data.bytes["train"] + data.bytes["val"] for data in store) <= OBJECT_STORE_SHARE * object_store_bytes:
+        if (
+            paths
+            and sum(data.bytes["train"] + data.bytes["val"] for data in store)
+            <= OBJECT_STORE_SHARE * object_store_bytes
+        ):
             blocks = _blocks(paths, placement).materialize()
             references = dict(zip(paths, blocks.to_arrow_refs(), strict=True))
         small = [folder / file for folder in store.folders for file in (MANIFEST, STATISTICS)]

@@ -50,6 +50,8 @@ class ModelSize:
     def line(self, run: Run, concurrent: int) -> str:
         if self.problem:  # The trials will record this, and other settings may work.
             return f"Model: the default one can't be built ({self.problem})."
+        if not self.parameters:
+            return ""
         space = run.stored_space
         kept = min(space.search.trials, weights_kept(space) + concurrent) * space.values["train.keep_best"]
         disk = 4 * self.parameters * (kept + concurrent * (STATES_KEPT + 1) * COPIES_IN_A_STATE)

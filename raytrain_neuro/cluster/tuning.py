@@ -25,6 +25,7 @@ from raytrain_neuro.runs.run import Run, last_checkpoint
 from raytrain_neuro.runs.writer import RunWriter
 from raytrain_neuro.search.progress import SearchStatus
 from raytrain_neuro.search.study import Budget, Curves, Study
+from raytrain_neuro.search.tracebacks import Failures, with_source
 
 POLL_SECONDS = 1.0
 
@@ -207,6 +208,9 @@ class _Recorder(NotPickled, tune.Callback):
     ) -> None:
         self._search, self._searcher, self._groups, self._writer = search, searcher, groups, writer
         self._stop, self._progress, self._told_to_stop, self._polled = connection.stop, connection.progress, False, 0.0
+        self.failures = Failures(
+            lambda: any(one.status in ("completed", "pruned") for one in writer.records.values()), self._progress.notice
+        )
         unfinished = [number for number, record in writer.records.items() if not record.finished]
         self._states = {number: last_checkpoint(search.run.files.trial(number)) for number in unfinished}
 
@@ -235,14 +239,20 @@ class _Recorder(NotPickled, tune.Callback):
         )
         self._writer.update(TrialUpdate(record))
 
-    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **__: Any) -> None:
         self._groups.answered(trial.trial_id)
         if result["done"]:
             self._groups.pool.release.remote(trial.trial_id)
             self._poll()
             # One that could have gone on was stopped by the scheduler.
             status: Status = "pruned" if result["status"] == "running" else result["status"]
-            record = self._writer.finish(self._searcher.record_of(trial.trial_id).number, status, result.get("cause"))
+            cause, _, frames = result.get("cause", "").partition("\n")
+            number, frames = self._searcher.record_of(trial.trial_id).number, with_source(frames)
+            record = self._writer.finish(number, status, cause or None, frames or None)
+            if status == "failed" and self._search.run.stored_space.own:
+                self.failures.failed(number, cause, frames)
+                self._stop.error = self._stop.error or self.failures.fatal
+            self.failures.show()
             if record.finished:
                 self._searcher.study.tell(record)
         if "best" in result:
@@ -272,7 +282,7 @@ def run_trials(search: Search, groups: WorkerGroups, writer: RunWriter, connecti
     )
     with stop.catching_signals(patiently=True), groups if search.last else nullcontext():
         recorder = _Recorder(search, searcher, groups, writer, connection)
-        epochs, steps = space.values["train.epochs"], space.values.get("train.max_steps")
+        epochs, steps = space.values.get("train.epochs"), space.values.get("train.max_steps")
         progress.begin(SearchStatus(run.objective, search.total, earlier, epochs, stop.deadline, steps))
         try:
             with suppress(_OverdueError):
@@ -282,6 +292,8 @@ def run_trials(search: Search, groups: WorkerGroups, writer: RunWriter, connecti
             writer.submit(lambda: run.files.journal.write_bytes(study.journal()))
             writer.flush(1, trials_only=True)
             progress.end()
+    if not stop.signal:
+        recorder.failures.raise_any()
 
 
 def _fit(

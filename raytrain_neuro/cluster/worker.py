@@ -1,6 +1,7 @@
 """What runs in each TorchTrainer worker: one trial after another, in lock-step with the search."""
 
 import gc
+import os
 import threading
 import time
 import traceback
@@ -16,18 +17,20 @@ import torch.distributed as dist
 
 from raytrain_neuro.cluster.environment import installed, mismatch
 from raytrain_neuro.cluster.pool import Order, Result
-from raytrain_neuro.cluster.process_group import join_ranks
+from raytrain_neuro.cluster.process_group import join_ranks, set_rank_variables
 from raytrain_neuro.cluster.shared_data import FetchedBlocks, NodeError
+from raytrain_neuro.cluster.stalls import StallWatch, end_children, stack_of, waits_for_another_rank
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.messages import RunError, describe
 from raytrain_neuro.runs.folder import state_name
 from raytrain_neuro.runs.records import BestCheckpoint, TrialRecord, TrialUpdate
 from raytrain_neuro.runs.spec import RunSpec
+from raytrain_neuro.search.tracebacks import own_frames
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.collective import Collective
-from raytrain_neuro.training.device import keep_freed_memory
+from raytrain_neuro.training.device import keep_freed_memory, return_freed_memory
 from raytrain_neuro.training.exam import CPU
-from raytrain_neuro.training.loop import DivergedError, Loop, Row
+from raytrain_neuro.training.loop import DivergedError, Row
 
 HEARTBEAT_SECONDS = 1.0
 
@@ -60,6 +63,8 @@ class _Worker:
         elif config["use_gpu"]:
             print("Ray gave this worker a GPU that torch can't use, so it trains on the CPU.")
         self._trial: Trial | None = None
+        self._turn: int | None = None
+        self._thread = threading.current_thread()
         # The first optimiser imports much of torch. Done now, that is start-up and not the first trial's time,
         # and once frozen, the modules' objects don't slow the collection after each trial.
         torch.optim.SGD([torch.zeros(1, requires_grad=True)])
@@ -73,6 +78,10 @@ class _Worker:
         torch.set_num_threads(settings[1])
         self._shared = settings[0]
         self._spec, data = ray.get(self._shared)
+        if self._spec.stored_space.own:
+            set_rank_variables(self._device, alone_too=self._spec.stored_space.task == "loop")
+            with suppress(OSError):  # Relative paths then mean what they did, on a node that has this folder.
+                os.chdir(self._spec.working_folder)
         self._blocks = FetchedBlocks(data)
         self._store = Store(data.folders, self._blocks)
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
@@ -84,17 +93,23 @@ class _Worker:
             if order.start or not order.turn:
                 self._forget_trial()
             if order.turn:
-                done = order.turn
-                self._send(*self._train(order))
+                done = self._turn = order.turn
+                outcome, self._turn = self._train(order), None
+                self._send(*outcome)
         self._forget_trial()
         if dist.is_initialized():
             dist.destroy_process_group()
 
     def _send_heartbeats(self) -> None:
+        watch = StallWatch(self._spec.stored_space.search.stall_seconds)
         with suppress(ray.exceptions.RayError):
-            while True:
+            while not (cause := watch.cause(self._turn and (self._turn, self._trial and self._trial.loop.step))):
                 ray.get(self._pool.heartbeat.remote(self._name, self._collective.rank, self._position()))
                 time.sleep(HEARTBEAT_SECONDS)
+            stack = stack_of(getattr(self._trial and self._trial.loop, "thread", self._thread))
+            time.sleep(3 * HEARTBEAT_SECONDS * waits_for_another_rank(stack))  # That one's stack says more.
+            ray.get(self._pool.retire.remote(self._name, f"{cause}\n{own_frames(stack)}", failed=True))
+            end_children()
 
     def _position(self) -> TrialRecord | None:
         if not (trial := self._trial) or self._collective.rank:
@@ -121,7 +136,7 @@ class _Worker:
             traceback.print_exc()
             if isinstance(error, OSError) and self._blocks.lost_a_file():
                 raise NodeError(f"The prepared data was deleted meanwhile ({describe(error)})") from error
-            cause = describe(error)
+            cause = f"{describe(error)}\n{own_frames(traceback.extract_tb(error.__traceback__))}"
             # The other ranks may be waiting in a collective, and a CUDA error outlasts its trial.
             cuda_broken = self._device.type == "cuda" and not isinstance(error, torch.OutOfMemoryError)
             if self._collective.ranks > 1 or cuda_broken:
@@ -150,6 +165,8 @@ class _Worker:
                 traceback.print_exc()
             del trial
             gc.collect()
+            if self._spec.stored_space.own:
+                return_freed_memory()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -180,15 +197,7 @@ class Trial:
     ) -> None:
         self._clock = self._saved_at = time.monotonic()
         self.record = TrialRecord(number=record.number, params=record.params, repeats=record.repeats)
-        objective, data = spec.stored_space.search.objective, spec.data_for(record.params, store)
-        self.loop = Loop(
-            spec.task(record.params),
-            data,
-            objective=objective,
-            device=device,
-            collective=collective,
-            start_weights=spec.start_weights,
-        )
+        self.loop = spec.loop(record.params, store, device, collective or Collective())
         self._update = TrialUpdate(self.record, restarts=True)
         if state:
             self._restore(state)
@@ -235,7 +244,7 @@ class Trial:
     def _tick(self) -> None:
         now, loop, record = time.monotonic(), self.loop, self.record
         record.seconds += now - self._clock
-        record.epochs, record.steps, record.progress = loop.epoch, loop.step, loop.step / loop.total_steps
+        record.epochs, record.steps, record.progress = loop.epoch, loop.step, loop.progress
         self._clock = now
 
     def _take_update(self) -> TrialUpdate:
@@ -251,7 +260,8 @@ class Trial:
             record.by_session = {session: {**scores} for session, scores in loop.scores.by_session.items()}
         if record.objective is not None:
             row["best"] = record.objective
-        self._keep_if_among_best(row)
+        if loop.best_weights:
+            self._keep_if_among_best(row)
 
     def _keep_if_among_best(self, row: Row) -> None:
         loop, step = self.loop, int(row["step"])
@@ -276,7 +286,7 @@ class Trial:
 
     def _save_state(self) -> None:
         state = {"loop": self.loop.state_dict(), "record": self.record.model_dump()}
-        if self.loop.is_main:
+        if self.loop.is_main and state["loop"]:
             self._update.files[state_name(self.loop.step)] = checkpoint.dumps(state)
         self._saved_at, self._saved_step = time.monotonic(), self.loop.step
 
@@ -285,5 +295,5 @@ class Trial:
         self.loop.load_state_dict(state["loop"])
         self.record = TrialRecord.model_validate(state["record"])
         self._update.rows = list(self.loop.history)
-        if self.loop.best_row:  # Its file may have been replaced since this checkpoint.
+        if self.loop.best_row and self.loop.best_weights:  # Its file may have been replaced since this checkpoint.
             self._keep_if_among_best(self.loop.best_row)

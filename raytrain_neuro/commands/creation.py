@@ -6,12 +6,16 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from raytrain_neuro.commands.request import Request
 from raytrain_neuro.commands.resolution import ResolvedRequest
 from raytrain_neuro.config.own_code import own_files, relocated
+from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.lineage import Lineage
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import Store
@@ -45,6 +49,22 @@ def new_spec(
 ) -> RunSpec:
     """A new run on these cache entries, once it is clear that they suit its space."""
     store, space = Store([entry.local for entry in entries]), resolved.space
+    started = time.time() - (time.monotonic() - request.started)
+    record = RunRecord(
+        kind=request.kind,
+        space=relocated(space).to_json(),
+        objective=space.objective,
+        command=command,
+        versions=versions(),
+        created=started,
+        data=[],
+        prepared=[],
+        sessions=[],
+    )
+    if not space.has_task:
+        unpruned = request.kind == "tune" and space.task == "loop" and not space.values["train.epochs"]
+        record.notes += ["No trial is pruned, since train.epochs doesn't say how many yields to expect."] * unpruned
+        return RunSpec(record, own_files(space), **_given_code(space))
     task, lineage = space.task_class(space.config(), store.sessions), resolved.lineage
     # An earlier run's prepared sessions are already split as the lineage needs.
     assert resolved.data is None or {one.lineage for one in store.sessions} == {lineage.digest if lineage else ""}
@@ -70,22 +90,21 @@ def new_spec(
         data = resolved.earlier.record.data
     else:
         data = [str(path) for path in resolved.data] if isinstance(resolved.data, list) else None
-    record = RunRecord(
-        kind=request.kind,
-        space=relocated(space).to_json(),
-        objective=space.objective if validated else TRAINING_LOSS,
-        command=command,
-        versions=versions(),
-        created=time.time() - (time.monotonic() - request.started),
-        data=data,
-        prepared=stored_paths(entries, folder),
-        sessions=sessions,
-        notes=task.notes() + (transfer_notes(pretrained_run, task) if pretrained_run else []),
-        score_names=dict(task.score_names),
-        init_from=str(pretrained_run.folder) if pretrained_run else None,
+    record.objective = space.objective if validated else TRAINING_LOSS
+    record.data, record.prepared, record.sessions = data, stored_paths(entries, folder), sessions
+    record.notes = task.notes() + (transfer_notes(pretrained_run, task) if pretrained_run else [])
+    record.score_names, record.init_from = (
+        dict(task.score_names),
+        str(pretrained_run.folder) if pretrained_run else None,
     )
     splits = Lineage.of(prepared_session(entry.local) for entry in entries)
     return RunSpec(record, own_files(space), start_weights, lineage.stored if lineage else None, splits.stored)
+
+
+def _given_code(space: Space) -> dict[str, Any]:
+    where = Path(space.own.use.rpartition(":")[0] if space.own else "")
+    inputs = np.frombuffer(space.inputs, np.uint8) if space.inputs else None
+    return {"inputs": inputs, "home": where.parent if where.suffix == ".py" else None}
 
 
 def resumed_spec(run: Run, resolved: ResolvedRequest, entries: Sequence[Storage]) -> RunSpec:
@@ -96,7 +115,7 @@ def resumed_spec(run: Run, resolved: ResolvedRequest, entries: Sequence[Storage]
     }
     if isinstance(resolved.data, list):
         changes["data"] = [str(path) for path in resolved.data]
-    return replace(RunSpec.of(run), record=run.record.model_copy(update=changes))
+    return replace(RunSpec.of(run), record=run.record.model_copy(update=changes), **_given_code(resolved.space))
 
 
 def transfer_notes(pretrained_run: Run, task: Task) -> list[str]:

@@ -18,7 +18,7 @@ from raytrain_neuro.runs.records import ENSEMBLE_SIZES, TrialRecord
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.checkpoint import Weights
-from raytrain_neuro.training.task import Task, can_ensemble
+from raytrain_neuro.training.task import Task
 
 # Past its deadline by this much, even the first ensemble is given up.
 GRACE_SECONDS = 20.0
@@ -29,7 +29,7 @@ TOLERANCE = 0.005
 def ensembling_space(space: Space, resumed: Run | None, overrides: Mapping[str, Any]) -> Space:
     """A run that has or was to have an ensemble goes on so, with or without a time budget, until it is told not to."""
     declined = "search.ensemble" in overrides and not space.search.ensemble
-    if not resumed or declined or space.search.ensembling or not can_ensemble(space.task_class):
+    if not resumed or declined or space.search.ensembling or not space.can_ensemble:
         return space
     wanted = resumed.has_ensemble or (space.search.ensemble and resumed.stored_space.search.ensembling)
     return replace(space, search=space.search.model_copy(update={"ensemble": True})) if wanted else space

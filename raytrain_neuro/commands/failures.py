@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.data.storage import Storage, downloads, naming_urls, with_urls
-from raytrain_neuro.messages import InputError, RunError, describe
+from raytrain_neuro.messages import InputError, OwnCodeError, RunError, describe
 from raytrain_neuro.runs.lock import RunLock
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.runs.writer import RunWriter
@@ -20,7 +20,7 @@ def explained(resume: str, log: Storage) -> Iterator[None]:
     try:
         with on_abrupt_end(abrupt, [downloads()]), naming_urls():
             yield
-    except InputError:
+    except (InputError, OwnCodeError):
         raise
     except Exception as error:
         if not isinstance(error, RunError):

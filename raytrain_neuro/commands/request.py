@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import os
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +22,8 @@ FORMATS = ("npz", "nwb")
 
 
 def data_flags(data: Any) -> list[str]:
-    paths = [] if isinstance(data, Mapping) or hasattr(data, "shape") else as_list(data)
-    return ["--data", *map(str, paths)] if paths else []
+    paths = as_list(data) if isinstance(data, str | os.PathLike | list | tuple) else []
+    return ["--data", *map(str, paths)] if paths and all(isinstance(one, str | os.PathLike) for one in paths) else []
 
 
 def set_flags(overrides: Mapping[str, Any]) -> list[str]:
@@ -43,16 +45,17 @@ class EarlierRuns:
 
 @dataclass(frozen=True)
 class Request:
-    """What `tune` or `train` is to train."""
+    """What `tune` or `train` is to train. `code` has those of `trainer`, `model`, `task`, `metric` and `mode` given."""
 
     kind: Literal["tune", "train"]
-    space: PathLike | None = None
+    space: PathLike | Mapping[str, Any] | None = None
     data: Any = None
     overrides: Mapping[str, Any] | None = None
     trials: int | None = None
     time_budget: float | None = None
     seed: int | None = None
     earlier: EarlierRuns = EarlierRuns()
+    code: Mapping[str, Any] = field(default_factory=dict)
     started: float = field(default_factory=time.monotonic)
 
     def settings(self) -> dict[str, Any]:
@@ -60,8 +63,23 @@ class Request:
         flags = {"search.trials": self.trials, "search.time_budget": self.time_budget, "train.seed": self.seed}
         return {**(self.overrides or {}), **{key: value for key, value in flags.items() if value is not None}}
 
+    @property
+    def needs_python(self) -> bool:
+        """No command line could start it, though one can resume it from its folder."""
+        return bool(self.code) or isinstance(self.space, Mapping)
+
+    @property
+    def name(self) -> str:
+        code = self.code.get("model", self.code.get("trainer"))
+        named = None if isinstance(self.space, Mapping) else self.space
+        named = getattr(code, "__name__", named) or self.earlier.from_run or self.earlier.init_from or "run"
+        return re.sub(r"[<>]", "", Path(named).stem)
+
     def command(self, out: Storage, compute: Compute, log_to: Sequence[str] = ()) -> list[str]:
         earlier = self.earlier
+        if self.needs_python:
+            budget = flags_for({"time_budget": self.time_budget})
+            return ["raytrain-neuro", self.kind, *budget, *compute.flags(), "--out", str(out), "--trust"]
         options = {"space": self.space, "trials": self.trials, "time_budget": self.time_budget, "seed": self.seed}
         words = [
             "raytrain-neuro",
@@ -92,11 +110,12 @@ class Destination:
             if not importlib.util.find_spec(name):
                 raise InputError(f"--log-to {name} needs that package: pip install {name}")
         if not isinstance(self.callbacks, Sequence) or not all(hasattr(c, "on_trial_result") for c in self.callbacks):
-            raise InputError("callbacks must be a list of ray.tune.Callback objects.")
+            raise InputError(
+                "callbacks must be a list of ray.tune.Callback objects. Lightning's go in trainer={'callbacks': [...]}."
+            )
 
     def folder(self, request: Request, progress: Progress) -> Storage:
-        name = Path(request.space or request.earlier.from_run or request.earlier.init_from or "run").stem
-        out = Storage.of(self.out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+        out = Storage.of(self.out or f"runs/{request.name}-{time.strftime('%Y%m%d-%H%M%S')}")
         if (temporary := job_working_folder()) and (inside := out.relative_to(Storage.of(temporary))):
             out = Storage.of("~/raytrain-neuro") / inside
             progress.notice(f"A job's working folder is deleted after it, so the run goes to {out}.")

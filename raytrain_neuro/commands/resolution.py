@@ -58,12 +58,15 @@ def resolve(request: Request, resumed: Run | None) -> ResolvedRequest:
             include={"starts"} if "search.trials" in request.settings() else {"starts", "trials"}
         )
         space = replace(space, search=space.search.model_copy(update=kept))
-    elif space.values["train.freeze_shared"] and not pretrained_run:
+    elif space.values.get("train.freeze_shared") and not pretrained_run:
         raise InputError("train.freeze_shared needs --init-from, or the frozen weights would be random ones.")
     elif searches:
         space = _warm_started(space, searches)
-    earlier = resumed or template
-    data = normalised_data(request.data) if request.data is not None or not earlier else earlier_data(earlier, space)
+    earlier, data = resumed or template, None
+    if space.has_task:
+        data = (
+            normalised_data(request.data) if request.data is not None or not earlier else earlier_data(earlier, space)
+        )
     if resumed:
         lineage = stored_lineage(resumed)
     else:
@@ -101,18 +104,25 @@ def _warm_started(space: Space, runs: Sequence[Run]) -> Space:
 
 def _spends_budget(request: Request, space: Space) -> bool:
     """A built-in space's number of trials is only a guess, so a budget that the user gives replaces it."""
-    guessed = str(request.space) in built_in_spaces() and "search.trials" not in request.settings()
+    unstated = isinstance(request.space, Mapping) or str(request.space) in built_in_spaces()
+    guessed = unstated and "search.trials" not in request.settings()
     return request.kind == "tune" and guessed and space.search.time_budget is not None
 
 
 def _space(request: Request, template: Run | None, pretrained_run: Run | None, resumed: Run | None) -> Space:
     settings = request.settings()
-    if request.space and template:
+    if (request.space or request.code) and template:
         raise InputError("Give --space or --from-run, not both: the run already has its space.")
-    if request.space:
-        space = resumed_space(resumed, request.space, settings) if resumed else load_space(request.space, settings)
+    if request.space or request.code:
+        given = {**request.code, **({} if request.data is None else {"data": request.data})}
+        if resumed and resumed.record.migrated_from and not request.needs_python:
+            space = resumed_space(resumed, str(request.space), settings)
+        else:
+            space = load_space(request.space or {}, settings, given=given)
     elif base := template or resumed or pretrained_run:
-        space = base.space
+        space = replace(base.space, inputs=base.inputs())
+        if not space.has_task and request.data is not None:
+            raise InputError(f"{base.folder} has its own data. To use other data, give the space and the model too.")
         if base is not resumed:
             space = replace(space, values=space.values | base.winner().params, searched=base.searched_space().searched)
         # A budget belongs to the command that gave it.
@@ -121,11 +131,13 @@ def _space(request: Request, template: Run | None, pretrained_run: Run | None, r
             # So do a choice of sessions, once the data is another, and the freezing of its starting weights.
             if "data.sessions" in space.values and (request.data is not None or base is pretrained_run):
                 dropped["data.sessions"] = None
-            if not (template and pretrained_run):
+            if "train.freeze_shared" in space.values and not (template and pretrained_run):
                 dropped["train.freeze_shared"] = False
         space = with_overrides(space, dropped | settings)
     else:
         raise InputError(f"Give --space: a YAML file, or one of {', '.join(built_in_spaces())}.")
+    if pretrained_run and (space.own or pretrained_run.stored_space.own):
+        raise InputError("--init-from is for our models and for a `Task`. Have your own model load its weights.")
     if pretrained_run and not template:
         space = _shaped_like(pretrained_run, space, settings)
     if request.kind == "train":

@@ -7,7 +7,7 @@ from typing import Any
 from raytrain_neuro.commands.request import data_flags
 from raytrain_neuro.config.keys import dotted, validated
 from raytrain_neuro.config.own_code import own_files, relocated
-from raytrain_neuro.config.space import Space
+from raytrain_neuro.config.space import OwnModel, Space
 from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import Store
@@ -23,6 +23,7 @@ FREE_TO_CHANGE = (
     "search.starts",
     "search.ensemble",
     "search.retrain_share",
+    "search.stall_seconds",
     "train.checkpoint_every_seconds",
     "train.checkpoint_every_steps",
     "train.tensorboard",
@@ -34,21 +35,38 @@ UNIT_KEYS = ("unit_ids", "modalities", "batches", "classes")
 
 def _settings(space: Space, like: Space) -> dict[str, Any]:
     # Validating fills in the keys that were added since the run was stored.
-    settings = dotted(validated(like.task_class.Config, relocated(space).values))
+    space = relocated(space)
+    settings = dict(space.values) if space.own else dotted(validated(like.task_class.Config, space.values))
+    settings |= space.arguments()
     for key, dimension in space.searched.items():
         settings[key] = dimension.model_dump(exclude_defaults=True) | {"default": settings[key]}
     return settings | {f"search.{key}": value for key, value in space.search.model_dump().items()}
 
 
+def _own_changes(old: OwnModel | None, new: OwnModel | None) -> list[str]:
+    if not (old and new and old.name == new.name):
+        names = [one.name if one else "ours" for one in (old, new)]
+        return [f"it was {names[0]} and is {names[1]}"] if old or new else []
+    same = {
+        f"the code of {new.name} was edited": (old.code_checksum, old.data) == (new.code_checksum, new.data),
+        "its data has other content": old.data_checksum == new.data_checksum,
+        "it has another metric or mode": old.objective == new.objective,
+    }
+    return [change for change, agrees in same.items() if not agrees]
+
+
 def check_same_space(run: Run, space: Space) -> None:
     if run.stored_space.task != relocated(space).task:
         _refuse(run, "space", [f"the task was {run.stored_space.task} and is {relocated(space).task}"])
+    _refuse(run, "model", _own_changes(run.stored_space.own, relocated(space).own))
     old, new = _settings(run.stored_space, space), _settings(space, space)
     changes = [
-        f"{key} was {old[key]} and is {new[key]}" for key in new if old[key] != new[key] and key not in FREE_TO_CHANGE
+        f"{key} was {old.get(key, 'not set')} and is {new.get(key, 'not set')}"
+        for key in new | old
+        if old.get(key) != new.get(key) and key not in FREE_TO_CHANGE
     ]
-    for name, content in own_files(space).items():
-        if (kept := run.files.source / name).exists() and kept.read_bytes() != content:
+    for name, content in own_files(space).items():  # The same objects needn't give the same pickle.
+        if name.endswith(".py") and (kept := run.files.source / name).exists() and kept.read_bytes() != content:
             changes.append(f"{name} was edited")
     _refuse(run, "space", changes)
 

@@ -23,7 +23,7 @@ from raytrain_neuro.config.own_code import own_files
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import refuse_unused
 from raytrain_neuro.data.storage import Storage
-from raytrain_neuro.messages import DamagedRunError, InterruptedRun, RunError
+from raytrain_neuro.messages import DamagedRunError, InputError, InterruptedRun, RunError
 from raytrain_neuro.reports import write_report
 from raytrain_neuro.reports.overview import data_lines, divergence_notes
 from raytrain_neuro.runs.folder import RunFolder, json_bytes
@@ -35,7 +35,6 @@ from raytrain_neuro.runs.writer import RunWriter
 from raytrain_neuro.search.progress import Progress
 from raytrain_neuro.search.stopping import OutOfTime, Stop
 from raytrain_neuro.training.preparation import is_whole, local_entry
-from raytrain_neuro.training.task import can_ensemble
 
 if TYPE_CHECKING:
     from raytrain_neuro.cluster.runner import RemoteCall
@@ -63,6 +62,8 @@ class TuneCommand:
                 with RunLock(folder.path):
                     folder.open_for_writing()
             self._resolved = resolve(self._request, resumed)
+            if self._compute.workers > 1 and getattr(self._resolved.space.own, "kind", None) == "estimator":
+                raise InputError("An estimator is fitted by one worker. Use --threads or --concurrent instead.")
             budget = self._resolved.space.search.time_budget
             stop = Stop(self._request.started, budget, self._resume, ENSEMBLE_SHARE * self._ensembling)
             with _interruptible(stop):
@@ -81,7 +82,7 @@ class TuneCommand:
         for note in [*divergence_notes(run.winner()), *(run.damage() if resumed else [])]:
             progress.notice(note)
         if run.remaining_trials(run.stored_space.search.trials):
-            if not stop() and not run.prepared():
+            if not stop() and run.prepared() is None:
                 raise RunError(
                     f"The prepared data was deleted. Give the recordings with --data, and go on: {self._resume}"
                 )
@@ -94,7 +95,7 @@ class TuneCommand:
     @property
     def _ensembling(self) -> bool:
         space = self._resolved.space
-        return space.search.ensembling and self._request.kind == "tune" and can_ensemble(space.task_class)
+        return space.search.ensembling and self._request.kind == "tune" and space.can_ensemble
 
     @cached_property
     def _sources(self) -> list[Source] | None:
@@ -140,9 +141,8 @@ class TuneCommand:
         trials = resumed.remaining_trials(resolved.trials) if resumed else resolved.trials or sys.maxsize
         runner = Runner(connection, compute, trials)
         if sources is None:
-            assert resolved.earlier is not None
             check_nodes()
-            entries, unstored = resolved.earlier.cache_entries(), list[Storage]()
+            entries, unstored = resolved.earlier.cache_entries() if resolved.earlier else [], list[Storage]()
         else:
             cache = Storage.of(compute.cache_dir) if compute.cache_dir else resumed.cache() if resumed else folder.cache
             entries, unstored = prepare_sessions(resolved.space, own_files(resolved.space), sources, cache, connection)
@@ -155,7 +155,8 @@ class TuneCommand:
             with runner.started(spec, entries, folder.path, training=trials > 0) as size:
                 lock.check()
                 run = write_run(folder, spec)
-                for line in (runner.describe_plan(), *data_lines(run), size.line(run, runner.plan.concurrent)):
+                lines = runner.describe_plan(), *data_lines(run), size.line(run, runner.plan.concurrent)
+                for line in filter(None, lines):
                     self._progress.notice(line)
                 self._progress.notice(f"Run folder: {run.folder}")
                 with writing(run, lock, connection, unstored) as writer:
@@ -231,7 +232,8 @@ class _Baselines:
         self._files, self._start, self._writer, self._connection = run.files, start, writer, connection
         self._call: RemoteCall | None = None
         try:
-            self._wanted = not run.baselines and not run.files.baselines.exists() and run.stored_space.search.baselines
+            wanted = run.stored_space.search.baselines and run.stored_space.has_task
+            self._wanted = not run.baselines and not run.files.baselines.exists() and wanted
         except DamagedRunError:
             connection.progress.notice(f"{run.files.baselines} is missing or damaged, so they are fitted again.")
             self._wanted = True

@@ -1,33 +1,32 @@
 """A lab's own code: the references to it among a space's values, and the run folder's copy of its files."""
 
+import dis
 import hashlib
+import importlib.util
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Mapping
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from raytrain_neuro.config.keys import dotted
-from raytrain_neuro.config.space import Space
+from raytrain_neuro.config.space import Space, rewritten
 from raytrain_neuro.data.storage import Storage, downloads
 from raytrain_neuro.messages import InputError
-from raytrain_neuro.tasks import BUILT_IN
-from raytrain_neuro.training.plugins import import_home, look_in
+from raytrain_neuro.training.plugins import FILES, import_home, look_in
 
-
-def _rewrite(value: Any, change: Callable[[str], str]) -> Any:
-    """Apply `change` to the `use` of every plugin in JSON settings."""
-    if isinstance(value, Mapping):
-        return {k: change(v) if k == "use" and isinstance(v, str) else _rewrite(v, change) for k, v in value.items()}
-    return [_rewrite(item, change) for item in value] if isinstance(value, list) else value
+# The classes and values that were given as Python objects, and that a trained model needs.
+MODEL_FILE = "model.pkl"
 
 
 def with_references(space: Space, change: Callable[[str], str]) -> Space:
-    task = space.task if space.task in BUILT_IN else change(space.task)
-    return replace(space, task=task, values=_rewrite(space.values, change))
+    task, own = change(space.task) if ":" in space.task else space.task, space.own and space.own.rewritten(change)
+    return replace(space, task=task, values=rewritten(space.values, change), own=own)
 
 
 def references(space: Space) -> list[str]:
@@ -54,9 +53,9 @@ def possible_references(space: Space, trials: Iterable[Mapping[str, Any]]) -> li
 
 def anchored(value: Any, folder: Path) -> Any:
     """Settings with each `file.py:Class` made absolute: beside the space file, or else in the working folder."""
-    if isinstance(value, Mapping):
+    if type(value) is dict:
         return {key: anchored(item, folder) for key, item in value.items()}
-    if isinstance(value, list):
+    if type(value) is list:
         return [anchored(item, folder) for item in value]
     if isinstance(value, str) and (match := re.fullmatch(r"(.+\.py):(\w+)", value)):
         file = Path(match[1]).expanduser()
@@ -68,9 +67,13 @@ _LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "p
 
 
 def own_files(space: Space) -> dict[str, bytes]:
-    """By relative path: each named file or module that isn't installed, and the modules it imported from beside it."""
+    """By relative path: each named file or module that isn't installed, and the modules it imports from beside it."""
     files: dict[str, bytes] = {}
     for reference in references(space):
+        if (where := Path(reference.rpartition(":")[0])).suffix == ".pkl":  # Its modules were put beside it.
+            beside = [*where.parent.rglob("*.py"), where]
+            files |= {one.relative_to(where.parent).as_posix(): one.read_bytes() for one in beside}
+            continue
         module = import_home(reference)
         path = Path(module.__file__ or "").resolve()
         if not _is_own(module.__name__, path):
@@ -85,7 +88,59 @@ def own_files(space: Space) -> dict[str, bytes]:
             name, content = own.relative_to(root).as_posix(), own.read_bytes()
             if files.setdefault(name, content) != content:
                 raise InputError(f"Two different source files are both named {name}. Rename one.")
+        files = imported_files(_imports(_compiled(path), module.__package__ or "")) | files
     return files
+
+
+def imported_files(modules: Iterable[str], code: Iterable[types.CodeType] = ()) -> dict[str, bytes]:
+    """By relative path, those of these modules that aren't installed, and all such that they or `code` import.
+
+    An import inside a function counts, though it hasn't run yet.
+    """
+    files, seen = {}, set()
+    waiting = [*modules, *(name for one in code for name in _imports(one, ""))]
+    while waiting:
+        if (name := waiting.pop()) and name not in seen:
+            seen.add(name)
+            waiting.append(name.rpartition(".")[0])
+            if (path := _source_of(name)) and _is_own(name, path):
+                package = name if path.stem == "__init__" else name.rpartition(".")[0]
+                files[name.replace(".", "/") + ("/__init__.py" if package == name else ".py")] = path.read_bytes()
+                waiting += _imports(_compiled(path), package)
+    return files
+
+
+def _source_of(name: str) -> Path | None:
+    """This imports nothing."""
+    if isinstance(file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str):
+        return Path(file).resolve() if Path(file).is_file() else None
+    top, *inner = name.split(".")
+    with suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(top):
+            bases = [Path(folder, *inner) for folder in spec.submodule_search_locations or ()]
+            paths = [one for base in bases for one in (base / "__init__.py", Path(f"{base}.py"))]
+            return next(
+                (one.resolve() for one in (paths if inner else [Path(spec.origin or "")]) if one.is_file()), None
+            )
+    return None
+
+
+def _compiled(path: Path) -> types.CodeType:
+    with suppress(SyntaxError):  # Importing it will say so.
+        return compile(path.read_bytes(), path, "exec")
+    return compile("", path, "exec")
+
+
+def _imports(code: types.CodeType, package: str) -> Iterator[str]:
+    """From bytecode, since a notebook's functions have no file. The names that follow `import` may be modules too."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with suppress(ImportError):
+                module = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                yield from [module, *(f"{module}.{name}" for name in names.argval or ())]
+    for constant in code.co_consts:
+        yield from _imports(constant, package) if isinstance(constant, types.CodeType) else ()
 
 
 def _is_own(name: str, path: Path) -> bool:
@@ -109,7 +164,8 @@ def unpacked(files: Mapping[str, bytes]) -> Path:
     """A folder of this process with these source files, for a worker that can't see the run's."""
     if not files:
         return Path(os.devnull)
-    folder = downloads() / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
+    checksums = sorted((name, hashlib.sha256(content).hexdigest()) for name, content in files.items())
+    folder = downloads() / hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]
     if not folder.exists():
         for name, content in files.items():
             Storage.of(folder / name).write_bytes(content)
@@ -121,7 +177,7 @@ def relocated(space: Space, folder: Path = Path()) -> Space:
 
     def move(reference: str) -> str:
         where, _, name = reference.rpartition(":")
-        return f"{folder / Path(where).name}:{name}" if where.endswith(".py") else reference
+        return f"{folder / Path(where).name}:{name}" if where.endswith(FILES) else reference
 
     return with_references(space, move)
 

@@ -1,22 +1,28 @@
 """A checked search space: a task, its fixed settings and its searched ones."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from raytrain_neuro.config.keys import validated
+from raytrain_neuro.adapters.base import OwnLoopConfig
+from raytrain_neuro.adapters.lightning import LightningConfig
+from raytrain_neuro.config.keys import annotations, validated
 from raytrain_neuro.data.config import Section
+from raytrain_neuro.messages import InputError
 from raytrain_neuro.tasks import task_class
 from raytrain_neuro.training.config import Objective, TaskConfig
-from raytrain_neuro.training.task import Task
+from raytrain_neuro.training.task import Task, can_ensemble
 
 # Stopping a trial after this share of its steps saves little, and loses its final score.
 LAST_RUNG = 0.8
 # The share of a range, at each end, in which a winning value is said to be at its edge.
 EDGE_MARGIN = 0.05
+Kind = Literal["loop", "lightning", "estimator", "network"]
+# The settings of the kinds that read their own data and score themselves. Each is its space's `task`.
+OWN_LOOPS: dict[str, type[TaskConfig]] = {"loop": OwnLoopConfig, "lightning": LightningConfig}
 _Values = Annotated[list[Any], BeforeValidator(lambda one: one if isinstance(one, list) else [one])]
 
 
@@ -138,29 +144,108 @@ class SearchConfig(Section):
     starts: list[dict[str, Any]] = Field(default_factory=list)
     retrain_share: float = Field(default=0.0, ge=0, lt=1)
     ensemble: bool | Literal["auto"] = False
+    stall_seconds: PositiveFloat | None = None
 
     @property
     def ensembling(self) -> bool:
         return self.time_budget is not None if self.ensemble == "auto" else self.ensemble
 
 
+def rewritten(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply `change` to the `use` of every plugin in JSON settings."""
+    if isinstance(value, Mapping):
+        return {k: change(v) if k == "use" and isinstance(v, str) else rewritten(v, change) for k, v in value.items()}
+    return [rewritten(item, change) for item in value] if isinstance(value, list) else value
+
+
+class OwnModel(Section):
+    """A lab's own loop or model.
+
+    Attributes:
+        use, data, pickle: References to it, to a LightningModule's data, and to the file of objects from Python.
+        objective: Of a kind that scores itself.
+        arguments: By key, where each of its values goes in the nested dict that it is given.
+        objects: What the label of a value stands for: JSON, in which `{use: REFERENCE}` is any other object.
+        has_inputs: Its trials need the space's `inputs`.
+        code_checksum, data_checksum: Of the functions and arrays that came from Python, for resuming.
+    """
+
+    kind: Kind
+    name: str
+    use: str
+    data: str | None = None
+    pickle: str | None = None
+    objective: Objective | None = None
+    arguments: dict[str, list[Any]] = Field(default_factory=dict)
+    objects: dict[str, Any] = Field(default_factory=dict)
+    has_inputs: bool = False
+    code_checksum: int = 0
+    data_checksum: int = 0
+
+    def rewritten(self, change: Callable[[str], str]) -> Self:
+        named = {name: change(one) for name in ("use", "data", "pickle") if (one := getattr(self, name))}
+        return self.model_copy(update=named | {"objects": rewritten(self.objects, change)})
+
+    def stands_for(self, key: str, value: Any) -> Any:
+        return self.objects.get(value, value) if key in self.arguments and isinstance(value, str) else value
+
+    def nested(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Of values by key."""
+        found: dict[str, Any] = {}
+        for key, (*sections, name) in self.arguments.items():
+            target = found
+            for section in sections:
+                target = target.setdefault(section, {})
+            target[name] = values[key]
+        return found
+
+
+def config_class(task: str, own: OwnModel | None) -> type[TaskConfig]:
+    return OWN_LOOPS[task] if own and task in OWN_LOOPS else task_class(task, own.kind if own else None).Config
+
+
 @dataclass(frozen=True)
 class Space:
-    """`values` has every setting of the task by dotted key, the searched ones at their defaults."""
+    """`values` has every setting by dotted key, the searched ones at their defaults. A lab's arguments are among them.
+
+    Attributes:
+        inputs: The pickle of a lab's function and data. It may be large, and is no part of `to_json`.
+    """
 
     name: str
     task: str
     values: dict[str, Any]
     searched: Mapping[str, Dimension]
     search: SearchConfig
+    own: OwnModel | None = None
+    inputs: bytes = field(default=b"", repr=False, compare=False)
+
+    @property
+    def has_task(self) -> bool:
+        """False for a lab's own loop or LightningModule, which our readers and exam have no part in."""
+        return self.task not in OWN_LOOPS
 
     @property
     def task_class(self) -> type[Task]:
-        return task_class(self.task)
+        if self.own and not self.has_task:
+            raise InputError(
+                f"{self.own.name} reads its own data and scores itself, so this isn't for it. Its run has "
+                "`best_model()`, and `score` scores that model's predictions on the test split."
+            )
+        return task_class(self.task, self.own.kind if self.own else None)
+
+    @property
+    def can_ensemble(self) -> bool:
+        return self.has_task and can_ensemble(self.task_class)
 
     @property
     def objective(self) -> Objective:
-        return Objective.of(self.task_class, self.search.objective)
+        return (self.own and self.own.objective) or Objective.of(self.task_class, self.search.objective)
+
+    def arguments(self, params: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """By key, the JSON values of the lab's own."""
+        values, own = {**self.values, **(params or {})}, self.own
+        return {key: own.stands_for(key, values[key]) for key in own.arguments} if own else {}
 
     def defaults(self) -> dict[str, Any]:
         """The first trial's values for the searched keys."""
@@ -183,7 +268,13 @@ class Space:
         return [params for place, params in enumerate(every) if params not in every[:place]]
 
     def config(self, params: Mapping[str, Any] | None = None) -> TaskConfig:
-        return validated(self.task_class.Config, {**self.values, **(params or {})})
+        model, values = config_class(self.task, self.own), {**self.values, **(params or {})}
+        if own := self.own:
+            ours = annotations(model)
+            values = {key: one for key, one in values.items() if key in ours and model.uses(key)}
+            if self.has_task:
+                values["own"] = {"use": own.use, "options": own.nested(self.arguments(params))}
+        return validated(model, values)
 
     def pinned(self, params: Mapping[str, Any] | None = None) -> "Space":
         """One configuration, with nothing left to search."""
@@ -195,6 +286,8 @@ class Space:
         def reach(key: str) -> list[Any]:
             return self.searched[key].extremes() if key in self.searched else [self.values[key]]
 
+        if not self.has_task or "train.warmup" not in self.values:
+            return self.search.first_rung
         warmup = max(reach("train.warmup")) if "onecycle" in reach("train.lr_schedule") else 0.0
         burn_in = max(reach("train.burn_in")) / min(reach("train.epochs"))
         return max(self.search.first_rung, warmup + 1e-9, burn_in + 1e-9)
@@ -217,10 +310,11 @@ class Space:
             "values": dict(self.values),
             "searched": searched,
             "search": self.search.model_dump(),
-        }
+        } | ({"own": self.own.model_dump(mode="json")} if self.own else {})
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Space":
         """This imports no task, so it is safe on a run folder from anywhere."""
         searched = {key: Dimension(**dimension) for key, dimension in stored["searched"].items()}
-        return cls(stored["name"], stored["task"], stored["values"], searched, SearchConfig(**stored["search"]))
+        own = OwnModel(**stored["own"]) if "own" in stored else None
+        return cls(stored["name"], stored["task"], stored["values"], searched, SearchConfig(**stored["search"]), own)

@@ -86,14 +86,46 @@ class DecodingProblem:
         """In bins."""
         return sorted({min(max(0.5, scale / self.bin_size), self.train.activity.shape[1] / 4) for scale in TIME_SCALES})
 
+    def trial_parts(self) -> list[int]:
+        return sorted({min(parts, self.train.activity.shape[1]) for parts in TRIAL_PARTS})
+
     def standardiser(self, most: float = math.inf) -> Fit:
-        """Centres and scales the features, and keeps their `most` leading components."""
-        (centre, scale), bins = self.train.moments(), self.train.activity.shape[1]
-        if len(centre) <= most:
-            return lambda activity, recorded: (activity - centre) * scale * recorded[..., None]
-        smoothing = gaussian(torch.arange(0, bins, 3), bins, 0.1 / self.bin_size)
-        axes = principal_axes((smoothing @ (self.train.activity - centre) * scale).flatten(0, 1), int(most))[0]
-        return lambda activity, recorded: (activity - centre) @ (axes * scale).T * recorded[..., None]
+        return partial(standardised, **scaling_of(self.train, most, self.bin_size))
+
+
+def scaling_of(train: Examples, most: float, bin_size: float) -> dict[str, torch.Tensor]:
+    """With this, `standardised` centres and scales the features, and keeps their `most` leading components."""
+    (centre, scale), bins = train.moments(), train.activity.shape[1]
+    if len(centre) > most:
+        smoothing = gaussian(torch.arange(0, bins, 3), bins, 0.1 / bin_size)
+        scale = principal_axes((smoothing @ (train.activity - centre) * scale).flatten(0, 1), int(most))[0] * scale
+    return {"centre": centre, "scale": scale}
+
+
+def standardised(
+    activity: torch.Tensor, recorded: torch.Tensor, centre: torch.Tensor, scale: torch.Tensor
+) -> torch.Tensor:
+    return ((activity - centre) * scale if scale.ndim == 1 else (activity - centre) @ scale.T) * recorded[..., None]
+
+
+def features_of(
+    values: torch.Tensor,
+    recorded: torch.Tensor,
+    scale: float = 0,
+    lags: int = LAGS,
+    causal: bool = False,
+    parts: int = 0,
+) -> torch.Tensor:
+    """A regression's inputs: for each bin, smoothed over `scale` bins and taken at several lags.
+
+    With `parts` they are for a whole trial instead: the means over so many overlapping parts of it.
+    """
+    bins = values.shape[1]
+    if parts:
+        weights = gaussian((torch.arange(parts) + 0.5) * bins / parts - 0.5, bins, 0.5 * bins / parts)
+        return (weights @ values / (weights @ recorded[..., None]).clamp_min(0.25)).flatten(1)
+    shifts = (torch.arange(lags) - (lags - 1 if causal else lags // 2)) * max(1, round(1.5 * scale))
+    return smooth(values, scale, causal=causal)[:, (torch.arange(bins)[:, None] + shifts).clamp(0, bins - 1)].flatten(2)
 
 
 def f_ratios(features: torch.Tensor, truths: torch.Tensor) -> torch.Tensor:
@@ -109,9 +141,7 @@ def _signal_designs(problem: DecodingProblem) -> Iterable[Fit]:
     standardise, causal = problem.standardiser(MOST_FEATURES), problem.causal
 
     def lagged(scale: float, activity: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
-        smoothed, bins = smooth(standardise(activity, recorded), scale, causal=causal), activity.shape[1]
-        lags = (torch.arange(LAGS) - (LAGS - 1 if causal else LAGS // 2)) * max(1, round(1.5 * scale))
-        return smoothed[:, (torch.arange(bins)[:, None] + lags).clamp(0, bins - 1)].flatten(2)
+        return features_of(standardise(activity, recorded), recorded, scale, causal=causal)
 
     return [partial(lagged, scale) for scale in problem.time_scales()]
 
@@ -121,17 +151,14 @@ def _trial_designs(problem: DecodingProblem) -> Iterable[Fit]:
     standardise, train = problem.standardiser(), problem.train
 
     def in_parts(parts: int, scale: Any, activity: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
-        bins = activity.shape[1]
-        weights = gaussian((torch.arange(parts) + 0.5) * bins / parts - 0.5, bins, 0.5 * bins / parts)
-        means = weights @ standardise(activity, recorded) / (weights @ recorded[..., None]).clamp_min(0.25)
-        return (means * scale).flatten(1)
+        return features_of(standardise(activity, recorded), recorded, parts=parts) * scale
 
-    for parts in sorted({min(parts, train.activity.shape[1]) for parts in TRIAL_PARTS}):
+    for parts in problem.trial_parts():
         plain = in_parts(parts, 1, train.activity, train.recorded)
         ratios = f_ratios(*complete_rows(plain, train.truths, MOST_ROWS)).view(parts, -1)
         # That of each feature over all parts, times that of each part over all features.
         relevance = (ratios.mean(0) * ratios.mean(1, keepdim=True) / ratios.mean().square()).nan_to_num(1, 1)
-        yield from (partial(in_parts, parts, relevance**power) for power in RELEVANCE_POWERS)
+        yield from (partial(in_parts, parts, relevance.flatten() ** power) for power in RELEVANCE_POWERS)
 
 
 def complete_rows(features: torch.Tensor, truths: torch.Tensor, most: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -194,19 +221,32 @@ def linear_solver(features: torch.Tensor, truths: torch.Tensor, *, classes: bool
     return logistic if classes else ridge
 
 
-def fit_linear(problem: DecodingProblem) -> Fit:
-    """Each design gets its best penalty. The best designs' estimates are averaged."""
+def _tuned(problem: DecodingProblem, design: Fit) -> tuple[float, Fit]:
+    """The validation score and the fit of the design's best penalty."""
     train, val, classes = problem.train, problem.val, problem.target.kind == "class"
 
     def estimates(inputs: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         return (inputs @ weights + bias).softmax(-1) if classes else inputs @ weights + bias
 
-    def tuned(design: Fit) -> tuple[float, Fit]:
-        most, held = MOST_LOGISTIC_ROWS if classes else MOST_ROWS, design(val.activity, val.recorded)
-        rows = complete_rows(design(train.activity, train.recorded), train.truths, most)
-        solve = cache(linear_solver(*rows, classes=classes))
-        _, tried = climb(lambda one: problem.score(estimates(held, *solve(one))), PENALTIES, least_gain=LEAST_GAIN)
-        score, best = tried[0][0], solve(*tried[0][1])
-        return score, lambda *inputs: estimates(design(*inputs), *best)
+    most, held = MOST_LOGISTIC_ROWS if classes else MOST_ROWS, design(val.activity, val.recorded)
+    rows = complete_rows(design(train.activity, train.recorded), train.truths, most)
+    solve = cache(linear_solver(*rows, classes=classes))
+    _, tried = climb(lambda one: problem.score(estimates(held, *solve(one))), PENALTIES, least_gain=LEAST_GAIN)
+    score, best = tried[0][0], solve(*tried[0][1])
+    return score, lambda *inputs: estimates(design(*inputs), *best)
 
-    return problem.mean_of_best(map(tuned, (_trial_designs if problem.target.per_trial else _signal_designs)(problem)))
+
+def fit_linear(problem: DecodingProblem) -> Fit:
+    """The best designs' estimates are averaged."""
+    designs = (_trial_designs if problem.target.per_trial else _signal_designs)(problem)
+    return problem.mean_of_best(_tuned(problem, design) for design in designs)
+
+
+def best_scale(problem: DecodingProblem) -> float:
+    """The `parts` of a trial, or else the `scale`, with which `features_of` suits the linear model best."""
+    if problem.target.per_trial:
+        scales, designs = problem.trial_parts(), list(_trial_designs(problem))[:: len(RELEVANCE_POWERS)]
+    else:
+        scales, designs = problem.time_scales(), list(_signal_designs(problem))  # type: ignore[assignment]
+    (place,), _ = climb(lambda place: _tuned(problem, designs[place])[0], range(len(scales)), least_gain=LEAST_GAIN)
+    return float(scales[place])

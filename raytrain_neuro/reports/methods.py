@@ -36,7 +36,7 @@ FILE_SPLITS = "The file's own splits are"
 def methods_paragraph(run: Snapshot, evaluations: Sequence[Results]) -> Methods:
     own, search = _own(run), _search(run)
     sentences = [
-        *data_sentences(run.record, run.stored_space.values),
+        *(data_sentences(run.record, run.stored_space.values) if run.record.sessions else ()),
         own.text,
         *_scores(own, run.winner(), evaluations),
         *_training(run),
@@ -152,8 +152,13 @@ def _splits(record: RunRecord, settings: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _own(run: Snapshot) -> Methods:
+    theirs = run.stored_space.own
+    if theirs and not run.stored_space.has_task:
+        how = "Lightning" if theirs.kind == "lightning" else "our own loop"
+        return Methods(f"We trained our model with {how} ({theirs.name}).")
     try:
         own = run.task(run.winner().params).methods()
+        own = replace(own, text=f"{own.text} The model was {theirs.name}.") if theirs else own
     except InputError:  # A lab's own code isn't imported without trust.
         return Methods(f"We trained a model of the task {run.stored_space.task}, with code of our own.")
     return own if own.text else replace(own, text=f"We trained the model of our own task, {run.stored_space.task}.")
@@ -170,7 +175,11 @@ def _scores(own: Methods, winner: TrialRecord, evaluations: Sequence[Results]) -
 
 
 def _training(run: Snapshot) -> Iterator[str]:
-    settings, winner = run.best_config, run.winner()
+    settings, winner = run.best_settings, run.winner()
+    if not run.stored_space.has_task:
+        yield f"It trained for {count(winner.epochs, 'epoch')}, and was judged where {run.objective.name} was best."
+    if "train.monitor" not in settings or not run.stored_space.has_task:
+        return
     if run.record.init_from:
         name = run.record.init_from.rstrip("/").rpartition("/")[2]
         frozen = ", and the weights that sessions share stayed frozen" * settings["train.freeze_shared"]
@@ -232,6 +241,9 @@ def _baselines(run: Snapshot, own: Methods, evaluations: Sequence[Results]) -> I
 
 def _evaluation(run: Snapshot, results: Results) -> Iterator[str]:
     first, folds = results["trials"][0], results.get("folds")
+    if not run.stored_space.has_task:
+        yield from ["Its predictions were scored on the test split.", *results.get("methods", ())]
+        return
     whose = "These settings" if first["trial"] == run.winner().number else f"Search trial {first['trial']}'s settings"
     seeds = count(len(next(iter(first["scores"].values()))["values"]), "fresh seed")
     if not folds:

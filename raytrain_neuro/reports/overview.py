@@ -39,7 +39,11 @@ def _shown_scores(objective: str, scores: Mapping[str, Any]) -> list[str]:
 
 
 def data_lines(run: Run) -> list[str]:
-    sessions = run.record.sessions
+    if not (sessions := run.record.sessions):
+        return [
+            f"Data: {getattr(run.stored_space.own, 'name', 'the code')}'s own.",
+            *(f"  {n}" for n in run.record.notes),
+        ]
     train, val, test = (sum(session.sample_count(split) for session in sessions) for split in SPLITS)
     units = sum(len(session.unit_ids) for session in sessions)
     summary = f"Data: {count(len(sessions), 'session')}" + (f", {units:,} units" if units else "")
@@ -68,7 +72,7 @@ def status_counts(run: Snapshot) -> str:
 
 
 def winning_settings(run: Snapshot) -> TextTable:
-    best, edges, rows = run.best_config, run.edges(), []
+    best, edges, rows = run.best_settings, run.edges(), []
     for key, one in run.stored_space.searched.items():
         value = setting_text(best[key]) + (f" ({edges[key]} edge)" if key in edges else "")
         searched = (", " if one.choices else " to ").join(map(setting_text, one.extremes())) + ", log" * one.log

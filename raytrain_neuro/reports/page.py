@@ -59,7 +59,8 @@ def render(run: Snapshot) -> str:
         outlook=_outlook(run),
         trials=_trials(run),
         failures=_failures(run),
-        sessions=_sessions(run),
+        sessions=_sessions(run) if run.record.sessions else TextTable(),
+        tracebacks={one.traceback: one for one in run.files.trial_records()[::-1] if one.traceback}.values(),
         methods=methods_paragraph(run, evaluations) if won else None,
         all_settings=_all_settings(run),
         started=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(run.record.created)),
@@ -87,7 +88,7 @@ def _picture(draw: Callable[[], Figure]) -> dict[str, Any]:
 
 def _task_figures(run: Snapshot) -> list[TaskFigure]:
     try:
-        return list(plots.task_figures(run).values())
+        return list(plots.task_figures(run).values()) if run.record.sessions else []
     except Exception:  # Drawing fails in the same way, which puts the reason in the figure's place.
         return [TaskFigure("Predictions", "", partial(plots.predictions, run))]
 
@@ -107,7 +108,7 @@ def _current_results(run: Snapshot, file: Storage) -> tuple[Results | None, list
     for name, gain in first["gains"].items():
         if name != CEILING and (gain["gain"] or 0) < 0:
             found.append(f"On the test split, the winner loses to the baseline “{name}”.")
-    if run.ranking() and first["trial"] != run.winner().number:
+    if run.ranking() and run.record.sessions and first["trial"] != run.winner().number:
         found.append(f"The test results are of trial {first['trial']}, which no longer leads. Run evaluate again.")
     scored = {"trials": results.get("ensemble", {}).get("trials")}
     scored |= {"checksum": results["checksum"]} if "checksum" in results else {}
@@ -228,7 +229,7 @@ def _sessions(run: Snapshot) -> TextTable:
 
 
 def _all_settings(run: Snapshot) -> TextTable:
-    values = run.best_config if run.ranking() else dict(run.stored_space.values)
+    values = run.best_settings if run.ranking() else dict(run.stored_space.values)
     values |= {f"search.{key}": value for key, value in run.stored_space.search.model_dump().items()}
     # Unrounded, since these are for reproducing the run.
     rows = [[key, value if isinstance(value, float) else setting_text(value)] for key, value in values.items()]
@@ -239,6 +240,8 @@ def _repeating(run: Snapshot) -> list[str]:
     """The run's first command, for a new folder, and with any trials that were added since."""
     words = list(run.record.command)
     counted = run.record.kind == "tune" and ("--trials" in words or "--time-budget" not in words)
+    if "--space" not in words and "--from-run" not in words and "--init-from" not in words:  # It came from Python.
+        return ["raytrain-neuro", "train", "--from-run", str(run.folder), "--trust"]
     for flag in ("--out", "--trials"):
         if flag in words:
             del words[words.index(flag) : words.index(flag) + 2]

@@ -12,7 +12,7 @@ from raytrain_neuro.runs.run import Run, load_run
 
 def stored_lineage(run: Run) -> Lineage | None:
     """What the run inherited when it was made, and so what its sessions are always prepared with."""
-    digest = run.record.sessions[0].lineage
+    digest = run.record.sessions and run.record.sessions[0].lineage
     return Lineage.read(run.files.path / INHERITED, digest) if digest else None
 
 
@@ -35,7 +35,7 @@ def new_lineage(pretrained_run: Run | None, settings_from: Iterable[Run]) -> Lin
 
 
 def _own(run: Run) -> list[Seen]:
-    return [replace(one, run=run.files.path.name) for one in own_splits(run)]
+    return [replace(one, run=run.files.path.name) for one in own_splits(run)] if run.record.sessions else []
 
 
 def _for_settings(sessions: Iterable[Seen]) -> list[Seen]:

@@ -14,6 +14,7 @@ from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.messages import DamagedRunError, InputError, warn
 from raytrain_neuro.runs.migration import earlier_manifest, inferred_manifest, migrated
 from raytrain_neuro.runs.records import FORMAT_VERSION, RunManifest, RunRecord, TrialRecord
+from raytrain_neuro.training.plugins import FILES
 
 _LOCKS: defaultdict[Storage, threading.Lock] = defaultdict(threading.Lock)
 
@@ -214,6 +215,7 @@ class RunFolder:
         self.ensemble = path / "ensemble.json"
         self.ensemble_weights = path / "ensemble.safetensors"
         self.source = path / "source"
+        self.inputs = path / "inputs.pkl"
         self.start_weights = path / "start.safetensors"
         self.cache = path / "cache"
         self.reserve = path / ".reserve"
@@ -262,7 +264,7 @@ class RunFolder:
     def check_starting_point(self) -> None:
         """The run's own code and its start weights must be as they were stored."""
         for name in self.manifest.read().checksums:
-            if name == self.start_weights.name or name.startswith(f"{self.source.name}/"):
+            if name in (self.start_weights.name, self.inputs.name) or name.startswith(f"{self.source.name}/"):
                 self.manifest.content(name)
 
     def trial(self, number: int) -> TrialFolder:
@@ -295,7 +297,7 @@ class RunFolder:
         return dict(self.path.map(lambda one: (one.number, self.trial(one.number).history(one.history_rows)), records))
 
     def source_files(self) -> dict[str, bytes]:
-        return {name: (self.source / name).read_bytes() for name in self.source.files() if name.endswith(".py")}
+        return {name: (self.source / name).read_bytes() for name in self.source.files() if name.endswith(FILES)}
 
     def write_source_files(self, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():

@@ -97,6 +97,7 @@ class TrialRecord(BaseModel):
         scores: The best checkpoint's validation scores, and `by_session` the same for each session.
         checksums: The SHA-256 of each of its weights and checkpoints, by file name.
         history_rows: How many its history has, once it has ended.
+        traceback: Where a lab's own code failed or stalled.
     """
 
     number: int
@@ -114,6 +115,7 @@ class TrialRecord(BaseModel):
     by_session: dict[str, dict[str, float | None]] = {}
     checksums: dict[str, str] = {}
     history_rows: int = 0
+    traceback: str | None = None
 
     @property
     def original(self) -> int:

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raytrain_neuro.adapters.generator import trained_model
+from raytrain_neuro.adapters.lightning import trained_module
 from raytrain_neuro.config.own_code import importable, possible_references, references
 from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.storage import PathLike, Storage
@@ -19,6 +21,8 @@ from raytrain_neuro.runs.ranking import ranked, widened
 from raytrain_neuro.runs.records import CEILING, TrialRecord
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.checkpoint import Weights, has_nan
+from raytrain_neuro.training.config import TRAINING_LOSS
+from raytrain_neuro.training.plugins import import_named, resolved
 from raytrain_neuro.training.preparation import local_entry
 from raytrain_neuro.training.task import Task
 
@@ -80,15 +84,17 @@ class Run:
         """A row a search trial: trial, status, objective, epochs, seconds, the searched keys, and cause."""
         import pandas as pd
 
+        own = ["trial", "status", "objective", "epochs", "seconds", "cause", "repeats"]
+        names = {key: f"config/{key}" if key in own else key for key in self.stored_space.searched}  # As Tune has them.
         rows = [
             {
                 "trial": r.number,
-                **r.model_dump(include={"status", "objective", "epochs", "seconds", "cause", "repeats"}),
-                **r.params,
+                **r.model_dump(include=set(own)),
+                **{names.get(key, key): value for key, value in r.params.items()},
             }
             for r in self.files.trial_records()
         ]
-        columns = ["trial", "status", "objective", "epochs", "seconds", *self.stored_space.searched, "cause"]
+        columns = [*own[:5], *names.values(), "cause"]
         columns += ["repeats"] if any(row["repeats"] is not None for row in rows) else []
         return pd.DataFrame(rows, columns=columns).astype({"objective": float})
 
@@ -112,8 +118,13 @@ class Run:
 
     @property
     def best_config(self) -> dict[str, Any]:
-        """Every setting of the winner, by dotted key."""
-        return {**self.stored_space.values, **self.winner().params}
+        """Every setting of the winner, by dotted key. A choice that is an object is only named, unless trusted."""
+        space, params = (
+            self.space if self.trusted and self.stored_space.own else self.stored_space,
+            self.winner().params,
+        )
+        searched = {key: one for key, one in space.arguments(params).items() if key in params}
+        return self.best_settings | (resolved(searched) if self.trusted else {})
 
     @property
     def ensemble(self) -> dict[str, Any] | None:
@@ -127,8 +138,22 @@ class Run:
             return about | {"checksum": stored or checksum(verified(files.ensemble_weights, None))}
 
     def best_model(self, *, ensemble: bool = True) -> Any:
-        """The run's ensemble, or else its winner, on the CPU. It needs neither Ray nor the training data."""
-        predictor = self.predictor(ensemble=ensemble)
+        """The run's ensemble, or else its winner, on the CPU. It needs neither Ray nor the training data.
+
+        For a lab's own model it is the winner, as an object of the lab's class.
+        """
+        if (own := self.stored_space.own) and not self.stored_space.has_task:
+            own, winner = (space := self.space).own or own, self.winner()
+            if own.kind == "loop" and not winner.checkpoints:
+                raise InputError(
+                    f"{own.name} handed over no model. Add this before its loop over the epochs: "
+                    "raytrain_neuro.register_for_checkpointing(model, optimizer)"
+                )
+            build, arguments = import_named(own.use), own.nested(space.arguments(winner.params))
+            if own.kind == "loop":
+                return trained_model(self.weights(winner))
+            return trained_module(build, arguments, self.best_settings["train.batch_size"], self.weights(winner))
+        predictor = self.predictor(ensemble=ensemble and not own)
         return predictor.task.fitted(predictor.module)
 
     def predictor(self, *, ensemble: bool = True) -> Predictor:
@@ -146,6 +171,22 @@ class Run:
         return Store(folders)
 
     # What follows serves the package itself, and isn't part of the public surface.
+
+    @property
+    def best_settings(self) -> dict[str, Any]:
+        """`best_config` as JSON values."""
+        return {**self.stored_space.values, **self.winner().params}
+
+    def inputs(self) -> bytes:
+        """The space's, for a trusted run."""
+        if not ((own := self.space.own) and own.has_inputs):
+            return b""
+        if not self.files.inputs.exists():
+            raise InputError(
+                f"{self.folder} doesn't have {own.name} with its data, which was too large to keep. "
+                "Give them again, as in the call that started it."
+            )
+        return self.files.inputs.read_bytes()
 
     @property
     def has_ensemble(self) -> bool:
@@ -191,8 +232,9 @@ class Run:
         if not self.trusted and (
             own := possible_references(self.stored_space, (r.params for r in self.files.present_records()))
         ):
+            name = getattr(self.stored_space.own, "name", own[0])
             raise InputError(
-                f"{self.folder} uses its own code ({own[0]}). If you trust it, pass --trust, or trusted=True in Python."
+                f"{self.folder} uses its own code ({name}). If you trust it, pass --trust, or trusted=True in Python."
             )
         if references(self.stored_space):
             self.files.check_starting_point()
@@ -252,7 +294,7 @@ class Run:
     def prepared(self) -> list[Path] | None:
         """The sessions' cache folders on this machine, if they are all still there."""
         entries = self.cache_entries()
-        folders = entries[0].map(local_entry, entries)
+        folders = entries[0].map(local_entry, entries) if entries else []
         return list(filter(None, folders)) if all(folders) else None
 
 
@@ -308,7 +350,7 @@ class Snapshot(Run):
 
     @property
     def validated(self) -> bool:
-        return self.objective.name.startswith("val/")
+        return self.objective != TRAINING_LOSS
 
     def baseline_objectives(self) -> dict[str, float]:
         scores = {name: entry["scores"].get(self.objective.score_name) for name, entry in self.baselines.items()}
@@ -322,7 +364,7 @@ class Snapshot(Run):
         """The keys whose winning value is at the "low" or "high" end of its range."""
         if len(self.ranking()) < 2:  # A lone trial has the defaults, which no score chose.
             return {}
-        best, searched = self.best_config, self.stored_space.searched
+        best, searched = self.best_settings, self.stored_space.searched
         return {key: side for key, one in searched.items() if one.applies(best) and (side := one.edge(best[key]))}
 
 

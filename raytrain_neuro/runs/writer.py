@@ -21,6 +21,7 @@ from raytrain_neuro.runs.folder import STATE, checksum, history_lines, state_nam
 from raytrain_neuro.runs.ranking import ranked
 from raytrain_neuro.runs.records import ENSEMBLE_SIZES, Status, TrialRecord, TrialUpdate
 from raytrain_neuro.runs.run import Run
+from raytrain_neuro.training.config import BOOKKEEPING
 
 TRIALS_WITH_WEIGHTS = 5
 STATES_KEPT = 2
@@ -104,9 +105,11 @@ class RunWriter:
             log = self._logs[record.number] = (history + history_lines(update.rows), events)
         self._queue(record, update.files, log)
 
-    def finish(self, number: int, status: Status, cause: str | None = None) -> TrialRecord:
+    def finish(
+        self, number: int, status: Status, cause: str | None = None, traceback: str | None = None
+    ) -> TrialRecord:
         log = self._logs.pop(number, None)
-        ending: dict[str, object] = {"status": status, "cause": cause}
+        ending: dict[str, object] = {"status": status, "cause": cause, "traceback": traceback}
         if log and status in ("completed", "pruned"):
             ending["history_rows"] = log[0].count(b"\n")
         self._queue(self.records[number].model_copy(update=ending), {}, log if self._remote else None)
@@ -245,7 +248,7 @@ def settings_events(params: Mapping[str, Any], objective: str, time: float) -> b
 def scalar_events(rows: Iterable[Mapping[str, float]]) -> bytes:
     records = []
     for row in rows:
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in row.items() if "/" in name]
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in row.items() if name not in BOOKKEEPING]
         records.append(_record(Event(wall_time=row["time"], step=int(row["step"]), summary=Summary(value=values))))
     return b"".join(records)
 

@@ -33,7 +33,7 @@ class SearchStatus:
         objective: "Objective",
         total: int | None,
         earlier: Sequence["TrialRecord"],
-        epochs: int,
+        epochs: int | None,
         deadline: float | None = None,
         most_steps: int | None = None,
     ) -> None:
@@ -66,7 +66,7 @@ class SearchStatus:
         planned = record.params.get("train.epochs", self._epochs)
         if self._most_steps and record.progress:
             return f"step {record.steps}/{round(record.steps / record.progress)}"
-        return f"epoch {record.epochs}" + ("" if self._most_steps else f"/{planned}")
+        return f"epoch {record.epochs}" + ("" if self._most_steps or not planned else f"/{planned}")
 
     def trials(self) -> str:
         return f"{self.done}/{self.total} trials" if self.total else count(self.done, "trial")

@@ -11,12 +11,19 @@ BUILT_IN = {
     "cells": "raytrain_neuro.tasks.cells.task:CellsTask",
     "snn": "raytrain_neuro.tasks.snn.task:SnnTask",
 }
+# The same tasks, with a lab's model in place of ours.
+WITH_OWN_MODEL = {
+    ("decode", "network"): "raytrain_neuro.tasks.decode.own_network:NetworkTask",
+    ("decode", "estimator"): "raytrain_neuro.tasks.decode.own_estimator:EstimatorTask",
+    ("mtm", "network"): "raytrain_neuro.tasks.mtm.own_network:NetworkTask",
+    ("mtm", "estimator"): "raytrain_neuro.tasks.mtm.own_estimator:EstimatorTask",
+}
 
 
-def task_class(name: str) -> type[Task]:
+def task_class(name: str, own_model: str | None = None) -> type[Task]:
     if name not in BUILT_IN and ":" not in name:
         raise InputError(f"task: there is no task {name!r}. {suggest(name, BUILT_IN)} Name your own as file.py:Class.")
-    task = import_named(BUILT_IN.get(name, name))
+    task = import_named(WITH_OWN_MODEL.get((name, own_model or "")) or BUILT_IN.get(name, name))
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise InputError(f"task: {name} is not a subclass of raytrain_neuro.Task.")
     unscored = {"predict or examine"} if task.examine is Task.examine and not can_predict(task) else set()

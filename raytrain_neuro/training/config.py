@@ -1,7 +1,8 @@
 """The settings that every task shares, and the objective that they name."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Self
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -76,22 +77,35 @@ class TrainConfig(Section):
 
 
 class TaskConfig(Section):
-    """All of one trial's settings. A task subclasses this to add sections, or keys to these."""
+    """All of one trial's settings. A task subclasses this to add sections, or keys to these.
+
+    Attributes:
+        used, unused: Patterns of the keys that take effect, and of exceptions to those. A space can set no other.
+    """
+
+    used: ClassVar[tuple[str, ...]] = ("*",)
+    unused: ClassVar[tuple[str, ...]] = ()
 
     data: DataConfig = DataConfig()
     exam: ExamConfig = ExamConfig()
     train: TrainConfig = TrainConfig()
+
+    @classmethod
+    def uses(cls, key: str) -> bool:
+        return any(fnmatchcase(key, one) for one in cls.used) and not any(fnmatchcase(key, one) for one in cls.unused)
 
 
 if TYPE_CHECKING:
     from raytrain_neuro.training.task import Task
 
 Direction = Literal["max", "min"]
+# The names in a history's rows, and in Tune's results, that are no scores.
+BOOKKEEPING = ("trial", "epoch", "step", "progress", "seconds", "time", "best", "status", "cause", "done")
 
 
 @dataclass(frozen=True)
 class Objective:
-    """A column of the history and its direction, which always comes from the task."""
+    """A column of the history and its direction."""
 
     name: str
     direction: Direction
@@ -107,7 +121,7 @@ class Objective:
     @property
     def score_name(self) -> str:
         """The name among a task's scores, which don't say their split."""
-        return self.name.partition("/")[2]
+        return "loss" if self == TRAINING_LOSS else self.name.removeprefix("val/")
 
     def signed(self, value: float) -> float:
         """The value, signed so that higher is better."""

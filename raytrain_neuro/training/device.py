@@ -67,6 +67,11 @@ def keep_freed_memory() -> None:
         libc.mallopt(_TRIM_THRESHOLD, 512 << 20)
 
 
+def return_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def compile_methods(model: nn.Module, patterns: Sequence[str], backend: bool | str) -> None:
     """torch keeps what it compiles with a method's code, so a worker's later trials reuse it. Exams stay eager."""
     methods = [

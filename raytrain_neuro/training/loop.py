@@ -151,6 +151,10 @@ class Loop:
         return math.ceil(self.step / self.steps_per_epoch)
 
     @property
+    def progress(self) -> float:
+        return self.step / self.total_steps
+
+    @property
     def is_main(self) -> bool:
         return self.collective.rank == 0
 
@@ -228,7 +232,7 @@ class Loop:
         for indices in shard(step, collective.rank, collective.ranks, self._owners):
             for part in indices.parts(train.micro_batch):
                 batch = self._batches.gather(self._data[part.session], "train", part)
-                batch.epoch, batch.step_rows, batch.progress = epoch, sum(map(len, step)), self.step / self.total_steps
+                batch.epoch, batch.step_rows, batch.progress = epoch, sum(map(len, step)), self.progress
                 batches.append(self._transforms(batch))
         self._stepper.step(batches, [self._data[index].session for index in sorted({one.session for one in step})])
         self.step, self.samples = self.step + 1, self.samples + sum(map(len, step))
@@ -254,7 +258,7 @@ class Loop:
         return bool(every and self.step and self.step % every == 0)
 
     def _new_row(self) -> Row:
-        row: Row = {"epoch": self.epoch, "step": self.step, "progress": self.step / self.total_steps}
+        row: Row = {"epoch": self.epoch, "step": self.step, "progress": self.progress}
         if self._logging_due():
             row |= {f"step/{name}": mean for name, mean in self._stepper.losses.recent_means(self.collective).items()}
             row["step/lr"] = self._rate

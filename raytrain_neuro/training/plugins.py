@@ -1,5 +1,6 @@
 """A lab's own classes, named as `module:Class` or `file.py:Class`: importing them, transforms and callbacks."""
 
+import copy
 import hashlib
 import importlib
 import importlib.util
@@ -14,6 +15,11 @@ from pydantic import BeforeValidator, Field
 from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.config import Section
 from raytrain_neuro.messages import InputError, suggest
+from raytrain_neuro.training import pickles
+
+# A reference may name a module by one of these kinds of file. A pickle holds a dict of objects by name.
+FILES = (".py", ".pkl")
+_IMPORTED: dict[tuple[object, ...], ModuleType] = {}
 
 
 class Plugin(Section):
@@ -22,11 +28,24 @@ class Plugin(Section):
     use: str
     options: dict[str, Any] = Field(default_factory=dict)
 
-    def build(self, *arguments: Any) -> Any:
-        return import_named(self.use)(*arguments, **self.options)
+    def build(self, *arguments: Any, **named: Any) -> Any:
+        return import_named(self.use)(*arguments, **named, **resolved(self.options))
 
 
 NamedPlugin = Annotated[Plugin, BeforeValidator(lambda value: {"use": value} if isinstance(value, str) else value)]
+
+
+def is_reference(value: Any) -> bool:
+    return isinstance(value, Mapping) and set(value) - {"options"} == {"use"} and ":" in str(value["use"])
+
+
+def resolved(value: Any) -> Any:
+    """A copy of JSON settings, in which each `{use: REFERENCE}` is that object, or with `options` what it builds."""
+    if is_reference(value):
+        return Plugin(**value).build() if "options" in value else copy.deepcopy(import_named(value["use"]))
+    if isinstance(value, Mapping):
+        return {name: resolved(one) for name, one in value.items()}
+    return [resolved(one) for one in value] if isinstance(value, list) else value
 
 
 def import_named(reference: str) -> Any:
@@ -44,11 +63,16 @@ def import_home(reference: str) -> ModuleType:
     """The module that a reference names."""
     where = reference.rpartition(":")[0]
     if where == "__main__":
-        raise InputError(f"{reference}: workers can't import from a script or notebook. Move the class to a file.")
-    if where.endswith(".py") and not Path(where).is_file():
+        raise InputError(
+            f"{reference}: workers can't import from a script or notebook. Move the class to a file, or for a model "
+            "or a loop, give the object itself: tune(..., model=Class)."
+        )
+    if where.endswith(FILES) and not Path(where).is_file():
         raise InputError(f"{where}: no such file (named in {reference!r}).")
     try:
-        return _import_file(Path(where).resolve()) if where.endswith(".py") else importlib.import_module(where)
+        if where.endswith(FILES):
+            return (_import_file if where.endswith(".py") else _import_pickle)(Path(where).resolve())
+        return importlib.import_module(where)
     except Exception as error:
         raise InputError(f"{where} can't be imported: {type(error).__name__}: {error}") from error
 
@@ -61,10 +85,10 @@ def look_in(folder: Path) -> None:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # Named by place and content: two runs may each have a task.py, and a notebook should see an edit.
+    # Two runs may each have a task.py, and a notebook should see an edit. A pickle finds it wherever it lies.
     source = path.read_bytes()
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
-    if name not in sys.modules:
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(source).hexdigest()[:12]}"
+    if (path, name) not in _IMPORTED:
         look_in(path.parent)
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
@@ -74,7 +98,20 @@ def _import_file(path: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
+        _IMPORTED[path, name] = module
+    sys.modules[name] = _IMPORTED[path, name]
     return sys.modules[name]
+
+
+def _import_pickle(path: Path) -> ModuleType:
+    key = (path, path.stat().st_mtime_ns, path.stat().st_size, pickles.classes_defined_here())
+    if key not in _IMPORTED:
+        look_in(path.parent)
+        vars(module := ModuleType(path.stem)).update(pickles.loads(path.read_bytes()), __file__=str(path))
+        for stale in [one for one in _IMPORTED if one[0] == path]:
+            del _IMPORTED[stale]
+        _IMPORTED[key] = module
+    return _IMPORTED[key]
 
 
 class Transforms:

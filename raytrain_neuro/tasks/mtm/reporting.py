@@ -196,19 +196,24 @@ def _masking_text(config: MtmConfig) -> tuple[str, str]:
     )
 
 
+def exam_text(config: MtmConfig) -> str:
+    exam, groups = config.exam, round(1 / config.exam.ratio)
+    sample = f" Validation used up to {count(exam.masks_per_mode or 0, 'mask')} of each kind, and testing all of them."
+    return (
+        f"Held-out data was scored with fixed masks, which hid one of {groups} groups of units ({1 / groups:.0%}) at "
+        f"a time, or the last {exam.causal_ratio:.0%} of a window in whole bins.{sample * bool(exam.masks_per_mode)}"
+    )
+
+
 def mtm_methods(config: MtmConfig) -> Methods:
-    exam, (training, regional) = config.exam, _masking_text(config)
-    groups = round(1 / exam.ratio)
+    (training, regional), groups = _masking_text(config), round(1 / config.exam.ratio)
     history = config.model.spike_history and not config.model.network
-    sample = f"Validation used up to {count(exam.masks_per_mode or 0, 'mask')} of each kind, and testing all of them."
     sentences = [
         f"We trained {_model_text(config)} by multi-task masking (MtM; Zhang et al. 2024), with AdamW, to predict the "
         "Poisson rates of hidden spike counts.",
         "Forecasts also used each unit's own spike history." if history else "",
         training,
-        f"Held-out data was scored with fixed masks, which hid one of {groups} groups of units ({1 / groups:.0%}) at "
-        f"a time, or the last {exam.causal_ratio:.0%} of a window in whole bins.",
-        sample if exam.masks_per_mode else "",
+        exam_text(config),
     ]
     regions = (
         f"{regional} Sessions with several regions were also scored with one whole region hidden, and with one region "
