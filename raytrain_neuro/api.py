@@ -177,13 +177,24 @@ def read(data: Any, **settings: Any) -> list["Recording"]:
 
     Args:
         settings: The `data.` keys that say how to read and which part, such as `sample_rate=30000, epochs="wake"`.
+            The other keys are those of the space `decode` if there are `targets`, and otherwise those of `mtm`.
     """
+    from raytrain_neuro.config import BUILT_IN_FOLDER
     from raytrain_neuro.config.keys import section_from
+    from raytrain_neuro.config.yaml_text import read_yaml
     from raytrain_neuro.data.spikes import SpikeDataConfig, read_recordings
 
-    config = section_from(SpikeDataConfig, "data", {f"data.{key}": value for key, value in settings.items()})
+    settings = {key.lower(): value for key, value in settings.items()}
+    space = "mtm" if settings.get("targets") is None else "decode"
+    values = {"data": read_yaml(BUILT_IN_FOLDER / f"{space}.yaml")["data"] | settings}
+    if space == "decode":
+        from raytrain_neuro.tasks.decode.config import DecodeDataConfig
+
+        config = section_from(DecodeDataConfig, "data", values).for_readers()
+    else:
+        config = section_from(SpikeDataConfig, "data", values)
     with naming_urls():
-        return read_recordings(local_data(normalised_data(data)), config)
+        return read_recordings(local_data(normalised_data(data)), config, settings)
 
 
 def inspect(data: Any, *, overrides: Mapping[str, Any] | None = None, plot: str | Path | None = None) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """`read` and `inspect`: sessions as a run would have them, without Ray or torch."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,16 +19,24 @@ from raytrain_neuro.messages import InputError
 
 WINDOW_KEYS = (
     *("window", "min_rate", "val_fraction", "test_fraction", "split_seed", "gap", "train_fraction", "folds", "fold"),
-    *("signals", "trial_columns", "targets", "target_kinds"),
+    *("targets", "target_kinds"),
 )
 Data = Sequence[Path] | Mapping[str, Any]
 T = TypeVar("T")
 
 
-def read_recordings(data: Data, config: SpikeDataConfig) -> list[Recording]:
-    if unused := sorted(config.model_fields_set & set(WINDOW_KEYS)):
-        raise InputError(f"{unused[0]} applies to a task's windows, and a Recording has none. Leave it out.")
-    return _each_session(data, config, lambda recording: recording, LOGGER.warning)
+def read_recordings(data: Data, config: SpikeDataConfig, given: Collection[str]) -> list[Recording]:
+    """`given` has the keys that the user set, and `config` a space's too."""
+    if unused := sorted({"signals", "trial_columns"} & set(given)):
+        raise InputError(f"{unused[0]} adds to a task's batches, and a Recording has them all. Leave it out.")
+
+    def checked(recording: Recording) -> Recording:
+        """A recording that is only looked at may be too short for any window."""
+        if set(given) & set(WINDOW_KEYS):
+            _ = recording.layout
+        return recording
+
+    return _each_session(data, config, given, checked, LOGGER.warning)
 
 
 def inspect_sessions(data: Data, config: SpikeDataConfig, each: Callable[[Recording], object] = id) -> dict[str, Any]:
@@ -40,16 +48,22 @@ def inspect_sessions(data: Data, config: SpikeDataConfig, each: Callable[[Record
         return description
 
     warnings: list[str] = []
-    sessions = _each_session(data, config, describe, warnings.append, inspecting=True)
+    sessions = _each_session(data, config, config.model_fields_set, describe, warnings.append, inspecting=True)
     return {"sessions": sessions, "variables": _declaration(sessions), "warnings": warnings}
 
 
 def _each_session(
-    data: Data, config: SpikeDataConfig, make: Callable[[Recording], T], warn: Warn, *, inspecting: bool = False
+    data: Data,
+    config: SpikeDataConfig,
+    given: Collection[str],
+    make: Callable[[Recording], T],
+    warn: Warn,
+    *,
+    inspecting: bool = False,
 ) -> list[T]:
     """What `make` makes of each. Copies are left out, and so are bad files if the settings say so."""
     sources, failures = find_sources(data, config, warn), []
-    refuse_unused(sources, config.model_fields_set)
+    refuse_unused(sources, given)
     made, prints = {}, []
     for source in sources:
         try:

@@ -114,7 +114,7 @@ def _split_rows(
     window = _window(intervals.whole_bins(pieces, size), by_trial, one_length, config, notes)
 
     parts, claimed = [], 0.0
-    for split, domain in (_own_splits(recording.splits, notes) or {"train": observed}).items():
+    for split, domain in (_own_splits(recording.file_splits, notes) or {"train": observed}).items():
         inside, index = intervals.clip(pieces, domain)
         bins, claimed = intervals.whole_bins(inside, size), claimed + intervals.duration(inside)
         parts.append(Segments(inside[:, 0], bins, origins[index], np.full(len(bins), SPLITS.index(split))))
@@ -192,7 +192,7 @@ def _splits_replace_trials(recording: Recording, config: SpikeDataConfig) -> boo
     drawn_up_for_training = TRIAL_TABLES[0] in recording.variables.tables
     if recording.windows is None or drawn_up_for_training or config.needs_trials or config.supervised:
         return False
-    train = intervals.intersect(recording.observed, intervals.merge(recording.splits.get("train", intervals.NONE)))
+    train = intervals.intersect(recording.observed, intervals.merge(recording.file_splits.get("train", intervals.NONE)))
     return intervals.duration(intervals.subtract(train, recording.windows)) > NOTABLE_LOSS * intervals.duration(train)
 
 

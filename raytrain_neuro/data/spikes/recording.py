@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,7 @@ import pandas as pd
 from raytrain_neuro.data.duplicates import Fingerprint
 from raytrain_neuro.data.files.text import folded, labels
 from raytrain_neuro.data.seeds import keyed_seed
-from raytrain_neuro.data.source import Source
+from raytrain_neuro.data.source import Source, reading
 from raytrain_neuro.data.spikes import array_roles, intervals, selection
 from raytrain_neuro.data.spikes.binning import BinnedCounts, scan_counts
 from raytrain_neuro.data.spikes.clocks import Clock, as_numbers
@@ -20,7 +22,11 @@ from raytrain_neuro.data.spikes.readers import SpikeSource, reader, side_tables
 from raytrain_neuro.data.spikes.signals import Signal
 from raytrain_neuro.data.spikes.spike_times import SpikeTimes, observed_time, scan_times
 from raytrain_neuro.data.spikes.variables import Variables, in_doubt
-from raytrain_neuro.messages import InputError
+from raytrain_neuro.messages import InputError, warn
+
+if TYPE_CHECKING:
+    from raytrain_neuro.data.spikes.datasets import WindowDataset
+    from raytrain_neuro.data.spikes.layout import Layout
 
 # A session's spikes, left in their file until they are binned.
 Activity = SpikeTimes | BinnedCounts
@@ -40,11 +46,12 @@ class Recording:
         trials: `start`, `end` and the file's other columns, for the trials that were asked for. Empty if none.
         notes: Sentences on what was left out or assumed.
         bin_size: The default of `bin`.
+        config: The settings that it was read with, which also decide its windows and splits.
         variables: How its tables and signals are read, and what is unused.
         windows: Where to train, a row for each of `trials`: the trial, or its span round an event. None for anywhere.
         file_trials, file_seconds: The trials and the observed time before any were chosen.
         unit_observed: The intervals of each unit that was recorded for less, by its index.
-        splits: The file's own.
+        file_splits: The file's own, which a run may not keep. `split_intervals` gives a run's.
         subject: The animal or person, where the file or a setting names one.
         earlier_splits: The time that the runs whose weights are inherited had in each split, on this clock.
         true_rates: The simulator's expected counts.
@@ -58,11 +65,13 @@ class Recording:
     bin_size: float
     activity: Activity
     variables: Variables
+    source: Source
+    config: SpikeDataConfig
     windows: np.ndarray | None = None
     file_trials: int = 0
     file_seconds: float = 0.0
     unit_observed: dict[int, np.ndarray] = field(default_factory=dict)
-    splits: Mapping[str, np.ndarray] = field(default_factory=dict)
+    file_splits: Mapping[str, np.ndarray] = field(default_factory=dict)
     subject: str = ""
     earlier_splits: Mapping[str, np.ndarray] = field(default_factory=dict)
     true_rates: Activity | None = None
@@ -112,6 +121,62 @@ class Recording:
         for unit, observed in self.unit_observed.items():
             counts[~intervals.covers(observed, starts, self.bin_size), unit] = np.nan
         return starts, counts
+
+    def datasets(
+        self, *, stride: float | None = None, fill: bool = True
+    ) -> tuple["WindowDataset", "WindowDataset", "WindowDataset"]:
+        """torch Datasets of the train, validation and test windows, which hold their data and need no file.
+
+        The splits, units, bins and targets are those of the space `decode` if `read` was given `targets`, and
+        otherwise those of `mtm`.
+
+        Args:
+            stride: The seconds from one training window to the next. By default they lie end to end.
+            fill: Gives a missing target the nearest known value, and a unit's gaps Poisson draws at its mean.
+                False leaves NaN in both. A missing class is always -100, which `cross_entropy` ignores.
+        """
+        from raytrain_neuro.data.spikes.datasets import window_datasets
+
+        return window_datasets(self.layout, stride, fill=fill)
+
+    def split_intervals(self) -> dict[str, np.ndarray]:
+        """The (intervals, 2) starts and ends of "train", "val" and "test", as `datasets` has them."""
+        splits = self.layout.rows.split_intervals(self.layout.recording.bin_size)
+        if not self.config.targets and (self.signals or selection.trial_columns(self.trials)):
+            warn(
+                "Without targets, the splits are those of mtm. To decode, give `read` the targets, for decode's splits."
+            )
+        return {name: np.reshape(spans, (-1, 2)) for name, spans in splits.items()}
+
+    def to_torch_brain(self) -> Any:
+        """A `torch_brain.data.Data`, laid out as a brainset.
+
+        It has `session`, `spikes`, `units`, any `trials`, `domain` and `{train,valid,test}_domain`. The signal
+        `cursor/vel` is `cursor.vel`, and `position` is `position.values`, with NaN where they are missing. A lone
+        target that is a signal is also `target.values`, at the centre of each of the splits' bins that has one.
+        """
+        from raytrain_neuro.data.spikes.conversion import to_torch_brain
+
+        return to_torch_brain(self)
+
+    def to_pynapple(self) -> dict[str, Any]:
+        """pynapple's objects by name: `units`, or `counts` for a file of counts, each signal, and the IntervalSets
+        `train`, `val`, `test` and any `trials`.
+        """
+        from raytrain_neuro.data.spikes.conversion import to_pynapple
+
+        return to_pynapple(self)
+
+    @cached_property
+    def layout(self) -> "Layout":
+        """Its units, rows and splits in a run with the same settings."""
+        from raytrain_neuro.data.spikes.layout import lay_out
+
+        # Laying out changes a recording. The id seeds the splits, so a new name mustn't count.
+        with reading(self.source):
+            layout = lay_out(replace(self, id=self.source.id, notes=[]), self.config)
+        self.notes += [note for note in layout.recording.notes if note not in self.notes]
+        return layout
 
 
 def read_contents(source: Source, config: SpikeDataConfig) -> Contents:
@@ -164,6 +229,8 @@ def load_recording(source: Source, config: SpikeDataConfig, *, inspecting: bool 
         bin_size=_bin_size(contents, config),
         activity=activity,
         variables=variables,
+        source=source,
+        config=config,
         file_trials=0 if table is None else len(table),
         file_seconds=intervals.duration(observed),
         subject=_subject(source.id, contents.subject, config),
@@ -171,10 +238,10 @@ def load_recording(source: Source, config: SpikeDataConfig, *, inspecting: bool 
     recording.unit_observed = {u: intervals.intersect(recording.observed, own) for u, own in unit_observed.items()}
     _choose_trials(recording, name, table, config)
     if config.use_file_splits:
-        recording.splits = {split: activity.snapped(seconds(part)) for split, part in contents.splits.items()}
-        if "split" in recording.trials and recording.windows is not None and not recording.splits:
+        recording.file_splits = {split: activity.snapped(seconds(part)) for split, part in contents.splits.items()}
+        if "split" in recording.trials and recording.windows is not None and not recording.file_splits:
             splits = np.array([SPLIT_NAMES.get(one.lower(), "") for one in labels(recording.trials["split"])])
-            recording.splits = {split: recording.windows[splits == split] for split in set(splits) - {""}}
+            recording.file_splits = {split: recording.windows[splits == split] for split in set(splits) - {""}}
     if isinstance(activity, BinnedCounts) and (rates := contents.true_rates) is not None:
         recording.true_rates = replace(activity, chunks=lambda: [rates])
     return recording

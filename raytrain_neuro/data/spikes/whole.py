@@ -100,7 +100,7 @@ def carried_columns(
     of_bins: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
         "trial": partial(_holder, trials, np.arange(len(trials))),
         "split": partial(_holder, np.concatenate(splits), np.repeat(range(len(SPLITS)), list(map(len, splits)))),
-        **{f"signals/{signal.name}": signal.resample for signal in _signals(recording, config)},
+        **{f"signals/{signal.name}": signal.resample for signal in carried_signals(recording, config)},
     }
     timed: Timed = {
         CARRIED + name: map(values, rows.bin_starts(size), repeat(size)) for name, values in of_bins.items()
@@ -135,7 +135,9 @@ def _reproduced_splits(source: Source, config: SpikeDataConfig, known: Session) 
     return {}
 
 
-def _signals(recording: Recording, config: SpikeDataConfig) -> list[Signal]:
+def carried_signals(
+    recording: Recording, config: SpikeDataConfig, how: str = "written with the predictions"
+) -> list[Signal]:
     """A prediction needs none of them, so a fault in one, or in listing them, costs only a note."""
     found, faults = [], []
     try:
@@ -149,5 +151,5 @@ def _signals(recording: Recording, config: SpikeDataConfig) -> list[Signal]:
                 found.append(signal)
             except InputError as error:
                 faults.append(error)
-    recording.notes += dict.fromkeys(f"Not all its signals are written with the predictions: {one}" for one in faults)
+    recording.notes += dict.fromkeys(f"Not all its signals are {how}: {one}" for one in faults)
     return found

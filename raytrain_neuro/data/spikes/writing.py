@@ -58,20 +58,17 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
             raise InputError(f"{taken.pop()!r} is the name of one of a batch's own columns. Rename it in the file.")
         _describe(layout, config, writer)
 
-        counts = _binned(recording.activity, layout, writer.folder)
-        masks = partial(unobserved.masks, recording, layout.units, rows)
-        if layout.fill_means is not None:
-            counts = unobserved.filled(counts, masks(), layout.fill_means, keyed_generator("fill", recording.id))
+        counts = filled_counts(layout, writer.folder)
         profiled = np.full(len(rows), writer.whole) | (rows.splits == TRAIN)
         units = used_units(recording, writer.trained.spikes) if writer.trained else np.arange(len(layout.units))
         profiler = Profiler(len(units), rows.bins[profiled].sum(), recording.bin_size, layout.window)
         timed: Timed = {"counts": map(narrow, profiler.watching(counts, profiled, units)), **carried}
         if layout.fill_means is not None and masked and not writer.whole:
-            timed["observed"] = masks()
+            timed["observed"] = unobserved.masks(recording, layout.units, rows)
         if recording.true_rates is not None and not config.supervised:
             timed["true_rates"] = _binned(recording.true_rates, layout, writer.folder)
         fixed = {"start": rows.starts, **fixed}
-        _add_named(timed, fixed, layout, config, writer.notes)
+        add_named(timed, fixed, layout, config, writer.notes)
 
         if config.supervised and not writer.whole:
             timed["recorded"] = map(partial(np.ones, dtype=bool), rows.bins)
@@ -79,7 +76,7 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
             filled = (rows.splits != TRAIN) & (not any(one.target.per_trial for one in layout.targets.values()))
             windows = -(-rows.bins // layout.window)
             lengths = np.where(filled, windows * layout.window, np.maximum(rows.bins, layout.window))
-            timed = {name: map(_padded, column, lengths) for name, column in timed.items()}
+            timed = {name: map(padded, column, lengths) for name, column in timed.items()}
         _write_rows(rows, timed, fixed, CHUNK_COUNTS // len(recording.units) or 1, writer)
         SpikeInfo(writer.info).unit_profile = profiler.profile()
 
@@ -104,13 +101,22 @@ def _describe(layout: Layout, config: SpikeDataConfig, writer: SessionWriter) ->
             info.conditions = _conditions(recording, layout, config)
 
 
-def _binned(activity: Activity, layout: Layout, scratch: Path) -> Iterator[np.ndarray]:
+def filled_counts(layout: Layout, scratch: Path | None = None) -> Iterator[np.ndarray]:
+    """Each row's (bins, units), with random draws where a unit wasn't observed."""
+    recording, counts = layout.recording, _binned(layout.recording.activity, layout, scratch)
+    if layout.fill_means is None:
+        return counts
+    masks = unobserved.masks(recording, layout.units, layout.with_context or layout.rows)
+    return unobserved.filled(counts, masks, layout.fill_means, keyed_generator("fill", recording.id))
+
+
+def _binned(activity: Activity, layout: Layout, scratch: Path | None) -> Iterator[np.ndarray]:
     rows = layout.with_context or layout.rows
     for row in activity.rows(rows.starts, rows.bins, layout.recording.bin_size, scratch):
         yield row if len(layout.units) == row.shape[1] else row.take(layout.units, axis=1)
 
 
-def _add_named(
+def add_named(
     timed: Timed, fixed: dict[str, np.ndarray], layout: Layout, config: SpikeDataConfig, notes: list[str]
 ) -> None:
     """The signals, trial columns and targets that the settings name."""
@@ -140,7 +146,7 @@ def _add_named(
             timed[name] = resampled(name, one.of_bins)
 
 
-def _padded(row: np.ndarray, bins: int) -> np.ndarray:
+def padded(row: np.ndarray, bins: int) -> np.ndarray:
     filler = np.full((bins - len(row), *row.shape[1:]), np.nan if row.dtype.kind == "f" else 0, row.dtype)
     return np.concatenate([row, filler])
 

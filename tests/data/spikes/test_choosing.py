@@ -110,8 +110,8 @@ def test_a_recordings_bins_are_missing_where_a_unit_was_not_observed(tmp_path):
     expected = reference_counts(TIMES, UNITS, 0, 2000, 4).astype(float)
     expected[500:750] = expected[250:, 3] = np.nan
     np.testing.assert_array_equal(recording.bin()[1], expected)
-    with pytest.raises(InputError, match="min_rate applies to a task's windows"):
-        read(tmp_path, min_rate=1)
+    with pytest.raises(InputError, match="signals adds to a task's batches"):
+        read(tmp_path, signals="speed")
 
 
 def test_the_defaults_use_all_of_a_files_training_split_and_say_what_lies_in_none(real_data):
