@@ -31,6 +31,7 @@ class WindowDataset(Dataset[Any]):
     Attributes:
         session, unit_ids, bin_size: The recording's id, the units of `counts`, and a bin's seconds.
         classes: The labels of each target that is a class, by its name.
+        trials: Where a target belongs to trials, each window's place in the recording's `trials`.
     """
 
     def __init__(
@@ -74,6 +75,8 @@ class WindowDataset(Dataset[Any]):
                 edge + at for edge, row in zip(edges, each, strict=False) for at in _covering(row, window, stride)
             ]
             self._firsts = np.array(firsts, np.int64)
+        starts = rows.starts[chosen][np.searchsorted(edges, self._firsts, side="right") - 1]
+        self.trials = recording.trials_at(starts) if self._per_trial else np.zeros(0, np.int64)
 
     def __repr__(self) -> str:
         shape = f"{self._window} bins by {len(self.unit_ids)} units"
@@ -102,24 +105,43 @@ class WindowDataset(Dataset[Any]):
     def _places(self) -> np.ndarray:
         return np.asarray(self._firsts[:, None] + np.arange(self._window))
 
-    def stitch(self, predictions: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The (times, values) that `score` takes, from (windows, bins, ...) predictions in this Dataset's order.
+    def stitch(self, *predictions: Any) -> dict[str, np.ndarray]:
+        """What `score` takes for this session: `timestamps` or `trials`, and each target's values by its name.
 
-        A bin that is in several windows gets the value of the one in which it is most central. If the targets belong
-        to trials, `predictions` is (windows, ...), and a time is a window's centre.
+        A bin that is in several windows gets the value of the one in which it is most central, and a trial that of its
+        first window.
+
+        Args:
+            predictions: For each target, every window's values in this Dataset's order, as (windows, bins, ...), or
+                (windows, ...) for a trial's. A class is probabilities, or a place in `classes`, which becomes a label.
+                Without targets there is one such array, which is named `values`.
         """
-        values = predictions.detach().cpu().numpy() if torch.is_tensor(predictions) else np.asarray(predictions)
-        times = self.times
-        if self._per_trial and len(self._per_trial) == len(self._targets):
-            times = np.nanmean(times, axis=1)
-        if values.shape[: times.ndim] != times.shape:
-            raise InputError(f"The predictions of {self} must start with the shape {times.shape}, not {values.shape}.")
-        if times.ndim == 1:
-            return times, values
-        central = np.argsort(np.abs(np.arange(self._window) - self._window / 2), kind="stable")
-        places, first = np.unique(self._places.T[central], return_index=True)
-        bins, windows = np.divmod(first[recorded := np.isfinite(self._times[places])], len(self) or 1)
-        return self._times[places[recorded]], values[windows, central[bins]]
+        names, found = list(self._targets) or ["values"], {}
+        if len(predictions) != len(names):
+            raise InputError(f"stitch takes an array for each of {', '.join(names)}, and got {len(predictions)}.")
+        for name, given in zip(names, predictions, strict=True):
+            values = given.detach().cpu().numpy() if torch.is_tensor(given) else np.asarray(given)
+            axes = (len(self),) if name in self._per_trial else (len(self), self._window)
+            if values.shape[: len(axes)] != axes:
+                raise InputError(f"The predictions of {name} must start with the shape {axes}, not {values.shape}.")
+            if name in self._per_trial:
+                found["trials"], windows = np.unique(self.trials, return_index=True)
+                values = values[windows]
+            else:
+                central = np.argsort(np.abs(np.arange(self._window) - self._window / 2), kind="stable")
+                places, first = np.unique(self._places.T[central], return_index=True)
+                bins, windows = np.divmod(first[recorded := np.isfinite(self._times[places])], len(self) or 1)
+                found["timestamps"], values = self._times[places[recorded]], values[windows, central[bins]]
+            found[name] = self._labels(name, values) if name in self.classes and values.ndim == 1 else values
+        return found
+
+    def _labels(self, name: str, places: np.ndarray) -> np.ndarray:
+        classes = np.array(self.classes[name])
+        if not np.isin(places, np.arange(len(classes))).all():
+            raise InputError(
+                f"The predictions of {name} must be probabilities, or places from 0 to {len(classes) - 1}."
+            )
+        return np.asarray(classes[places.astype(np.int64)])
 
 
 def window_datasets(

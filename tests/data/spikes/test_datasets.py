@@ -43,7 +43,7 @@ def assert_same_as_run(data, cache, **settings):
         exam = run.columns(split)
         rows = zip(exam["start"], run.extent(split).lengths, strict=True)
         centres = np.concatenate([start + (np.arange(bins) + 0.5) * size for start, bins in rows])
-        (times, counts), (_, values) = map(dataset.stitch, items)
+        (times, counts), (_, values) = (dataset.stitch(one).values() for one in items)
         ours, theirs = (np.isfinite(one).reshape(len(one), -1).all(1) for one in (values, exam[target]))
         np.testing.assert_allclose(times[ours], centres[theirs], rtol=0, atol=1e-6)
         np.testing.assert_array_equal(values[ours], exam[target][theirs])
@@ -89,13 +89,14 @@ def test_a_plain_loop_meets_no_nan_and_needs_no_file(tmp_path):
     assert not train.known.all()
 
 
-def test_a_trials_class_is_an_index_with_one_time():
+def test_a_trials_class_is_a_place_that_becomes_its_label_again():
     starts, sides = np.arange(1.0, 118), np.random.default_rng(0).choice(["left", "right"], 117)
     (recording,) = read(session(trials=np.c_[starts, starts + 0.8], side=sides), targets="side")
     test = recording.datasets()[2]
-    times, places = test.stitch(torch.stack([side for _, side in test]))
-    assert places.dtype == np.int64
-    np.testing.assert_array_equal(np.array(test.classes["side"])[places], sides[times.astype(int) - 1])
+    stitched = test.stitch(places := torch.stack([side for _, side in test]))
+    assert places.dtype == torch.int64
+    np.testing.assert_array_equal(stitched["side"], sides[stitched["trials"]])
+    np.testing.assert_allclose(test.times[:, 0], starts[test.trials] + 0.01)
 
 
 def test_a_units_gaps_are_draws_or_nan():
