@@ -16,7 +16,7 @@ from torch_brain.utils.stitcher import stitch
 
 import raytrain_neuro as rn
 
-# A trial takes about three minutes of one core. With a GPU, raise the sizes and the steps.
+# A trial takes three or four minutes of one core. With a GPU, raise the sizes and the steps.
 SPACE = {"lr": tune.loguniform(8e-4, 2.5e-3), "decay": tune.loguniform(0.01, 0.5), "dropout": tune.uniform(0, 0.2)}
 SPACE |= {"dim": tune.choice([32, 64]), "depth": 1, "latents": 4, "batch_size": 16, "steps": 400, "epochs": 10}
 
@@ -105,4 +105,4 @@ if __name__ == "__main__":
     space, overrides = SPACE | {"files": files, "target": target}, {"train.epochs": SPACE["epochs"]}
     run = rn.tune(space, trainer=fit, metric="val_r2", mode="max", trials=8, overrides=overrides)
     predictions = predict(run.best_model(), Sessions(files, target))
-    print(rn.score(predictions, data=files, overrides={"data.targets": target}, out=run))
+    print(rn.score(predictions, data=files, overrides={"data.targets": target}, out=run).result)

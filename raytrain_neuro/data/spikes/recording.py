@@ -137,15 +137,13 @@ class Recording:
         """
         from raytrain_neuro.data.spikes.datasets import window_datasets
 
+        self._say_whose_splits()
         return window_datasets(self.layout, stride, fill=fill)
 
     def split_intervals(self) -> dict[str, np.ndarray]:
         """The (intervals, 2) starts and ends of "train", "val" and "test", as `datasets` has them."""
         splits = self.layout.rows.split_intervals(self.layout.recording.bin_size)
-        if not self.config.targets and (self.signals or selection.trial_columns(self.trials)):
-            warn(
-                "Without targets, the splits are those of mtm. To decode, give `read` the targets, for decode's splits."
-            )
+        self._say_whose_splits()
         return {name: np.reshape(spans, (-1, 2)) for name, spans in splits.items()}
 
     def to_torch_brain(self) -> Any:
@@ -166,6 +164,13 @@ class Recording:
         from raytrain_neuro.data.spikes.conversion import to_pynapple
 
         return to_pynapple(self)
+
+    def _say_whose_splits(self) -> None:
+        """A decoder that was trained on them would have seen its exam's test data."""
+        if not self.config.targets and (self.signals or selection.trial_columns(self.trials)):
+            warn(
+                "Without targets, the splits are those of mtm. To decode, give `read` the targets, for decode's splits."
+            )
 
     @cached_property
     def layout(self) -> "Layout":
