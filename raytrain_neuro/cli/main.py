@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from raytrain_neuro import api
-from raytrain_neuro.cli.terminal import make_console, show, show_inspection, terminal_progress
+from raytrain_neuro.cli.terminal import make_console, show, show_inspection, show_parts, terminal_progress
 from raytrain_neuro.commands.request import FORMATS, LOGGERS
 from raytrain_neuro.config import built_in_spaces
 from raytrain_neuro.config.keys import parse_assignments
@@ -61,6 +61,19 @@ def _run(command: str, options: dict[str, Any]) -> None:
         options["overrides"] = parse_assignments(options["overrides"])
     if command in ("tune", "train", "evaluate"):
         show(getattr(api, command)(**options, progress=terminal_progress(console)), console)
+    elif command == "score":
+        from raytrain_neuro.commands.score import score  # It imports torch.
+
+        show(scored := score(**options, progress=terminal_progress(console)), console)
+        if (value := scored.validation.get(name := scored.document["score"])) is not None:
+            console.print(f"Validation {name}: {value:.4f}")
+    elif command == "compare":
+        from raytrain_neuro.reports.leaderboard import terminal_output, write_page
+        from raytrain_neuro.runs.compare import RunComparison
+
+        comparison = RunComparison(options["runs"])
+        page = write_page(comparison, options["out"])
+        show_parts([*terminal_output(comparison), f"\nPage: {page}"], console)
     elif command == "inspect":
         logging.basicConfig(format="%(message)s")
         summary = api.inspect(**options)
@@ -117,6 +130,20 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--runner-up", action="store_true", help="evaluate the second-best trial too")
     _data(evaluate, "the run's recordings, if they have moved")
     _compute(evaluate)
+
+    score = command("score", "score the test split's predictions by a model that was trained anywhere")
+    score.add_argument(
+        "predictions", metavar="PATH", nargs="+", help="for each seed, a SESSION.npz file or a folder of them"
+    )
+    score.add_argument("--space", metavar="NAME|FILE", default="decode", help="default: decode")
+    _data(score, "files, folders or globs (default: built-in simulated data)")
+    _set(score, "as for tune, such as data.targets=position")
+    score.add_argument("--out", metavar="DIR", help="a folder, or a run of your own loop (default: runs/score-<time>)")
+    score.add_argument("--seconds", type=float, metavar="SECONDS", help="what training took, for compare")
+
+    compare = command("compare", "rank runs by their test scores, and write a page")
+    compare.add_argument("runs", metavar="RUN", nargs="+", help="run folders, or folders that score made")
+    compare.add_argument("--out", metavar="FILE", default="compare.html", help="default: compare.html")
 
     predict = command("predict", "write the model's outputs for every bin or sample", on_run=True)
     _data(predict, "recordings of sessions that the run knows (default: the run's own)")

@@ -21,6 +21,7 @@ from raytrain_neuro.messages import brief, duration, listed, printable
 from raytrain_neuro.search.progress import PlainProgress, Progress, SearchStatus
 
 if TYPE_CHECKING:
+    from raytrain_neuro.reports.overview import TextTable
     from raytrain_neuro.runs.evaluation import Evaluation
     from raytrain_neuro.runs.run import Run
 
@@ -98,7 +99,11 @@ class LiveProgress(Progress):
 def show(result: "Run | Evaluation", console: Console) -> None:
     from raytrain_neuro.reports.overview import closing_output  # It imports torch.
 
-    for part in closing_output(result):
+    show_parts(closing_output(result), console)
+
+
+def show_parts(parts: Iterable["TextTable | str"], console: Console) -> None:
+    for part in parts:
         if isinstance(part, str):
             console.print(printable(part), soft_wrap=True)
         elif part.rows:

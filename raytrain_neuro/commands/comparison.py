@@ -7,7 +7,7 @@ import numpy as np
 
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.decoding.held_out import SessionResult
-from raytrain_neuro.decoding.null_test import CHANCE, LEVEL, ShiftTest, TimedEstimates
+from raytrain_neuro.decoding.null_test import CHANCE, LEVEL, SHIFTED_SPIKES, ShiftTest, TimedEstimates
 from raytrain_neuro.decoding.timeline import timelines
 from raytrain_neuro.messages import count, listed
 from raytrain_neuro.metrics import confidence
@@ -48,6 +48,12 @@ class _Scored:
         self.overall = task.summarise(metrics)
 
 
+def _mean_blocks(models: Sequence[_Scored], name: str) -> dict[str, np.ndarray]:
+    """For each session that has the score."""
+    sessions = [session for session, scores in models[0].by_session.items() if name in scores]
+    return {session: np.mean([one.blocks[session][name] for one in models], axis=0) for session in sessions}
+
+
 def _null_test(task: Task, folds: Sequence[Sequence[SessionData]]) -> ShiftTest | None:
     if not task.output_layout(task.sessions[0]).decodes_targets:
         return None
@@ -61,6 +67,7 @@ class Comparison:
     Args:
         folds: Each fold's sessions, or the run's own as the only fold.
         flaw: Why no score of this run can be trusted, if so.
+        subtracted: What was taken off a signal's estimates for the null test, if not the output for shifted spikes.
     """
 
     def __init__(
@@ -70,6 +77,7 @@ class Comparison:
         folds: Sequence[Sequence[SessionData]],
         baselines: Mapping[str, Results],
         flaw: str | None = None,
+        subtracted: str | None = None,
     ) -> None:
         self._task, self._folds, self._null = task, len(folds) > 1, _null_test(task, folds)
         self._scores = [objective, *(Objective.of(type(task), name) for name in task.also_compared)]
@@ -78,6 +86,7 @@ class Comparison:
         tested = {data.session.id: data.session for fold in folds for data in fold if data.session.sample_count("test")}
         self._subjects = {name: session.subject for name, session in tested.items() if name not in self._left_out}
         self._given, self._baselines = baselines, dict[str, _Scored]()
+        self._subtracted = f"From a signal's decoded values we first subtracted {subtracted}. " if subtracted else None
 
     def entry(self, models: Sequence[Results]) -> dict[str, Any]:
         """For one model's seeds. The gains and the test against chance are of their mean."""
@@ -96,7 +105,13 @@ class Comparison:
             "gains": gains.pop(names[0], {}),
             "other_gains": gains,
             "null": null,
+            "blocks": self._stored_blocks(scored),
         }
+
+    def _stored_blocks(self, models: Sequence[_Scored]) -> dict[str, list[float]]:
+        """The objective's pseudo-values, from which `compare` pairs this model with another run's."""
+        blocks = _mean_blocks(models, self._scores[0].score_name)
+        return {session: values.tolist() for session, values in blocks.items()}
 
     def document(self, first: Mapping[str, Any]) -> dict[str, Any]:
         """All but the entries, of which `first` is the one that the result is about."""
@@ -111,7 +126,8 @@ class Comparison:
         how = jackknife if over == "blocks" else f"Student's t over {over}"
         intervals = f"Gains over the baselines are paired. Their 95% intervals are for {about}, by {how}."
         null = self._null.methods if self._null else None
-        methods = [intervals, *([null.text] if null else [])] if not self._flaw else []
+        tested = [null.text.replace(SHIFTED_SPIKES, self._subtracted or SHIFTED_SPIKES)] if null else []
+        methods = [intervals, *tested] if not self._flaw else []
         if self._left_out:
             methods.append(f"We left out {count(len(self._left_out), 'session')} whose test data wasn't independent.")
         return {
@@ -122,11 +138,13 @@ class Comparison:
             "result": self._result(first["null"]),
             "left_out": self._left_out,
             "resampled": over,
+            "subjects": self._subjects,
             "intervals_for": about,
             "methods": methods or [self._result({})],
             "references": list(null.references) if null and not self._flaw else [],
             "baselines": {
-                name: {"scores": one.overall, "by_session": one.by_session} for name, one in self._baselines.items()
+                name: {"scores": one.overall, "by_session": one.by_session, "blocks": self._stored_blocks([one])}
+                for name, one in self._baselines.items()
             },
         }
 
@@ -187,8 +205,7 @@ class Comparison:
     def _gains(self, score: Objective, models: Sequence[_Scored], null: Mapping[str, Any]) -> dict[str, Any]:
         """The paired gain of the models' mean over each baseline, signed so that more is better."""
         name = score.score_name
-        sessions = [session for session, scores in models[0].by_session.items() if name in scores]
-        ours = {session: np.mean([one.blocks[session][name] for one in models], axis=0) for session in sessions}
+        sessions = ours = _mean_blocks(models, name)
         unproven = self._null and null and min(null[one]["p_value"] for one in self._null.targets_of(name)) >= LEVEL
         gains = {}
         for baseline, theirs in self._baselines.items():

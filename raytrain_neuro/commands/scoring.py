@@ -18,11 +18,12 @@ from raytrain_neuro.data.store import SessionData, Store, prefetch
 from raytrain_neuro.decoding.held_out import SessionResult, decoded_result
 from raytrain_neuro.inference.predictor import Predictor, what_to_average
 from raytrain_neuro.messages import InputError, RunError
-from raytrain_neuro.metrics.confidence import BLOCKS, MOST_SESSIONS_IN_BLOCKS
+from raytrain_neuro.metrics.confidence import block_count
 from raytrain_neuro.runs.ancestors import inherited_leak
 from raytrain_neuro.runs.evaluation import Evaluation
-from raytrain_neuro.runs.folder import RunFolder, write_json
-from raytrain_neuro.runs.migration.prepared import has_spikes
+from raytrain_neuro.runs.exam_identity import exam_identity
+from raytrain_neuro.runs.folder import RunFolder, checksum, write_json
+from raytrain_neuro.runs.migration.prepared import has_spikes, prepared_session
 from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.runs.spec import RunSpec, write_run
@@ -59,7 +60,7 @@ def validation_baselines(spec: RunSpec, store: Store) -> dict[str, Any]:
 
 
 def _result(task: Task, exam: Exam, folds: int | None, model: Any, session: str) -> SessionResult:
-    data, blocks = exam.data[session], -(-BLOCKS // (folds or 1)) if len(exam.data) <= MOST_SESSIONS_IN_BLOCKS else 1
+    data, blocks = exam.data[session], block_count(len(exam.data), folds)
     if task.output_layout(data.session).decodes_targets:
         return decoded_result(Predictor(task, model), data, blocks)
     return SessionResult(exam.blocks(model, session, blocks))
@@ -76,6 +77,21 @@ def baseline_results(folds: Sequence[tuple[Task, Store]]) -> dict[str, Results]:
     exams = [(task, exam) for task, data in folds if (exam := Exam(task, data, "test", dtype=BASELINE_TYPE)).data]
     found = [_each_baseline(task, exam, partial(_result, task, exam, len(folds))) for task, exam in exams]
     return {name: over_folds([one.get(name, {}) for one in found]) for name in found[0]}
+
+
+def baselines_on_both_splits(task: Task, store: Store) -> tuple[dict[str, Results], dict[str, dict[str, float]]]:
+    """Their test results, and the validation scores of those that every session has. Each is fitted once."""
+    test, val = (Exam(task, store, split, dtype=BASELINE_TYPE) for split in ("test", "val"))
+    results: dict[str, Results] = {}
+    states: dict[str, dict[str, Any]] = {}
+    for data in (one for one in store if one.session.rows["train"]):
+        session = data.session.id
+        for name, model in task.baselines(data).items():
+            if session in test.data:
+                results.setdefault(name, {})[session] = _result(task, test, None, model, session)
+            if session in val.data:
+                states.setdefault(name, {})[session] = val.blocks(model, session)[0]
+    return results, {name: val.scores_from(own).overall for name, own in states.items() if len(own) == len(val.data)}
 
 
 def score_on_test(spec: RunSpec, store: Store, device: torch.device, members: Sequence[Member]) -> Results:
@@ -158,7 +174,7 @@ def evaluation_document(
     folds, each = seeded.record.folds, each_fold(RunSpec.of(seeded), seeded.store())
     flaw = inherited_leak(run) or (_chosen_on_folds(run, seeded.record.sessions) if folds else None)
     comparison = Comparison(each[0][0], seeded.space.objective, [data for _, data in each], baselines, flaw)
-    document: dict[str, Any] = {"trials": [], **({"folds": folds} if folds else {})}
+    document: dict[str, Any] = {"trials": [], **({"folds": folds} if folds else {"exam": _exam(run, each[0][1])})}
     for trial, child in retrained:
         child.winner()
         records = child.files.trial_records()[: seeds * (folds or 1)]
@@ -183,6 +199,16 @@ def evaluation_document(
         document["checksum"] = ensemble["checksum"]
         document["ensemble"] = {"trials": ensemble["trials"], **comparison.entry(scorer(seeded, [members]))}
     return comparison.document(document["trials"][0]) | document
+
+
+def _exam(run: Run, store: Store) -> dict[str, Any]:
+    """A session without intervals is told by the hashes of its rows, which are in the order of the splits."""
+    exam = exam_identity(run.stored_space, run.space.objective, store.sessions)
+    for session, folder in zip(store.sessions, store.folders, strict=True):
+        if not has_spikes(session):
+            hashes = [one.tobytes() for _, one in sorted(prepared_session(folder).content.items())]
+            exam["sessions"][session.id]["rows"] = checksum(b"".join([repr(session.rows).encode(), *hashes]))[:16]
+    return exam
 
 
 def write_summary(run: Run, document: Mapping[str, Any]) -> Evaluation:

@@ -29,6 +29,8 @@ from raytrain_neuro.models.statistics import SAMPLE_ENTRIES
 from raytrain_neuro.training.outputs import LATENT_OUTPUTS, Rows
 
 SPIKE_SHIFTS = 8
+# With fewer rows, their mean course is too noisy to take off.
+FEWEST_COURSES = 8
 # A probe reads a signal from windows of at most so many bins.
 PROBE_BINS = 200
 
@@ -80,14 +82,30 @@ def decoded_result(predictor: Predictor, data: SessionData, blocks: int) -> Sess
             found[name] = (np.add.reduceat(found[name], rows.offsets) / rows.bins[:, None]).repeat(rows.bins, 0)
         return found
 
-    estimates, unaided, timed = decode(), {}, {}
+    estimates, unaided = decode(), {}
     if isinstance(predictor.module, torch.nn.Module) and not all(target.per_trial for target in targets.values()):
         each = [decode(shift) for shift in _spike_shifts(data, rows)]
         unaided = {name: np.mean([one[name] for one in each], axis=0) for name in targets}
-    for name, target in targets.items():
+    return _session_result(data.session, rows, blocks, estimates, unaided)
+
+
+def predicted_result(session: Session, rows: TargetRows, estimates: Rows, blocks: int) -> SessionResult:
+    """Of predictions alone. The other rows' mean at the same place stands in for the output for shifted spikes."""
+    places, unaided = rows.places(), {}
+    if len(rows.bins) >= FEWEST_COURSES and not all(target.per_trial for target in targets_of(session).values()):
+        others = np.bincount(places)[places, None] - 1
+        for name, own in estimates.items():
+            np.add.at(sums := np.zeros((rows.bins.max(), own.shape[1])), places, own)
+            unaided[name] = np.where(others > 0, (sums[places] - own) / others.clip(1), own.mean(0))
+    return _session_result(session, rows, blocks, estimates, unaided)
+
+
+def _session_result(session: Session, rows: TargetRows, blocks: int, estimates: Rows, unaided: Rows) -> SessionResult:
+    timed = {}
+    for name, target in targets_of(session).items():
         own = estimates[name] - (0 if target.per_trial else unaided.get(name, 0))
-        timed[name] = Sampling(data.session, target).take(rows, own)
-    states = partial(_block_states, data.session, rows, blocks)
+        timed[name] = Sampling(session, target).take(rows, own)
+    states = partial(_block_states, session, rows, blocks)
     return SessionResult(list(states(estimates)), timed, list(states(unaided)) if unaided else ())
 
 

@@ -28,6 +28,11 @@ class Estimate:
     within: Interval | None
 
 
+def block_count(sessions: int, folds: int | None = None) -> int:
+    """For one session's test data in one fold."""
+    return -(-BLOCKS // (folds or 1)) if sessions <= MOST_SESSIONS_IN_BLOCKS else 1
+
+
 def pseudo_values(whole: float, without_each: Sequence[float]) -> np.ndarray:
     """The jackknife's value for each block. Their mean is the whole's score, and has its variance."""
     left = np.array(without_each)

@@ -1,5 +1,6 @@
-"""Reads the test scores that `evaluate` stored."""
+"""Reads the test scores that `evaluate` or `score` stored."""
 
+import json
 from typing import TYPE_CHECKING, Any
 
 from raytrain_neuro.data.storage import PathLike, Storage
@@ -7,6 +8,13 @@ from raytrain_neuro.runs.migration import read_evaluation
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+def made_by_score(file: Storage) -> bool:
+    try:
+        return bool(json.loads(file.read_bytes())["made_by"] == "score")
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
 class Evaluation:
@@ -25,6 +33,11 @@ class Evaluation:
     def result(self) -> str:
         """Whether each target is decoded better than chance, or why that can't be told. Empty for other tasks."""
         return str(self.document["result"])
+
+    @property
+    def validation(self) -> dict[str, float]:
+        """From `score`, the validation scores, if the predictions cover that split. A run has its own."""
+        return dict(self.document.get("validation", {})) if self.document["valid"] else {}
 
     def _table(self, rows: list[list[Any]], columns: str) -> "pd.DataFrame":
         import pandas as pd
