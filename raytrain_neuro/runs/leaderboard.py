@@ -51,7 +51,7 @@ class Entry:
 
 
 def _delivered(document: Document) -> Document:
-    return document.get("ensemble") or document["trials"][0]  # type: ignore[no-any-return]
+    return document.get("ensemble") or document["trials"][0]
 
 
 def _blocks(scored: Document) -> dict[str, np.ndarray]:
