@@ -33,10 +33,14 @@ def request_for(space=None, *, kind="tune", **options):
     earlier = {
         name: options.pop(name) for name in ("from_run", "init_from", "warm_start", "trusted") if name in options
     }
-    return Request(kind, space, earlier=EarlierRuns(**earlier), **options)
+    code = {name: options.pop(name, None) for name in ("trainer", "model", "task", "metric", "mode")}
+    code = {name: value for name, value in code.items() if value is not None}
+    return Request(kind, space, earlier=EarlierRuns(**earlier), code=code, **options)
 
 
 def prepare_entries(resolved, cache):
+    if not resolved.space.has_task:
+        return []
     task, config = resolved.space.task_class, resolved.space.config()
     store = local_store(task, config, local_data(resolved.data), cache.local, lineage=resolved.lineage)
     cache.upload()

@@ -137,6 +137,7 @@ class LightningFit(Adapter):
 def _trainer(lightning: Any, trial: LightningFit, folder: str, given: Mapping[str, Any]) -> Any:
     """Its parts derive from Lightning's classes, which can be imported only now."""
     device, ranks, rank = trial.device, trial.collective.ranks, trial.collective.rank
+    environments: Any = importlib.import_module(f"{lightning.__name__}.plugins.environments")
 
     class Reporter(lightning.callbacks.Checkpoint):  # These run last, after the module has logged its epoch.
         def on_load_checkpoint(self, *_: Any) -> None:
@@ -162,7 +163,7 @@ def _trainer(lightning: Any, trial: LightningFit, folder: str, given: Mapping[st
         def log_hyperparams(self, *_: Any, **__: Any) -> None:
             """The run has them, and writing an array as YAML takes minutes."""
 
-    class Workers(lightning.plugins.environments.LightningEnvironment):
+    class Workers(environments.LightningEnvironment):
         """Ray has started them, perhaps unevenly over the nodes, and they have their process group."""
 
         main_port = 0  # Lightning would open one on every interface, to see that it is free.

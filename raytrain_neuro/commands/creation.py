@@ -115,7 +115,10 @@ def resumed_spec(run: Run, resolved: ResolvedRequest, entries: Sequence[Storage]
     }
     if isinstance(resolved.data, list):
         changes["data"] = [str(path) for path in resolved.data]
-    return replace(RunSpec.of(run), record=run.record.model_copy(update=changes), **_given_code(resolved.space))
+    stored, space = RunSpec.of(run), resolved.space
+    # Pickles that were made together share their classes.
+    source = {**stored.source, **(own_files(space) if space.own else {})}
+    return replace(stored, record=run.record.model_copy(update=changes), source=source, **_given_code(space))
 
 
 def transfer_notes(pretrained_run: Run, task: Task) -> list[str]:

@@ -105,7 +105,11 @@ def _pinned(layer: Layer) -> Layer:
     def fixed(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return value["default"] if is_searched(value) else {k: fixed(v) for k, v in value.items() if k != "starts"}
+        return (
+            value["default"]
+            if is_searched(value)
+            else {k: fixed(v) for k, v in value.items() if k not in ("task", "starts")}
+        )
 
     return layer[0], fixed(layer[1])
 

@@ -58,7 +58,8 @@ class RunSpec:
     def of(cls, run: Run) -> "RunSpec":
         weights = run.files.start_weights.read_bytes() if run.record.init_from else None
         lineage = stored_lineage(run)
-        return cls(run.record, run.files.source_files(), weights, lineage.stored if lineage else None)
+        inputs = np.frombuffer(run.files.inputs.read_bytes(), np.uint8) if run.files.inputs.exists() else None
+        return cls(run.record, run.files.source_files(), weights, lineage.stored if lineage else None, inputs=inputs)
 
     @cached_property
     def stored_space(self) -> Space:
@@ -105,9 +106,10 @@ def _holds(file: Path, content: bytes) -> bool:
 
 
 def write_run(folder: RunFolder, spec: RunSpec) -> Run:
-    folder.write_source_files(spec.source)
-    if spec.inputs is not None and spec.inputs.nbytes <= MOST_STORED_INPUTS and not folder.record_file.exists():
-        folder.inputs.write_bytes(spec.inputs.tobytes())
+    if not folder.record_file.exists():  # The manifest has their checksums, and a pickle's would differ.
+        folder.write_source_files(spec.source)
+        if spec.inputs is not None and spec.inputs.nbytes <= MOST_STORED_INPUTS:
+            folder.inputs.write_bytes(spec.inputs.tobytes())
     if spec.start_weights:
         folder.start_weights.write_bytes(spec.start_weights)
     for name, stored in ((INHERITED, spec.inherited_splits), (SEEN, spec.splits)):

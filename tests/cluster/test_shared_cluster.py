@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from ray.job_submission import JobSubmissionClient
 
 import raytrain_neuro
@@ -26,7 +27,7 @@ from raytrain_neuro.runs.evaluation import Evaluation
 from raytrain_neuro.search.stopping import Stop
 from scripts.fault_drill import run_drill, send
 from tests.averaged_toy import SIGNAL_VARIABLE
-from tests.cluster.live import alive, family, is_mid_trial, kill, records, running, wait_for
+from tests.cluster.live import alive, family, is_mid_trial, kill, records, running, wait_for, without_cluster
 from tests.cluster.servers import SECRET, Cluster
 from tests.cluster.wandb_server import wandb_server
 from tests.local_run import local_run
@@ -355,3 +356,58 @@ def test_a_search_outlasts_its_cache_and_ctrl_c_while_its_ensemble_is_chosen(clu
         raytrain_neuro.tune(**options)
     monkeypatch.delenv(SIGNAL_VARIABLE)
     assert run.ensemble == before and len(run.best_model().members) == 3
+
+
+def test_a_labs_project_runs_on_two_nodes_and_a_stall_shows_its_stack(cluster, tmp_path, monkeypatch, capsys):
+    from ray import tune
+    from ray.train.torch import prepare_data_loader, prepare_model
+
+    (tmp_path / "lab_layers.py").write_text("from torch import nn\n\nclass Layer(nn.Linear):\n    pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    inputs = torch.randn(64, 4)
+
+    def fit(config):
+        from lab_layers import Layer
+
+        model, loader = prepare_model(Layer(4, 1), torch.device("cpu")), torch.utils.data.DataLoader(inputs, 8)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for epoch in range(raytrain_neuro.register_for_checkpointing(model, optimizer), 2):
+            for batch in (ours := prepare_data_loader(loader, move_to_device=False)):
+                optimizer.zero_grad()
+                (loss := model(batch).square().mean()).backward()
+                optimizer.step()
+            if config["stalls"] and epoch and os.environ["RANK"] == "1":
+                threading.Event().wait()
+            yield {"loss": loss, "batches": len(ours), "rank": int(os.environ["RANK"])}
+
+    overrides = {"train.epochs": 2, "search.stall_seconds": 5, "search.starts": [{"stalls": True}]}
+    options = {"trials": 2, "workers": 2, "device": "cpu", "out": tmp_path / "run", "overrides": overrides}
+    run = raytrain_neuro.tune({"stalls": tune.choice([False, True])}, trainer=fit, metric="loss", mode="min", **options)
+    assert run.trials.status.tolist() == ["completed", "failed"] and "it stalled" in run.trials.cause[1]
+    assert run.history[["batches", "rank"]].drop_duplicates().to_numpy().tolist() == [[4, 0.5]]
+    assert capsys.readouterr().out.count("threading.Event().wait()") == 1
+    assert type(run.best_model()).__name__ == "Layer"
+    assert_nothing_is_left(cluster)
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize(
+    ("kind", "ranks"), [("loop", 1), ("loop", 2), ("lightning", 1), ("lightning", 2), ("estimator", 1)]
+)
+def test_a_labs_killed_search_resumes(tmp_path, kind, ranks):
+    out, slow = tmp_path / "run", tmp_path / "run.slow"
+    command, env = [sys.executable, TESTS / "cluster/labs_search.py", kind, out, ranks], without_cluster()
+    slow.touch()
+    with running(command, env=env) as driver:
+        started = lambda: len(found := records(out)) > 1 and found[0].finished  # noqa: E731
+        wait_for(lambda: driver.poll() or (started() if kind == "estimator" else is_mid_trial(out, 1)), "a trial")
+    slow.unlink()
+    before = records(out)
+    with running(command, env=env) as driver:
+        assert driver.wait(300) == 0
+    after, history = records(out), load_run(out).history
+    assert [one.status for one in after] == ["completed"] * 3 and not before[1].finished
+    assert (after[0].objective, after[0].seconds) == (before[0].objective, before[0].seconds)
+    if kind != "estimator":  # Its first epoch is still the slow one.
+        assert history.query("trial == 1").epoch.tolist() == [1, 2, 3, 4, 5, 6]
+        assert history.query("trial == 1").seconds.iloc[0] > 0.5

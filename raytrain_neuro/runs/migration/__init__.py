@@ -94,8 +94,8 @@ def inferred_manifest(folder: Storage) -> RunManifest:
     numbers = re.findall(r"^(\d+)/(?:trial\.json|weights-)", trials, re.MULTILINE)
     if "trials.csv" in present:
         numbers += re.findall(r'^(\d+),"[a-z]+",', (folder / "trials.csv").read_bytes().decode(errors="ignore"), re.M)
-    names: list[str] = [name for name in ("baselines.json", "start.safetensors") if name in present]
-    names += [f"source/{name}" for name in (folder / "source").files() if name.endswith(".py")]
+    names: list[str] = [name for name in ("baselines.json", "start.safetensors", "inputs.pkl") if name in present]
+    names += [f"source/{name}" for name in (folder / "source").files() if name.endswith((".py", ".pkl"))]
     # Either file shows that there is an ensemble, unless it is a user's own.
     marks = {"ensemble.json": b'{\n "trials": [', "ensemble.safetensors": b'"structure":"[{\\"dict'}
     if any(name in present and mark in (folder / name).read_bytes()[:100] for name, mark in marks.items()):

@@ -44,11 +44,11 @@ class OwnNetworks(DecoderModel):
         self.shared = forward is not None and "session" in inspect.signature(forward).parameters
         sizes = [units] if self.shared else units
         self.networks = nn.ModuleList(config.own.build(units=one, outputs=sum(self._widths)) for one in sizes)
-        self.heads = nn.ModuleList(TargetHead(target, 1, 1, 1, config.model) for target in self._targets)
+        by_bin = [target.model_copy(update={"per_trial": False}) for target in self._targets]  # With no time weights.
+        self.heads = nn.ModuleList(TargetHead(target, 1, 1, 1, config.model) for target in by_bin)
         self.sessions = nn.ModuleList(SessionLayers(session, 1, 1, classes) for session in sessions)
         for ours in (*self.heads, *self.sessions):
             ours.register_module("linear", None)
-            ours.register_parameter("time_weights", None)
 
     def _outputs(
         self, counts: torch.Tensor, recorded: torch.Tensor, session: Session
