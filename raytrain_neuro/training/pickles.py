@@ -1,6 +1,7 @@
 """Carries a lab's Python objects to the workers and into the run folder. Only a trusted run's are ever loaded."""
 
 import io
+import marshal
 import pickle
 import types
 import zlib
@@ -77,7 +78,8 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, types.CodeType):
             self.code.append(thing)
-        elif isinstance(thing, types.ModuleType):
+            return marshal.loads, (marshal.dumps(thing),)  # cloudpickle would drop the file's name from tracebacks.
+        if isinstance(thing, types.ModuleType):
             self.modules.add(thing.__name__)
         elif isinstance(thing, type | types.FunctionType):
             self.modules.add(str(thing.__module__))

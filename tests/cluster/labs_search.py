@@ -95,6 +95,7 @@ if __name__ == "__main__":
         overrides = {"train.epochs": 6, "train.checkpoint_every_seconds": 0, "search.prune": False}
         space = {"lr": tune.loguniform(0.02, 0.1)}
         run = rn.tune(space, metric="val_loss", mode="min", overrides=overrides, **code, **options)
-        assert type(model := run.best_model()) is wanted
+        model = run.best_model()
+        assert type(model) is wanted
         loss = nn.functional.mse_loss(model(VAL.tensors[0]), VAL.tensors[1]).item()
         assert abs(loss - run.trials.objective.min()) < 1e-5 and (run.history.batches == 12 / WORKERS).all()
