@@ -14,9 +14,9 @@ TESTS = Path(__file__).parent
 NOTEBOOKS = TESTS.parent / "notebooks"
 
 
-def execute(name, folder, **variables):
+def execute(name, folder, home=NOTEBOOKS, **variables):
     """Every output of the notebook, run in `folder`."""
-    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
+    notebook = nbformat.read(home / f"{name}.ipynb", as_version=4)
     ours = {f"RAYTRAIN_NEURO_{key}": str(value) for key, value in variables.items()}
     environment = os.environ | ours | {"IPYTHONDIR": str(folder / "ipython")}
     NotebookClient(notebook, timeout=500, resources={"metadata": {"path": str(folder)}}).execute(env=environment)
@@ -74,3 +74,10 @@ def test_nwb_to_decoding(real_data, tmp_path):
         "nwb_to_decoding", tmp_path, NWB=real_data / "head-direction/A2929-200711.nwb", TRIALS=1, STEPS=100
     )
     assert pictures(outputs) == 2 and (tmp_path / "decoding.pdf").exists()
+
+
+@pytest.mark.ray
+@pytest.mark.drill
+def test_cebra_knn(real_data, tmp_path):
+    outputs = execute("cebra_knn", tmp_path, TESTS.parent / "examples", DATA=real_data / "ratgps", TRIALS=2, STEPS=50)
+    assert pictures(outputs) == 1 and "".join(one.get("text", "") for one in outputs).count("completed") >= 2

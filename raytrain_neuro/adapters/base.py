@@ -1,5 +1,6 @@
 """Gives the runner, from a generator of scores, what it gets from our own `Loop`."""
 
+import difflib
 import io
 import math
 import os
@@ -139,21 +140,27 @@ class Adapter(ABC):
             self._started, self._reports = True, (reports := self.reports())
             self._running.enter_context(isolated(self.config.train.seed))
             self._running.callback(reports.close)
-        row = None if (scores := next(self._reports, None)) is None else self._row(scores)
+        row = None if (scores := self._next()) is None else self._row(scores)
         if row is None or self.progress >= 1 or self._out_of_patience():
             if row and self.progress >= 1:
-                next(self._reports, None)  # What follows the lab's loop runs too.
+                self._next()  # What follows the lab's loop runs too.
             self.finished = True
             self.end()
             if self.best_row is None:
-                raise self.never_reported()
+                raise self._never_reported()
             self.progress = self.progress or 1.0
         return row
 
     def end(self) -> None:
         self._running.close()
 
-    def never_reported(self) -> InputError:
+    def _next(self) -> Mapping[str, Any] | None:
+        try:
+            return next(self._reports, None)
+        except SystemExit as error:  # As argparse raises. It would end the worker, and leave no traceback.
+            raise RuntimeError(f"sys.exit({error.code!r}) was called").with_traceback(error.__traceback__) from None
+
+    def _never_reported(self) -> InputError:
         names = list(dict.fromkeys(name for row in self.history for name in row if name not in BOOKKEEPING))
         seen = f"These were: {listed(names, 30)}." if names else "Nor was any other number."
         return InputError(f"The metric {self.objective.name} was never reported. {seen}")
@@ -166,6 +173,9 @@ class Adapter(ABC):
         self.history.append(row := {"epoch": self.epoch, "step": self.step, "progress": self.progress} | row)
         if name in scores and name not in row:
             raise InputError(f"The metric {name} must be one number, and it is {str(scores[name])[:80]!r}.")
+        # It may come only every few epochs, so without a likely misspelling it is waited for until the end.
+        if name not in row and not self.best_row and difflib.get_close_matches(name, row, cutoff=0.85):
+            raise self._never_reported()
         if name in row:
             if not math.isfinite(row[name]):
                 raise DivergedError(f"{name} was {row[name]} in epoch {self.epoch}")

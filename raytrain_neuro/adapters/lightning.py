@@ -1,6 +1,7 @@
 """A LightningModule under its own Trainer, from either `lightning.pytorch` or `pytorch_lightning`."""
 
 import importlib
+import os
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
@@ -73,6 +74,7 @@ class LightningFit(Adapter):
     def _fit(self, threads: int) -> None:
         try:
             torch.set_num_threads(threads)
+            os.environ["PL_GLOBAL_SEED"] = str(self.config.train.seed % 2**32)  # As `seed_everything` does.
             if self.device.type == "cuda":
                 torch.cuda.set_device(self.device)
             for_module, for_data, for_trainer = split_arguments(
@@ -98,12 +100,9 @@ class LightningFit(Adapter):
             self._report(between_epochs=False)
 
     def epoch_ended(self) -> None:
-        trainer, validated = self._trainer, self._validated
         if self.collective.ranks == 1:
-            check_batch_size(trainer.train_dataloader, self._batch_size)
+            check_batch_size(self._trainer.train_dataloader, self._batch_size)
         self._report(between_epochs=True)
-        if validated and self.best_row is None:
-            raise self.never_reported()
 
     def _report(self, *, between_epochs: bool) -> None:
         trainer, scores = self._trainer, dict(self._trainer.callback_metrics)

@@ -208,9 +208,7 @@ class _Recorder(NotPickled, tune.Callback):
     ) -> None:
         self._search, self._searcher, self._groups, self._writer = search, searcher, groups, writer
         self._stop, self._progress, self._told_to_stop, self._polled = connection.stop, connection.progress, False, 0.0
-        self.failures = Failures(
-            lambda: any(one.status in ("completed", "pruned") for one in writer.records.values()), self._progress.notice
-        )
+        self.failures = Failures(writer.records, self._progress.notice)
         unfinished = [number for number, record in writer.records.items() if not record.finished]
         self._states = {number: last_checkpoint(search.run.files.trial(number)) for number in unfinished}
 
@@ -249,10 +247,9 @@ class _Recorder(NotPickled, tune.Callback):
             cause, _, frames = result.get("cause", "").partition("\n")
             number, frames = self._searcher.record_of(trial.trial_id).number, with_source(frames)
             record = self._writer.finish(number, status, cause or None, frames or None)
-            if status == "failed" and self._search.run.stored_space.own:
-                self.failures.failed(number, cause, frames)
+            if self._search.run.stored_space.own:
+                self.failures.ended(record)
                 self._stop.error = self._stop.error or self.failures.fatal
-            self.failures.show()
             if record.finished:
                 self._searcher.study.tell(record)
         if "best" in result:

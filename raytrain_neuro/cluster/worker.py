@@ -21,7 +21,7 @@ from raytrain_neuro.cluster.process_group import join_ranks, set_rank_variables
 from raytrain_neuro.cluster.shared_data import FetchedBlocks, NodeError
 from raytrain_neuro.cluster.stalls import StallWatch, end_children, stack_of, waits_for_another_rank
 from raytrain_neuro.data.store import Store
-from raytrain_neuro.messages import RunError, describe
+from raytrain_neuro.messages import InputError, RunError, describe
 from raytrain_neuro.runs.folder import state_name
 from raytrain_neuro.runs.records import BestCheckpoint, TrialRecord, TrialUpdate
 from raytrain_neuro.runs.spec import RunSpec
@@ -136,7 +136,8 @@ class _Worker:
             traceback.print_exc()
             if isinstance(error, OSError) and self._blocks.lost_a_file():
                 raise NodeError(f"The prepared data was deleted meanwhile ({describe(error)})") from error
-            cause = f"{describe(error)}\n{own_frames(traceback.extract_tb(error.__traceback__))}"
+            frames = [] if isinstance(error, InputError) else traceback.extract_tb(error.__traceback__)
+            cause = f"{describe(error)}\n{own_frames(frames)}"
             # The other ranks may be waiting in a collective, and a CUDA error outlasts its trial.
             cuda_broken = self._device.type == "cuda" and not isinstance(error, torch.OutOfMemoryError)
             if self._collective.ranks > 1 or cuda_broken:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.decoding.estimates import targets_of
 from raytrain_neuro.decoding.held_out import SessionResult
 from raytrain_neuro.decoding.null_test import CHANCE, LEVEL, SHIFTED_SPIKES, ShiftTest, TimedEstimates
 from raytrain_neuro.decoding.timeline import timelines
@@ -87,6 +88,9 @@ class Comparison:
         self._subjects = {name: session.subject for name, session in tested.items() if name not in self._left_out}
         self._given, self._baselines = baselines, dict[str, _Scored]()
         self._subtracted = f"From a signal's decoded values we first subtracted {subtracted}. " if subtracted else None
+        # Nothing shows what such a model gives for other spikes, and it may know a signal's usual course.
+        signals = [name for name, one in targets_of(task.sessions[0]).items() if not one.per_trial]
+        self._without_spikes = signals if subtracted else []
 
     def entry(self, models: Sequence[Results]) -> dict[str, Any]:
         """For one model's seeds. The gains and the test against chance are of their mean."""
@@ -153,7 +157,12 @@ class Comparison:
             return f"No claim can be made: {self._flaw[0].lower()}{self._flaw[1:].rstrip('.')}."
         said = []
         for name, one in null.items():
-            if one["p_value"] < LEVEL:
+            if one["p_value"] < LEVEL and name in self._without_spikes:
+                said.append(
+                    f"The predictions follow {name} (p = {one['p_value']:.2g}), which doesn't show that they come "
+                    "from the spikes."
+                )
+            elif one["p_value"] < LEVEL:
                 said.append(f"{name} is decoded better than chance (p = {one['p_value']:.2g}).")
             elif one["least_p_value"] < LEVEL:
                 said.append(f"{name} is not decoded better than chance (p = {one['p_value']:.2g}).")
@@ -218,7 +227,9 @@ class Comparison:
                 }
                 for prefix, ends in (("", found.interval), ("within_", found.within)):
                     low, high = ends or (None, None)
-                    if low and unproven and baseline == CHANCE:  # Only the null test may say that chance is beaten.
+                    if (
+                        low and (unproven or self._without_spikes) and baseline == CHANCE
+                    ):  # Only the null test may say that chance is beaten.
                         low = min(low, 0.0)
                     gains[baseline] |= {f"{prefix}low": low, f"{prefix}high": high}
         return gains

@@ -58,6 +58,13 @@ class Request:
     code: Mapping[str, Any] = field(default_factory=dict)
     started: float = field(default_factory=time.monotonic)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.space, str | os.PathLike | Mapping | None):
+            raise InputError(
+                f"The space must be a name, a file or a dict of distributions, and not a {type(self.space).__name__}. "
+                "Your own code goes in trainer= or model=."
+            )
+
     def settings(self) -> dict[str, Any]:
         """The overrides, with those that have a flag of their own."""
         flags = {"search.trials": self.trials, "search.time_budget": self.time_budget, "train.seed": self.seed}

@@ -144,7 +144,7 @@ def _space(request: Request, template: Run | None, pretrained_run: Run | None, r
         if request.trials not in (None, 1):
             raise InputError("`train` runs one configuration. For more seeds use `evaluate`, and to search use `tune`.")
         return replace(space.pinned(), search=space.search.model_copy(update={"trials": 1, "prune": False}))
-    if not space.searched:
+    if not space.searched and not (space.own and request.trials == 1):
         raise InputError(f"The space {space.name} has nothing left to search. Use `train` for one configuration.")
     return space
 

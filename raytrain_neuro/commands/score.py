@@ -49,8 +49,8 @@ from raytrain_neuro.training.task import Task
 
 TRAINED_ELSEWHERE = "It was trained elsewhere, so we can't check that it kept clear of the test split"
 NO_SHIFTED_SPIKES = (
-    "Predictions can't be made again from shifted spikes, so a model that knew the times of trials, pauses or other "
-    "events can beat chance without using spikes. A function of counts gets the full test."
+    "Predictions can't be made again from shifted spikes, and a model may follow the times of trials or pauses "
+    "instead. A function of counts gets the full test against chance."
 )
 USUAL_COURSE = (
     "the mean prediction of the other trials or stretches at the same time from their start, if they were many"

@@ -21,6 +21,7 @@ from raytrain_neuro.training.plugins import import_named, look_in
 MAX_EXTENDS = 10
 # The keys of a space file that say what is trained, and by which score.
 HEAD = ("task", "trainer", "model", "data", "metric", "mode")
+FROM_PYTHON = "the space"
 Layer = tuple[str, Mapping[Any, Any]]
 
 
@@ -40,7 +41,7 @@ def load_space(
     look_in(Path.cwd())
     layers: list[Layer]
     if isinstance(space, Mapping):
-        name, layers = "", [("the space", {"param_space": space})]
+        name, layers = "", [(FROM_PYTHON, {"param_space": space})]
     else:
         path = _find(str(space), Path())
         name, layers = path.stem, _layers(path, MAX_EXTENDS)
@@ -134,6 +135,8 @@ def _flat(layer: Layer, known: Mapping[str, Any], builder: OwnModelBuilder | Non
             key = ".".join(map(str, path))
             if key in flat:
                 raise InputError(f"{key} is given twice.")
+            if builder and origin == FROM_PYTHON and type(entry) is dict and entry.keys() == {"low", "high"}:
+                raise InputError(f"{key}: for a range, use tune.uniform. For a fixed dict, use tune.choice([{entry}]).")
             if not builder:
                 flat[key] = entry
             elif _is_built_in(layer):

@@ -74,7 +74,7 @@ def leaves(settings: Mapping[Any, Any], sections: Collection[str], *path: str) -
     """A dict is entered if it is one of the `sections`, or holds something to search."""
     for name, value in settings.items():
         key = ".".join([*path, str(name)])
-        if type(value) is dict and not is_searched(value) and (key in sections or holds_searched(value)):
+        if type(value) is dict and value and not is_searched(value) and (key in sections or holds_searched(value)):
             yield from leaves(value, sections, *path, name)
         elif holds_searched(value) and not is_searched(value):
             raise InputError(f"{key}: a list can't hold a distribution. Give each of its items a key of its own.")
@@ -129,7 +129,7 @@ class OwnModelBuilder:
             if theirs and key in ours:
                 self._paths.setdefault(key, path)
         else:
-            theirs = entry is not None or key not in {one.rpartition(".")[0] for one in ours}  # Not an empty section.
+            theirs = key not in {one.rpartition(".")[0] for one in ours} or not (entry is None or type(entry) is dict)
         return self._argument(path, entry, ours) if theirs and key not in ours else entry
 
     def _defaults(self) -> tuple[dict[str, Any], bool]:

@@ -108,8 +108,9 @@ def _current_results(run: Snapshot, file: Storage) -> tuple[Results | None, list
     for name, gain in first["gains"].items():
         if name != CEILING and (gain["gain"] or 0) < 0:
             found.append(f"On the test split, the winner loses to the baseline “{name}”.")
-    if run.ranking() and run.record.sessions and first["trial"] != run.winner().number:
-        found.append(f"The test results are of trial {first['trial']}, which no longer leads. Run evaluate again.")
+    again = "evaluate" if run.record.sessions else "score"
+    if run.ranking() and first["trial"] != run.winner().number:
+        found.append(f"The test results are of trial {first['trial']}, which no longer leads. Run {again} again.")
     scored = {"trials": results.get("ensemble", {}).get("trials")}
     scored |= {"checksum": results["checksum"]} if "checksum" in results else {}
     if not results.get("folds") and any((run.ensemble or {}).get(key) != value for key, value in scored.items()):

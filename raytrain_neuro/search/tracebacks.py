@@ -4,10 +4,11 @@ import linecache
 import re
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from raytrain_neuro.messages import OwnCodeError
+from raytrain_neuro.runs.records import TrialRecord
 
 PACKAGE = str(Path(__file__).parents[1])
 MOST_FRAMES, MOST_FAILURES = 25, 3
@@ -35,32 +36,43 @@ def with_source(frames: str) -> str:
 
 
 class Failures:
-    """`has_scores` says whether any trial of the run has ended with a score."""
+    """A failure is the code's fault, and not that of one trial's values, while no other trial has got further.
 
-    def __init__(self, has_scores: Callable[[], bool], notice: Callable[[str], None]) -> None:
-        self._has_scores, self._notice = has_scores, notice
-        self._counts: Counter[str] = Counter()
-        self._unshown: list[str] = []
+    Attributes:
+        fatal: Set once the search should end.
+    """
+
+    def __init__(self, records: Mapping[int, TrialRecord], notice: Callable[[str], None]) -> None:
+        self._records, self._notice = records, notice
+        self._counts: Counter[str | None] = Counter()
+        self._unshown: list[TrialRecord] = []
         self.fatal: str | None = None
 
-    def failed(self, number: int, cause: str, frames: str) -> None:
-        """Sets `fatal` if this failure should end the search."""
-        text = f"Trial {number} failed: {cause}" + f"\nTraceback (most recent call last):\n{frames.rstrip()}" * bool(
-            frames
-        )
-        self._counts[frames] += 1
-        if self._counts[frames] == 1 and frames:
-            self._unshown.append(text)
-        ours = not re.match(r"\w+: ", cause) and not cause.startswith(("it stalled", "its worker", "out of memory"))
-        if not self._has_scores() and (ours or re.match(FAULTS, cause) or self._counts[frames] >= MOST_FAILURES):
-            self.fatal = self.fatal or text
+    def ended(self, record: TrialRecord) -> None:
+        if record.status == "failed":
+            cause, alike = record.cause or "", self._counts[record.traceback]
+            self._counts[record.traceback] += 1
+            self._unshown += [record] if record.traceback and not alike else []
+            certain = re.match(FAULTS, cause) or not record.traceback or alike + 1 >= MOST_FAILURES
+            if certain and not self._passed(record):
+                self.fatal = self.fatal or _text(record)
+        # Until then, the error that ends the search may yet show it.
+        for passed in [one for one in self._unshown if not self.fatal and self._passed(one)]:
+            self._unshown.remove(passed)
+            self._notice(_text(passed))
 
-    def show(self) -> None:
-        """Once a trial has worked, the others' errors won't end the search, and so won't be shown with its own."""
-        while self._unshown and self._has_scores() and not self.fatal:
-            self._notice(self._unshown.pop(0))
+    def _passed(self, failed: TrialRecord) -> bool:
+        others = (one for one in self._records.values() if one.status != "failed")
+        return any(one.status == "completed" or one.steps > failed.steps for one in others)
 
     def raise_any(self) -> None:
         """As the search ends."""
-        if self.fatal or self._unshown:
-            raise OwnCodeError(self.fatal or self._unshown[0])
+        if self.fatal or (self._unshown and all(one.status == "failed" for one in self._records.values())):
+            raise OwnCodeError(self.fatal or _text(self._unshown[0]))
+        for record in self._unshown:
+            self._notice(_text(record))
+
+
+def _text(record: TrialRecord) -> str:
+    frames = f"\nTraceback (most recent call last):\n{record.traceback.rstrip()}" if record.traceback else ""
+    return f"Trial {record.number} failed: {record.cause}{frames}"

@@ -133,6 +133,12 @@ def test_wrong_reports_are_named(tmp_path, scores, message):
         tuned(tmp_path, LR, trainer=lambda config: iter([scores]), **SCORED)
 
 
+def test_an_exit_is_an_error_and_one_configuration_is_a_search_of_one(tmp_path):
+    with pytest.raises(RuntimeError, match=r"sys.exit\(2\)"):
+        options = {"trainer": lambda config: sys.exit(2 + len(config["data"])), "trials": 1}
+        finish(run := started(tmp_path, {"lr": 0.1, "data": {}}, **options, **SCORED), open_trial(run))
+
+
 def test_a_loop_gets_its_config_as_it_was_written(tmp_path):
     def loop(config, data):
         assert config["model"] == {"act": nn.GELU, "sizes": [8, 8], "width": 3} and data == "here"
@@ -178,7 +184,8 @@ def test_a_distribution_has_the_values_that_ray_draws(domain):
         ({"x": tune.randn()}, {}, "x: Optuna needs a range"),
         ({"x": tune.sample_from(lambda _: 1)}, {}, "x: Optuna needs a range"),
         ({"x": [tune.uniform(0, 1)]}, {}, "x: a list can't hold"),
-        ({"x": {"low": 0, "high": 1}}, {}, "x: add `integer: true`"),
+        ({"x": {"low": 0, "high": 1, "log": False}}, {}, "x: add `integer: true`"),
+        ({"band": {"low": 1.0, "high": 30.0}}, {}, "band: for a range, use tune.uniform"),
         (LR, {"train.epoch": 3}, "Did you mean train.epochs"),
         (LR, {"train.base_lr": 3}, "there is no key train.base_lr"),
         (LR, {"trainer": lambda: None}, r"calls <lambda>\(config\)"),

@@ -59,7 +59,7 @@ def test_true_values_are_perfect_in_their_own_units(scored):
     result = scored({"day": TRUE | {"heading": turned, "state": SESSION["state"]}}, names)
     assert [mean(result, f"d2_{name}") for name in names] == pytest.approx([1, 1, 1], abs=1e-4)
     assert result.validation["d2"] == pytest.approx(1, abs=1e-4) and "state came as labels" in result.result
-    assert "can beat chance without using spikes" in result.result and "time-shifted" not in str(result.document)
+    assert "doesn't show that they come from the spikes" in result.result and "time-shifted" not in str(result.document)
 
 
 def test_any_rate_and_order_will_do_and_a_list_is_seeds(scored, caplog):
@@ -143,7 +143,7 @@ def test_the_command_reads_files_and_replaces_only_its_own(tmp_path, capsys):
     np.savez(tmp_path / "made.npz", session="day", **TRUE)
     words = ["score", str(tmp_path / "made.npz"), "--data", str(tmp_path / "day.npz"), "--out", str(tmp_path / "out")]
     assert main([*words, "--set", "data.targets=position"]) == 0
-    assert "position is decoded better than chance" in capsys.readouterr().out
+    assert "The predictions follow position" in capsys.readouterr().out
     assert main([*words, "--set", "train.epochs=3"]) == 2 and "changes no score" in capsys.readouterr().err
     (file := tmp_path / "out/evaluation/summary.json").write_text(json.dumps({"mine": 1}))
     assert main([*words, "--set", "data.targets=position"]) == 2 and json.loads(file.read_text()) == {"mine": 1}
