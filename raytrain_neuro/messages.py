@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -35,7 +36,9 @@ class InterruptedRun(KeyboardInterrupt):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or "can't allocate memory" in str(error) or "out of memory" in str(error)
+    # The last is how cuBLAS and cuDNN say it.
+    said = re.search("can't allocate memory|out of memory|_ALLOC(ATION)?_FAILED", str(error))
+    return isinstance(error, MemoryError) or bool(said)
 
 
 def describe(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import importlib
 import io
 import logging
 import os
+import re
 import socket
 import sys
 import time
@@ -16,6 +17,7 @@ from typing import Any, Literal
 
 from raytrain_neuro.cluster.compute import Compute
 from raytrain_neuro.cluster.environment import (
+    TRAIN_VERSION_VARIABLE,
     WORKER,
     driver_environment,
     environment,
@@ -76,6 +78,11 @@ def connected(
 ) -> Iterator[Connection]:
     """A Ray that this process is already part of is used, and left running."""
     kind, address = _kind(compute)
+    if (version := os.environ.get(TRAIN_VERSION_VARIABLE, "1")).lower() not in ("1", "true"):
+        raise InputError(
+            f"{TRAIN_VERSION_VARIABLE}={version} asks for the older Ray Train, which this doesn't run on. Set it to 1 "
+            "for this command, or in the job's env_vars. The cluster's other jobs can keep theirs."
+        )
     if kind == "joined":
         _check_listening(address)
     # Under `uv run`, a Ray that was imported before our settings uploads the working folder.
@@ -133,6 +140,13 @@ def _joined(address: str, runtime_env: dict[str, Any], stop: Stop) -> Iterator[N
                 raise
             if isinstance(error.__cause__, Exception) and "RAY_AUTH_MODE is currently" in str(error.__cause__):
                 raise InputError("Ray needs a token here. Set RAY_AUTH_MODE=token before `ray` is imported.") from error
+            if len(found := re.findall(r"Ray: (\S+)\s+Python: (\S+)", str(error))) == 2:
+                raise InputError(
+                    "The cluster has Ray {} on Python {}, and this command has Ray {} on Python {}. ".format(
+                        *sum(found, ())
+                    )
+                    + "They must be the very same. Install the cluster's here, or run there with `ray job submit`."
+                ) from error
             raise InputError(f"Can't join the Ray cluster at {address}: {str(error) or 'no answer'}") from error
         finally:
             stop.signal = stop.signal or limit.signal

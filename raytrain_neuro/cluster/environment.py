@@ -17,12 +17,15 @@ from pathlib import Path
 _TOKEN = secrets.token_hex(32)
 
 SILENCE_VARIABLE = "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"
+TRAIN_VERSION_VARIABLE = "RAY_TRAIN_V2_ENABLED"
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # For any cluster: the driver reads these, and Ray Train passes its own on to the workers.
 DRIVER = {
     "RAY_ENABLE_AUTO_CONNECT": "0",  # Else a late call from a thread starts a second, default cluster.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the working folder with its data.
     SILENCE_VARIABLE: "30",
+    TRAIN_VERSION_VARIABLE: "1",
     "RAY_COLOR_PREFIX": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "2",
@@ -74,13 +77,12 @@ def private_environment(current: Mapping[str, str], home: Path) -> dict[str, str
     Ray queries the cloud metadata addresses unless its home holds a bootstrap file, so it gets a home that does.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     return private_connection(current) | {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_worker_niceness": "0",  # At Ray's default of 15, any other busy process starves the training.
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "NCCL_SOCKET_IFNAME": LOOPBACK,
     }
 
 

@@ -3,11 +3,15 @@
 import os
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from ray.tune.logger import LoggerCallback
 
+from raytrain_neuro.cluster.environment import job_working_folder
 from raytrain_neuro.cluster.tuning import NotPickled
 from raytrain_neuro.messages import InputError, describe, warn
 from raytrain_neuro.runs.folder import RunFolder
@@ -16,10 +20,7 @@ from raytrain_neuro.runs.folder import RunFolder
 def logger_for(name: str, folder: RunFolder) -> Any:
     """Both work in this process, so each takes its server and its login from the user's own variables and files."""
     if name == "mlflow":
-        from ray.air.integrations.mlflow import MLflowLoggerCallback
-
-        experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", folder.path.name)
-        logger: Any = MLflowLoggerCallback(experiment_name=experiment, tags={"run_folder": str(folder.path)})
+        logger: Any = MlflowLogger(os.environ.get("MLFLOW_EXPERIMENT_NAME", folder.path.name), str(folder.path))
     else:
         project = os.environ.get("WANDB_PROJECT", "raytrain-neuro")
         group = os.environ.get("WANDB_RUN_GROUP", folder.path.name)
@@ -32,6 +33,51 @@ def logger_for(name: str, folder: RunFolder) -> Any:
 
 
 UPLOAD_SECONDS = 60.0
+
+
+class MlflowLogger(NotPickled, LoggerCallback):
+    """Ray's logger, in a thread of its own, so that a server that is slow or down costs only its own records."""
+
+    def __init__(self, experiment: str, run_folder: str) -> None:
+        from ray.air.integrations.mlflow import MLflowLoggerCallback
+
+        if not (store := os.environ.get("MLFLOW_TRACKING_URI")) and job_working_folder():
+            (file := Path.home() / "raytrain-neuro/mlflow.db").parent.mkdir(exist_ok=True)
+            store = f"sqlite:///{file}"
+            warn(f"A job's working folder is deleted after it, so MLflow's database is {file}.")
+        self._logger = MLflowLoggerCallback(store, experiment_name=experiment, tags={"run_folder": run_folder})
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        if not self._thread:
+            self._logger.setup()
+            self._thread = threading.Thread(target=self._send, daemon=True)
+            self._thread.start()
+
+    def _send(self) -> None:
+        warned = False
+        while call := self._calls.get():
+            try:
+                call()
+            except Exception as error:
+                if not warned:
+                    warn(f"Some scores aren't logged to MLflow, and the search goes on: {describe(error)[:200]}")
+                warned = True
+
+    def log_trial_start(self, trial: Any) -> None:
+        self._calls.put(partial(self._logger.log_trial_start, trial))
+
+    def log_trial_result(self, iteration: int, trial: Any, result: dict[str, Any]) -> None:
+        self._calls.put(partial(self._logger.log_trial_result, iteration, trial, dict(result)))
+
+    def log_trial_end(self, trial: Any, failed: bool = False) -> None:
+        self._calls.put(partial(self._logger.log_trial_end, trial, failed))
+
+    def on_experiment_end(self, trials: Any, **_: Any) -> None:
+        self._calls.put(None)
+        if self._thread:
+            self._thread.join(UPLOAD_SECONDS)
 
 
 class WandbLogger(NotPickled, LoggerCallback):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from raytrain_neuro.cluster.compute import Compute, Node, Plan, make_plan
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.environment import installed, mismatch
+from raytrain_neuro.cluster.gpus import unusable_gpu
 from raytrain_neuro.messages import InputError, count
 
 PROBE_SECONDS = 60
@@ -73,6 +75,21 @@ def plan_for(compute: Compute, trials: int, connection: Connection, **more: Any)
     return Plan(
         compute.workers, concurrent, compute.threads or 1, int(use_gpus), compute.threads or 1, compute.device == "gpu"
     )
+
+
+def check_gpus() -> None:
+    """On one node of each kind. Where all are busy this gives up, and each worker checks its own as it starts."""
+    kinds = {node["Labels"].get("ray.io/accelerator-type"): node for node in _alive() if node["Resources"].get("GPU")}
+    # Its process ends, so that no trial finds a CUDA context in its way.
+    task = ray.remote(num_cpus=0, num_gpus=0.001, max_calls=1, max_retries=0)(unusable_gpu)
+    asked = {task.options(label_selector=on_nodes(node["NodeID"])).remote(): node for node in kinds.values()}
+    answered, silent = ray.wait(list(asked), num_returns=len(asked), timeout=PROBE_SECONDS / 2) if asked else ([], [])
+    for answer in silent:
+        ray.cancel(answer, force=True)
+    for answer in answered:
+        with suppress(ray.exceptions.RayError):  # `check_nodes` names a node that lacks the package.
+            if problem := ray.get(answer):
+                raise InputError(f"On node {asked[answer]['NodeManagerHostname']}, {problem}")
 
 
 def describe_plan(plan: Plan) -> str:

@@ -5,8 +5,9 @@ Actor handles are kept pickled, because opening one would import its library in 
 """
 
 import asyncio
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,6 +56,11 @@ class _Group:
     busy: bool = False
     heartbeats: dict[int, float] = field(default_factory=dict)
     handles: dict[str, Any] = field(default_factory=dict)
+    # Whose memory its workers use: under "node" the nodes' ids, and under "gpu" each with a GPU's.
+    places: dict[str, set[str]] = field(default_factory=lambda: {"node": set(), "gpu": set()})
+
+    def shares(self, kind: str, other: "_Group") -> bool:
+        return bool(self.places[kind] & other.places[kind])
 
 
 @dataclass
@@ -66,8 +72,9 @@ class _Trial:
     result: Result | None = None
     furthest: int = 0
     losses: int = 0
-    had_company: bool = False
-    alone: bool = False
+    shared: set[str] = field(default_factory=set)  # The kinds of place in which it has had company.
+    alone: str | None = None  # The kind that it must now have to itself, at the place of its `last_group`.
+    last_group: _Group | None = None
 
 
 class WorkerPool:
@@ -90,6 +97,8 @@ class WorkerPool:
     def _schedule(self) -> None:
         free = [g for g in self._groups.values() if g.status.heard and not (g.status.cause or g.trial or g.busy)]
         alone = next((trial for trial in self._trials.values() if trial.alone), None)
+        if alone and alone.last_group and alone.last_group.status.cause and free:
+            alone.last_group = free[0]
         for trial in self._trials.values():
             if trial.result or not trial.trainable:
                 continue
@@ -99,15 +108,26 @@ class WorkerPool:
                     group.order, group.busy = Order(group.order.turn + 1), True
             elif self._stopping:
                 trial.result = {"status": "interrupted"}
-            elif free and (not alone or (alone is trial and not running)):
-                group = trial.group = free.pop(0)
+            elif group := next((one for one in free if self._may_start(trial, one, alone, running)), None):
+                free = [one for one in free if one is not group]
+                trial.group = trial.last_group = group
                 group.trial, group.order, group.busy = (
                     trial,
                     Order(group.order.turn + 1, trial.record, trial.state, self._settings and self._settings[0]),
                     True,
                 )
-                for one in [trial, *running] if running else []:
-                    one.had_company = True
+                for other in running:
+                    kinds = {kind for kind in group.places if other.group and group.shares(kind, other.group)}
+                    trial.shared, other.shared = trial.shared | kinds, other.shared | kinds
+
+    @staticmethod
+    def _may_start(trial: _Trial, group: _Group, alone: _Trial | None, running: list[_Trial]) -> bool:
+        """One GPU or node at a time is emptied for a trial that lacked memory. The others go on."""
+        if not (alone and alone.alone and alone.last_group):
+            return True
+        if trial is not alone:
+            return not trial.alone and not group.shares(alone.alone, alone.last_group)
+        return not any(one.group and group.shares(alone.alone, one.group) for one in running)
 
     def _detach(self, group: _Group) -> None:
         if group.trial:
@@ -119,8 +139,10 @@ class WorkerPool:
 
         Any lines after the cause's first are its traceback.
         """
-        if "memory" in cause.partition("\n")[0] and trial.had_company and not trial.alone:
-            trial.alone = True
+        said = cause.partition("\n")[0]
+        kind = "gpu" if re.search("CUDA|CUBLAS|CUDNN", said) else "node"
+        if "memory" in said and kind in trial.shared and not trial.alone:
+            trial.alone = kind
         else:
             trial.result = {"status": "failed", "cause": cause}
 
@@ -171,8 +193,12 @@ class WorkerPool:
         if trial and group.trial and trial.number == group.trial.record.number:
             group.status.trial = trial
 
-    async def register(self, name: str, *, ready: bool = False, **handles: Any) -> None:
+    async def register(
+        self, name: str, *, ready: bool = False, node: str = "", gpus: Sequence[Any] = (), **handles: Any
+    ) -> None:
         group = self._groups.setdefault(name, _Group())
+        group.places["node"] |= {node} if node else set()
+        group.places["gpu"] |= {f"{node} {gpu}" for gpu in gpus}
         group.handles = handles | group.handles
         if ready:
             group.status.heard = time.monotonic()

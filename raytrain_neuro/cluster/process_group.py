@@ -11,6 +11,7 @@ import ray.train.collective
 import torch
 import torch.distributed as dist
 
+from raytrain_neuro.cluster.gpus import connect_ranks
 from raytrain_neuro.messages import RunError, describe
 from raytrain_neuro.training.collective import Collective, ProcessGroup
 
@@ -40,9 +41,14 @@ def join_ranks(device: torch.device) -> Collective:
     host, port = ray.train.collective.broadcast_from_rank_zero(address)
     try:
         store = dist.TCPStore(host, port, ranks, rank == 0, MEETING_TIME, master_listen_fd=listener)
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=MEETING_TIME)
+        # NCCL's own limit kills the process without a word, so ours must come first.
+        backend, limit = ("nccl", 4 * MEETING_TIME) if device.type == "cuda" else ("gloo", MEETING_TIME)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=limit)
+        if device.type == "cuda":
+            connect_ranks(device)
         return ProcessGroup(MEETING_TIME)
+    except RunError:
+        raise
     except RuntimeError as error:
         raise RunError(
             f"the ranks can't meet: rank {rank} at {own}, on interface {os.environ.get('GLOO_SOCKET_IFNAME')}, got "

@@ -47,7 +47,8 @@ def _call_on_device(function: Callable[..., Any], spec: RunSpec, data: SharedDat
 @ray.remote(num_gpus=1, max_calls=1, max_retries=0)
 def _trials_a_gpu(spec: RunSpec, data: SharedData) -> int:
     torch.set_num_threads(1)
-    return sizing.trials_a_device(spec, data.store(), torch.device(0) if torch.cuda.is_available() else CPU)
+    gpus = next(node["Resources"]["GPU"] for node in ray.nodes() if node["NodeID"] == nodes.this_node())
+    return sizing.trials_a_device(spec, data.store(), torch.device(0) if torch.cuda.is_available() else CPU, gpus)
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class Runner:
 
     def __init__(self, connection: Connection, compute: Compute, trials: int, *, independent: bool = False) -> None:
         self._connection, self._compute = connection, compute
+        if compute.device != "cpu":
+            nodes.check_gpus()
         self._plan_with = partial(nodes.plan_for, compute, trials, connection, independent=independent)
         self.plan = self._plan_with()
         self._specs: dict[RunSpec, Any] = {}

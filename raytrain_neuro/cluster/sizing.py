@@ -1,5 +1,6 @@
 """How large a run's default model is, and what follows for its threads, memory, disk and share of a GPU."""
 
+import os
 import shutil
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import psutil
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from raytrain_neuro.cluster.environment import allocated_cores, allocated_memory
 from raytrain_neuro.data.batch import KEPT_BYTES
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.messages import InputError, describe, is_out_of_memory, size
@@ -25,8 +27,10 @@ FLOPS_FOR_A_THREAD = 1e9
 # A model this large has work for every thread, without a step to count it.
 LARGE_PARAMETERS = 5_000_000
 MEASURED_STEPS, MOST_TRIALS_A_GPU = 8, 16
-# A search tries larger models than its default.
-HEADROOM, USABLE_SHARE = 2.0, 0.9
+# Settings that add no parameters can still add activations, and a few steps miss some sessions.
+HEADROOM, USABLE_SHARE = 1.5, 0.9
+# What CUDA takes for a process. It can't be measured where others use the GPU too.
+CONTEXT_BYTES = 0.7e9
 
 
 @dataclass(frozen=True)
@@ -82,8 +86,27 @@ def _parameter_count(task: Task) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def _quiet_loop(spec: RunSpec, store: Store, device: torch.device = CPU, **more: Any) -> Loop:
-    task = spec.task()
+def largest_trial(spec: RunSpec) -> dict[str, Any]:
+    """The searched values with the most parameters and the largest batch, found one key at a time."""
+
+    def cost(params: dict[str, Any]) -> int:
+        try:
+            with torch.random.fork_rng(devices=[]):
+                return _parameter_count(task := spec.task(params)) * task.config.train.batch_size
+        except Exception:  # Such a trial fails before it takes memory.
+            return 0
+
+    largest: dict[str, Any] = {}
+    for key, dimension in spec.stored_space.searched.items():
+        if dimension.choices or (dimension.integer and key not in ("train.seed", "data.fold")):
+            largest = max([largest, *(largest | {key: value} for value in dimension.extremes())], key=cost)
+    return largest
+
+
+def _quiet_loop(
+    spec: RunSpec, store: Store, device: torch.device = CPU, params: dict[str, Any] | None = None, **more: Any
+) -> Loop:
+    task = spec.task(params)
     quiet = {"callbacks": [], "validate_untrained": False, "compile": False, **more}
     task.config = task.config.model_copy(update={"train": task.config.train.model_copy(update=quiet)})
     return Loop(task, spec.data_for({}, store), device=device)
@@ -100,24 +123,29 @@ def useful_threads(spec: RunSpec, store: Store) -> int:
     return max(1, int(counter.get_total_flops() / FLOPS_FOR_A_THREAD))
 
 
-def trials_a_device(spec: RunSpec, store: Store, device: torch.device) -> int:
-    """How many trials its memory holds, by the peak of a few steps and a validation at the defaults."""
-    loop = _quiet_loop(spec, store, device)
+def host_memory(gpus: float) -> float:
+    """A GPU's share of what is free on its node, within the limits of Slurm and of a container."""
+    limit = allocated_memory(os.environ, allocated_cores(os.environ))
+    return min(psutil.virtual_memory().available, USABLE_SHARE * limit) / gpus
+
+
+def trials_a_device(spec: RunSpec, store: Store, device: torch.device, gpus: float = 1) -> int:
+    """How many trials it holds, on a node with so many `gpus`, by the peak of the largest trial's first steps."""
+    loop = _quiet_loop(spec, store, device, largest_trial(spec))
     for _ in range(min(MEASURED_STEPS, loop.total_steps)):
         loop.train_step()
     if any(session.rows["val"] for session in loop.task.sessions):
         loop.validate()
     # The optimiser has yet to make its state for the sessions that these steps missed.
     needed = COPIES_IN_A_STATE * sum(parameter.nbytes for parameter in loop.model.parameters())
-    process, host = psutil.Process().memory_info().rss, psutil.virtual_memory().available
+    process, host = psutil.Process().memory_info().rss, host_memory(gpus)
     if device.type != "cuda":
         return trials_that_fit(host, process, needed)
-    free, total = torch.cuda.mem_get_info(device)
-    context = total - free - torch.cuda.memory_reserved(device)
-    on_gpu = trials_that_fit(total, context, needed + torch.cuda.max_memory_reserved(device) + KEPT_BYTES)
+    ours = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) + CONTEXT_BYTES
+    on_gpu = trials_that_fit(ours, CONTEXT_BYTES, needed + torch.cuda.max_memory_reserved(device) + KEPT_BYTES)
     return min(on_gpu, trials_that_fit(host, process, 0))
 
 
 def trials_that_fit(memory: float, process: float, training: float) -> int:
-    """Each needs `process` bytes whatever its settings, and a multiple of the default trial's `training` bytes."""
+    """Each needs `process` bytes whatever its settings, and a multiple of the measured trial's `training` bytes."""
     return max(1, min(MOST_TRIALS_A_GPU, int(USABLE_SHARE * memory / (process + HEADROOM * training))))

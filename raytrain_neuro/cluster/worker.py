@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from raytrain_neuro.cluster.environment import installed, mismatch
+from raytrain_neuro.cluster.gpus import unusable_gpu
 from raytrain_neuro.cluster.pool import Order, Result
 from raytrain_neuro.cluster.process_group import join_ranks, set_rank_variables
 from raytrain_neuro.cluster.shared_data import FetchedBlocks, NodeError
@@ -37,7 +38,8 @@ HEARTBEAT_SECONDS = 1.0
 
 def work(config: dict[str, Any]) -> None:
     pool, name = config["pool"], config["name"]
-    ray.get(pool.register.remote(name, placement=ray.util.get_current_placement_group()))
+    node, placement = ray.get_runtime_context().get_node_id(), ray.util.get_current_placement_group()
+    ray.get(pool.register.remote(name, node=node, gpus=ray.get_gpu_ids(), placement=placement))
     try:
         if problem := mismatch(ray.util.get_node_ip_address(), installed(), config["packages"]):
             raise NodeError(problem)
@@ -52,15 +54,17 @@ class _Worker:
         self._pool, self._name = config["pool"], config["name"]
         keep_freed_memory()
         use_gpu = config["use_gpu"] and torch.cuda.is_available()
+        node = ray.util.get_node_ip_address()
         self._device = ray.train.torch.get_device() if use_gpu else torch.device("cpu")
         if use_gpu:
             torch.cuda.set_device(self._device)
-        elif config["needs_gpu"]:
-            node = ray.util.get_node_ip_address()
+        if config["use_gpu"] and (problem := unusable_gpu()):
+            raise NodeError(f"On node {node}, {problem}")
+        if config["needs_gpu"] and not use_gpu:
             raise NodeError(
                 f"--device gpu: torch can't use the GPU of node {node}. Install a CUDA build of torch there."
             )
-        elif config["use_gpu"]:
+        if config["use_gpu"] and not use_gpu:
             print("Ray gave this worker a GPU that torch can't use, so it trains on the CPU.")
         self._trial: Trial | None = None
         self._turn: int | None = None

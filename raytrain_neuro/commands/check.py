@@ -3,6 +3,7 @@
 import json
 import math
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -13,7 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from raytrain_neuro.cluster.environment import LOOPBACK
+from raytrain_neuro.cluster.gpus import connect_ranks, unusable_gpu
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.messages import InputError, RunError, count, describe, printable, size
 from raytrain_neuro.tasks import BUILT_IN
@@ -32,12 +36,18 @@ NOISE_KEYS = ("dropout", "unit_dropout", "bin_dropout")
 
 def check_machine(device_name: str, *, as_json: bool) -> None:
     """Print each task's results as they come, or all as JSON at the end. Raises RunError if any has a problem."""
+    if device_name != "cpu" and (problem := unusable_gpu()):
+        raise InputError(problem)
     if device_name == "gpu" and not torch.cuda.is_available():
         raise InputError(f"--device gpu: torch {torch.__version__} finds no GPU. It needs a CUDA build and a driver.")
     device = torch.device(0) if device_name != "cpu" and torch.cuda.is_available() else CPU
     name, tasks = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU", {}
     if not as_json:
         print(f"Checking torch {torch.__version__} on {name}, which takes a few minutes.", flush=True)
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        check_together([torch.device(index) for index in range(torch.cuda.device_count())])
+        if not as_json:
+            print(f"NCCL connects the {torch.cuda.device_count()} GPUs.", flush=True)
     for task, precisions, together in _check_tasks(device):
         tasks[task] = {"precisions": precisions, "together": together}
         if not as_json:
@@ -47,6 +57,19 @@ def check_machine(device_name: str, *, as_json: bool) -> None:
         print(json.dumps({"torch": torch.__version__, "device": name, "passed": not failed, "tasks": tasks}, indent=1))
     if failed:
         raise RunError(f"The check failed for {', '.join(failed)}.")
+
+
+def check_together(devices: list[torch.device]) -> None:
+    """Raises RunError unless a process on each can sum a tensor with the others."""
+    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(len(devices)) as pool:
+        pool.starmap(_join, [(f"{folder}/store", rank, devices) for rank in range(len(devices))], chunksize=1)
+
+
+def _join(store: str, rank: int, devices: list[torch.device]) -> None:
+    os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), LOOPBACK))
+    backend = "nccl" if devices[rank].type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.FileStore(store, len(devices)), rank=rank, world_size=len(devices))
+    connect_ranks(devices[rank])
 
 
 def _lines(precisions: dict, together: dict) -> Iterator[str]:

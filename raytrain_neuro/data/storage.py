@@ -6,6 +6,7 @@ import glob
 import os
 import re
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ T = TypeVar("T")
 SCHEMES = ("s3", "gs")
 REQUEST_SECONDS = 10
 PARALLEL_REQUESTS = 16
+PART_BYTES, PART_ATTEMPTS = 8 << 20, 3
 
 
 @dataclass(frozen=True)
@@ -133,8 +135,23 @@ class Storage:
         return [folder / name for folder in folders for name in fnmatch.filter(folder.entries(), self.name)]
 
     def read_bytes(self) -> bytes:
-        with self._using("read") as filesystem, filesystem.open_input_stream(self.path, compression=None) as file:
-            return file.read()
+        # From an object store, a stream would take a request for each 256 kB.
+        with self._using("read") as filesystem, filesystem.open_input_file(self.path) as file:
+            return b"".join(self._parts(file)) if self.scheme else file.read()
+
+    def _parts(self, file: Any) -> Iterator[bytes]:
+        """An object's content in order. A few parts are fetched at once, and one that fails is tried again."""
+
+        def read(start: int) -> bytes:
+            for attempt in range(1, PART_ATTEMPTS):
+                with suppress(OSError):
+                    return file.read_at(PART_BYTES, start)
+                time.sleep(0.1 * attempt)
+            return file.read_at(PART_BYTES, start)
+
+        starts = range(0, file.size(), PART_BYTES)
+        for first in range(0, len(starts), PARALLEL_REQUESTS):
+            yield from (_part_threads().map if len(starts) > 1 else map)(read, starts[first:][:PARALLEL_REQUESTS])
 
     def write_bytes(self, content: bytes) -> None:
         if self.scheme:
@@ -184,7 +201,10 @@ class Storage:
         local = self.local
         if not local.exists() or (local.stat().st_size, local.stat().st_mtime_ns) != (entry.size, entry.mtime_ns):
             with Storage(str(local)).writing() as scratch, self._using("read") as filesystem:
-                fs.copy_files(self.path, str(scratch), filesystem, fs.LocalFileSystem())
+                with filesystem.open_input_file(self.path) as file, scratch.open("wb") as copy:
+                    copy.writelines(self._parts(file))
+                if entry.size > PART_BYTES and filesystem.get_file_info(self.path).mtime_ns != entry.mtime_ns:
+                    raise OSError("it was replaced while it was being read")
             os.utime(local, ns=(entry.mtime_ns, entry.mtime_ns))
 
     def upload(self) -> None:
@@ -204,6 +224,11 @@ class Storage:
             return list(map(function, items))
         with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
             return list(pool.map(function, items))
+
+
+@functools.cache
+def _part_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(PARALLEL_REQUESTS)
 
 
 @functools.cache

@@ -3,13 +3,14 @@
 import ctypes
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 
 def weight_type(setting: str) -> torch.dtype:
@@ -18,7 +19,10 @@ def weight_type(setting: str) -> torch.dtype:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Float32 means float32 in here. By default cuDNN rounds to TF32, and a lab's code may allow more."""
+    """Float32 means float32 in here. By default cuDNN rounds to TF32, and a lab's code may allow more.
+
+    torch has older and newer settings for this, and raises where they disagree, so both are set.
+    """
     backends: Any = torch.backends
     kinds = [
         backends.cuda.matmul,
@@ -28,14 +32,24 @@ def full_precision(device: torch.device) -> Iterator[None]:
         backends.mkldnn.conv,
     ]
     before = [kind.fp32_precision for kind in kinds]
+
+    def use(matmul: str, cudnn: bool, newer: Sequence[str]) -> None:
+        torch.set_float32_matmul_precision(matmul)
+        backends.cudnn.allow_tf32 = cudnn
+        for kind, setting in zip(kinds, newer, strict=True):
+            kind.fp32_precision = setting
+
+    for kind in kinds:  # Only then can the older ones be read.
+        kind.fp32_precision = "ieee"
+    matmul, cudnn = torch.get_float32_matmul_precision(), True
+    with suppress(RuntimeError):  # If it is true, it now disagrees.
+        cudnn = backends.cudnn.allow_tf32
     try:
-        for kind in kinds:
-            kind.fp32_precision = "ieee"
+        use("highest", False, ["ieee"] * len(kinds))
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        for kind, setting in zip(kinds, before, strict=True):
-            kind.fp32_precision = setting
+        use(matmul, cudnn, before)
 
 
 class Precision:
@@ -54,6 +68,26 @@ class Precision:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, dtype=self._half, enabled=self._half is not None)
+
+    def prepare(self, model: nn.Module) -> None:
+        """cuDNN's recurrent layers use fp16 under any autocast. bf16 has no scaler, so their gradients would vanish."""
+        if self._device.type == "cuda" and self._half == torch.bfloat16:
+            keep_recurrence_in_float32(model, self._device)
+
+
+def keep_recurrence_in_float32(model: nn.Module, device: torch.device) -> None:
+    def widened(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(widened, value))
+        return value.float() if isinstance(value, torch.Tensor | PackedSequence) else value
+
+    def forward(layer: nn.Module, *inputs: Any, **named: Any) -> Any:
+        with torch.autocast(device.type, enabled=False):
+            return type(layer).forward(layer, *widened(inputs), **{name: widened(one) for name, one in named.items()})
+
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.forward = partial(forward, layer)
 
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3

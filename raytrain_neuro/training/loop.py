@@ -93,10 +93,12 @@ class Loop:
         self._precision = Precision(train.precision, device)
         self.model, self._frozen_norms = self._build(start_weights)
         self._batches = Batches(device, self._precision.dtype)
+        self._precision.prepare(self.model)
         if train.compile:
             compile_methods(self.model, task.compiled, train.compile)
         task.total_steps, task.steps_per_epoch = self.total_steps, self.steps_per_epoch
         self._stepper = Stepper(task.phases(self.model), self._precision, train.clip_norm, self.collective)
+        self._stepper.cuda_graphs = train.compile == "cudagraphs"
         self._optimisers = [phase.optimiser for phase in self._stepper.phases]
         self._rates = Rates(self._stepper.phases, train, self.total_steps)
         self._transforms = Transforms(train.transforms)

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from raytrain_neuro.data.batch import Batch
 from raytrain_neuro.data.config import Section
 from raytrain_neuro.messages import InputError, suggest
-from raytrain_neuro.training import pickles
+
+if TYPE_CHECKING:  # The pool's process imports the settings, and would spend seconds on torch.
+    from raytrain_neuro.data.batch import Batch
+    from raytrain_neuro.training.loop import Loop
 
 # A reference may name a module by one of these kinds of file. A pickle holds a dict of objects by name.
 FILES = (".py", ".pkl")
@@ -104,6 +106,8 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _import_pickle(path: Path) -> ModuleType:
+    from raytrain_neuro.training import pickles
+
     key = (path, path.stat().st_mtime_ns, path.stat().st_size, pickles.classes_defined_here())
     if key not in _IMPORTED:
         look_in(path.parent)
@@ -120,15 +124,11 @@ class Transforms:
     def __init__(self, plugins: Sequence[Plugin]) -> None:
         self._transforms = [plugin.build() for plugin in plugins]
 
-    def __call__(self, batch: Batch) -> Batch:
+    def __call__(self, batch: "Batch") -> "Batch":
         for transform in self._transforms:
             changed = transform(batch)
             batch = batch if changed is None else changed
         return batch
-
-
-if TYPE_CHECKING:
-    from raytrain_neuro.training.loop import Loop
 
 
 class Callback:

@@ -22,6 +22,7 @@ class Stepper:
     ) -> None:
         self.phases = phases
         self.losses = RunningLosses()
+        self.cuda_graphs = False
         self._used = [UsedParameters(phase.optimiser) for phase in phases]
         self._norm_names = tuple("grad_norm" if len(phases) == 1 else f"grad_norm_{phase.name}" for phase in phases)
         self._precision = precision
@@ -44,6 +45,10 @@ class Stepper:
             self._precision.scaler.update()
 
     def _backward(self, phase: Phase, batch: Batch) -> float:
+        if self.cuda_graphs:  # The gradients so far may lie in a graph's own memory, which its next run overwrites.
+            for parameter in (one for used in self._used for one in used.parameters() if one.grad is not None):
+                parameter.grad = parameter.grad.clone()  # type: ignore[union-attr]
+            torch.compiler.cudagraph_mark_step_begin()
         with self._precision.autocast():
             loss = phase.loss(batch)
         count = float(loss.count)

@@ -1,6 +1,8 @@
 """The pool's rules, called directly."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -17,7 +19,7 @@ def in_a_loop(test):
 async def pool_with(groups, trials):
     pool = WorkerPool()
     for name in groups:
-        await pool.register(name, ready=True)
+        await pool.register(name, ready=True, node="node", gpus=["ab".count(name)])
     results = [await ask(pool, number) for number in range(trials)]
     return pool, results
 
@@ -79,3 +81,30 @@ async def test_only_groups_without_a_trial_are_retired_and_a_starting_one_first(
     for kept, retired in ((3, "d"), (0, "bcd")):
         await pool.retire_idle(list("abcd"), kept)
         assert "".join(name for name, status in (await pool.poll(list("abcd")))[1].items() if status.cause) == retired
+
+
+@in_a_loop
+async def test_only_one_gpu_is_emptied_for_a_trial_that_lacked_its_memory():
+    pool, _ = await pool_with("abcd", 4)
+    await pool.report("a", None, {"status": "failed", "cause": "out of memory: CUBLAS_STATUS_ALLOC_FAILED"})
+    await pool.report("c", None, {"status": "completed"})
+    await pool.release("2")
+    await ask(pool, 4)
+    assert (await pool.next_order("c", 1, False)).start.number == 4
+    await ask(pool, 5)
+    await pool.report("b", None, {"status": "completed"})
+    await pool.release("1")
+    assert (await pool.next_order("a", 1, False)).start.number == 0
+    assert not (await pool.next_order("b", 1, True)).turn
+
+
+@in_a_loop
+async def test_a_trial_that_had_its_gpu_to_itself_gets_no_second_try():
+    pool, (first, _) = await pool_with("ac", 2)
+    await pool.report("a", None, failure := {"status": "failed", "cause": "out of memory: CUDA out of memory"})
+    assert await first == failure
+
+
+def test_its_process_needs_no_torch():
+    code = "import sys, raytrain_neuro.cluster.pool; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
