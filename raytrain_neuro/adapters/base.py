@@ -16,16 +16,21 @@ import cloudpickle
 import numpy as np
 import torch
 from pydantic import PositiveInt
+from torch import nn
 
 from raytrain_neuro.messages import InputError, listed
+from raytrain_neuro.training import pickles
 from raytrain_neuro.training.checkpoint import Weights
 from raytrain_neuro.training.collective import Collective
 from raytrain_neuro.training.config import BOOKKEEPING, Objective, TaskConfig, TrainConfig
+from raytrain_neuro.training.device import kept_precision
 from raytrain_neuro.training.exam import Scores
 from raytrain_neuro.training.loop import DivergedError, Row
-from raytrain_neuro.training.pickles import as_bytes, as_tensor
+from raytrain_neuro.training.pickles import ModelPickler, as_bytes, as_tensor
 
 Reports = Generator[Mapping[str, Any], None, None]
+# Among the weights, the model without them.
+PICKLE = ".pickle"
 
 
 class OwnTrainConfig(TrainConfig):
@@ -48,30 +53,43 @@ class OwnLoopConfig(TaskConfig):
 def isolated(seed: int) -> Iterator[None]:
     """Seeds as a script would seed itself, and afterwards undoes the global settings that a lab's code often makes."""
     cudnn, variables, folder = torch.backends.cudnn, dict(os.environ), os.getcwd()  # noqa: PTH109
-    settings: list[tuple[Callable[[Any], object], Any]] = [
-        (torch.set_default_dtype, torch.get_default_dtype()),
-        (torch.set_num_threads, torch.get_num_threads()),
-        (torch.set_grad_enabled, True),
-        (torch.set_anomaly_enabled, False),
-        (torch.set_default_device, None),
-        (torch.set_float32_matmul_precision, "highest"),
+    settings: list[tuple[Callable[[Any], object], Callable[[], Any]]] = [
+        (torch.set_default_dtype, torch.get_default_dtype),
+        (torch.set_num_threads, torch.get_num_threads),
+        (torch.set_grad_enabled, torch.is_grad_enabled),
+        (torch.set_anomaly_enabled, torch.is_anomaly_enabled),
+        (torch.set_default_device, torch.get_default_device),
+        (torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled),
     ]
+    before = [read() for _, read in settings]
     flags = cudnn.benchmark, cudnn.deterministic
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
     try:
-        yield
+        with kept_precision():
+            yield
     finally:
-        for restore, value in settings:
-            restore(value)
-        if torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(False)
+        for (restore, read), value in zip(settings, before, strict=True):
+            if read() != value:
+                restore(value)
         cudnn.benchmark, cudnn.deterministic = flags
         for name in os.environ.keys() - variables.keys():
             del os.environ[name]
         os.environ.update(variables)
         os.chdir(folder)
+
+
+def with_pickle(model: Any) -> Weights:
+    """The weights, and all else that it takes to have the model again."""
+    tensors = model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else {}
+    copies = {name: one.detach().to("cpu", copy=True) for name, one in tensors.items() if torch.is_tensor(one)}
+    return copies | {PICKLE: as_tensor(ModelPickler(tensors).dumps(model))}
+
+
+def trained_model(weights: Weights) -> Any:
+    model = pickles.loads(as_bytes(weights[PICKLE]), weights)
+    return model.eval() if isinstance(model, nn.Module) else model
 
 
 def _numbers(scores: Mapping[str, Any], prefix: str = "") -> Row:
@@ -174,7 +192,8 @@ class Adapter(ABC):
         if name in scores and name not in row:
             raise InputError(f"The metric {name} must be one number, and it is {str(scores[name])[:80]!r}.")
         # It may come only every few epochs, so without a likely misspelling it is waited for until the end.
-        if name not in row and not self.best_row and difflib.get_close_matches(name, row, cutoff=0.85):
+        alike = [other for other in row if ("train" in other) == ("train" in name)]
+        if name not in row and not self.best_row and difflib.get_close_matches(name, alike, cutoff=0.85):
             raise self._never_reported()
         if name in row:
             if not math.isfinite(row[name]):

@@ -5,17 +5,12 @@ from contextlib import closing, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-import torch
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raytrain_neuro.adapters.base import Adapter, Reports
+from raytrain_neuro.adapters.base import Adapter, Reports, with_pickle
 from raytrain_neuro.messages import InputError
-from raytrain_neuro.training import pickles
 from raytrain_neuro.training.checkpoint import Weights
 
-# Among the weights, the model without them.
-PICKLE = ".pickle"
 _TRIAL: ContextVar["GeneratorLoop | None"] = ContextVar("trial", default=None)
 
 
@@ -31,11 +26,6 @@ def register_for_checkpointing(model: Any, *state: Any) -> int:
     if lacking := [one for one in state if not hasattr(one, "load_state_dict")]:
         raise InputError(f"register_for_checkpointing: a {type(lacking[0]).__name__} has no `load_state_dict`.")
     return trial.register(model, *state) if (trial := _TRIAL.get()) else 0
-
-
-def trained_model(weights: Weights) -> Any:
-    model = pickles.loads(pickles.as_bytes(weights[PICKLE]), weights)
-    return model.eval() if isinstance(model, nn.Module) else model
 
 
 class GeneratorLoop(Adapter):
@@ -70,12 +60,7 @@ class GeneratorLoop(Adapter):
         return scores
 
     def weights(self) -> Weights:
-        if not self._registered:
-            return {}
-        model = self._registered[0]
-        tensors = model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else {}
-        copies = {n: one.detach().to("cpu", copy=True) for n, one in tensors.items() if isinstance(one, torch.Tensor)}
-        return copies | {PICKLE: pickles.as_tensor(pickles.ModelPickler(tensors).dumps(model))}
+        return with_pickle(self._registered[0]) if self._registered else {}
 
     def own_state(self) -> Any:
         """An optimiser that wasn't handed over would start afresh, so a model alone can't go on."""

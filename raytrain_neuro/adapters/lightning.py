@@ -11,14 +11,14 @@ from typing import Any, ClassVar
 
 import torch
 
-from raytrain_neuro.adapters.base import Adapter, OwnLoopConfig, Reports
+from raytrain_neuro.adapters.base import Adapter, OwnLoopConfig, Reports, with_pickle
 from raytrain_neuro.adapters.lightning_data import check_batch_size, fit_arguments, split_arguments
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.training.checkpoint import Weights
-from raytrain_neuro.training.plugins import resolved
+from raytrain_neuro.training.plugins import own_copy, resolved
 
 # The runner decides these, through `workers`, `device` and `train.epochs`.
-RUNNERS_OWN = ("accelerator", "devices", "num_nodes", "strategy", "max_epochs", "enable_checkpointing")
+RUNNERS_OWN = ("accelerator", "devices", "num_nodes", "strategy", "max_epochs")
 # Stands for the checkpoint that is handed to the runner, and never written to a file.
 IN_MEMORY = "raytrain-neuro-checkpoint"
 
@@ -37,8 +37,7 @@ def trained_module(
     build: Callable[..., Any], arguments: Mapping[str, Any], batch_size: int | None, weights: Weights
 ) -> Any:
     with torch.random.fork_rng(devices=[]):
-        module = build(**resolved(split_arguments(build, arguments, batch_size)[0]))
-        module.configure_model()
+        module = own_copy(build(**resolved(split_arguments(build, arguments, batch_size)[0])))
     module.load_state_dict(weights, strict=module.strict_loading)
     return module.eval()
 
@@ -56,6 +55,7 @@ class LightningFit(Adapter):
         self._reported: SimpleQueue[Any] = SimpleQueue()
         self._go_on: SimpleQueue[bool] = SimpleQueue()
         self._validated = self._between_epochs = False
+        self._validated_weights: Weights | None = None
         self.checkpoint: Any = None
 
     def reports(self) -> Reports:
@@ -83,6 +83,7 @@ class LightningFit(Adapter):
             self._module = self._build(**for_module)
             if not (lightning := package_of(type(self._module))):
                 raise InputError(f"model gave a {type(self._module).__name__}, and no LightningModule. Set `task`.")
+            self._built = set(self._module.state_dict())
             data = fit_arguments(self._data, for_data, for_module)
             self._batch_size = for_data.get("batch_size")
             with tempfile.TemporaryDirectory(prefix="raytrain-neuro-") as folder:
@@ -92,6 +93,12 @@ class LightningFit(Adapter):
             self._reported.put(None)
         except BaseException as error:
             self._reported.put(error)
+
+    def validation_began(self) -> None:
+        """A callback may have swapped in an average of the weights, until the validation ends."""
+        if self.is_main and not self._trainer.sanity_checking:
+            self._validated_weights = None
+            self._validated_weights = self.weights()
 
     def validation_ended(self) -> None:
         """One at the end of an epoch is reported with it, when the epoch's own metrics are there too."""
@@ -121,7 +128,11 @@ class LightningFit(Adapter):
             raise _Ended
 
     def weights(self) -> Weights:
-        state = self._module.state_dict()
+        if self._validated_weights:
+            return self._validated_weights
+        # Layers that were made in `setup` can't be made again without the Trainer and its data.
+        if set(state := self._module.state_dict()) != self._built:
+            return with_pickle(self._module)
         return {name: one.detach().to("cpu", copy=True) if torch.is_tensor(one) else one for name, one in state.items()}
 
     def own_state(self) -> Any:
@@ -141,6 +152,12 @@ def _trainer(lightning: Any, trial: LightningFit, folder: str, given: Mapping[st
     class Reporter(lightning.callbacks.Checkpoint):  # These run last, after the module has logged its epoch.
         def on_load_checkpoint(self, *_: Any) -> None:
             trial.restore_random_state()
+
+        def on_validation_batch_end(
+            self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int, dataloader_idx: int = 0
+        ) -> None:
+            if not index and not dataloader_idx:
+                trial.validation_began()
 
         def on_validation_end(self, *_: Any) -> None:
             trial.validation_ended()
@@ -182,7 +199,7 @@ def _trainer(lightning: Any, trial: LightningFit, folder: str, given: Mapping[st
 
     options = {"default_root_dir": folder, "logger": Logger(folder), "enable_progress_bar": False}
     options |= {"enable_model_summary": False, **given}
-    options |= {"callbacks": [*as_list("callbacks"), Reporter()]}
+    options |= {"callbacks": [*as_list("callbacks"), Reporter()], "enable_checkpointing": True}
     options |= {"plugins": [*as_list("plugins"), Checkpoints(), Workers()]}
     return lightning.Trainer(
         accelerator=device.type,

@@ -1,7 +1,7 @@
 """Gives a trial's values to a LightningModule, its data and its Trainer, as LightningCLI's sections do."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -20,6 +20,17 @@ def _names(function: Callable[..., Any], name: str) -> bool:
     return name in inspect.signature(function).parameters
 
 
+def _makes_loaders(build: Callable[..., Any]) -> bool:
+    """And takes any keyword, as a module that keeps them all in `hparams` does."""
+    own = sum("train_dataloader" in vars(base) for base in getattr(build, "__mro__", ())) > 1  # One is Lightning's.
+    return own and any(one.kind == one.VAR_KEYWORD for one in inspect.signature(build).parameters.values())
+
+
+def several(parts: Sequence[Any]) -> list[Any]:
+    """The validation data may be a list."""
+    return [one for part in parts for one in (part if isinstance(part, list | tuple) else [part])]
+
+
 def split_arguments(
     build: Callable[..., Any], arguments: Mapping[str, Any], batch_size: int | None
 ) -> tuple[Arguments, Arguments, Arguments]:
@@ -31,7 +42,7 @@ def split_arguments(
     )
     if size := for_module.pop("batch_size", batch_size):
         for_data.setdefault("batch_size", size)
-        for_module |= {"batch_size": size} if _names(build, "batch_size") else {}
+        for_module |= {"batch_size": size} if _names(build, "batch_size") or _makes_loaders(build) else {}
     return for_module, for_data, for_trainer
 
 
@@ -48,8 +59,9 @@ def fit_arguments(data: Any, settings: Mapping[str, Any], for_module: Mapping[st
         data, settings = data(**taken), {name: one for name, one in settings.items() if name not in taken}
     if data is not None and not hasattr(data, "train_dataloader"):
         parts = data if isinstance(data, list | tuple) else [data]
-        loaders = [_loader(one, settings, training=not place) for place, one in enumerate(parts[:2])]
-        return dict(zip(("train_dataloaders", "val_dataloaders"), loaders, strict=False))
+        val = [_loader(one, settings, training=False) for one in several(parts[1:2])]
+        loaders = {"train_dataloaders": _loader(parts[0], settings, training=True)}
+        return loaders | {"val_dataloaders": val[0] if len(val) == 1 else val or None}
     for name, value in settings.items():
         if name in (hparams := getattr(data, "hparams", {})):
             hparams[name] = value

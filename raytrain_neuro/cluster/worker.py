@@ -291,7 +291,9 @@ class Trial:
 
     def _save_state(self) -> None:
         state = {"loop": self.loop.state_dict(), "record": self.record.model_dump()}
-        if self.loop.is_main and state["loop"]:
+        if not state["loop"]:  # A lab's loop can't go on from here, so the checkpoint stays due.
+            return
+        if self.loop.is_main:
             self._update.files[state_name(self.loop.step)] = checkpoint.dumps(state)
         self._saved_at, self._saved_step = time.monotonic(), self.loop.step
 

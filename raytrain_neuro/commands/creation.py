@@ -6,8 +6,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -64,7 +62,7 @@ def new_spec(
     if not space.has_task:
         unpruned = request.kind == "tune" and space.task == "loop" and not space.values["train.epochs"]
         record.notes += ["No trial is pruned, since train.epochs doesn't say how many yields to expect."] * unpruned
-        return RunSpec(record, own_files(space), **_given_code(space))
+        return RunSpec(record, own_files(space), inputs=_inputs(space))
     task, lineage = space.task_class(space.config(), store.sessions), resolved.lineage
     # An earlier run's prepared sessions are already split as the lineage needs.
     assert resolved.data is None or {one.lineage for one in store.sessions} == {lineage.digest if lineage else ""}
@@ -101,10 +99,8 @@ def new_spec(
     return RunSpec(record, own_files(space), start_weights, lineage.stored if lineage else None, splits.stored)
 
 
-def _given_code(space: Space) -> dict[str, Any]:
-    where = Path(space.own.use.rpartition(":")[0] if space.own else "")
-    inputs = np.frombuffer(space.inputs, np.uint8) if space.inputs else None
-    return {"inputs": inputs, "home": where.parent if where.suffix == ".py" else None}
+def _inputs(space: Space) -> np.ndarray | None:
+    return np.frombuffer(space.inputs, np.uint8) if space.inputs else None
 
 
 def resumed_spec(run: Run, resolved: ResolvedRequest, entries: Sequence[Storage]) -> RunSpec:
@@ -118,7 +114,7 @@ def resumed_spec(run: Run, resolved: ResolvedRequest, entries: Sequence[Storage]
     stored, space = RunSpec.of(run), resolved.space
     # Pickles that were made together share their classes.
     source = {**stored.source, **(own_files(space) if space.own else {})}
-    return replace(stored, record=run.record.model_copy(update=changes), source=source, **_given_code(space))
+    return replace(stored, record=run.record.model_copy(update=changes), source=source, inputs=_inputs(space))
 
 
 def transfer_notes(pretrained_run: Run, task: Task) -> list[str]:

@@ -48,7 +48,8 @@ def _own_changes(old: OwnModel | None, new: OwnModel | None) -> list[str]:
         names = [one.name if one else "ours" for one in (old, new)]
         return [f"it was {names[0]} and is {names[1]}"] if old or new else []
     same = {
-        f"the code of {new.name} was edited": (old.code_checksum, old.data) == (new.code_checksum, new.data),
+        f"{new.name}, or an object that it is given, was edited": (old.code_checksum, old.data)
+        == (new.code_checksum, new.data),
         "its data has other content": old.data_checksum == new.data_checksum,
         "it has another metric or mode": old.objective == new.objective,
     }

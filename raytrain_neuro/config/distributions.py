@@ -24,7 +24,9 @@ def is_searched(value: Any) -> bool:
 
 def holds_searched(value: Any) -> bool:
     """At any depth of plain dicts and lists."""
-    inner = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    inner = (
+        value.values() if type(value) is dict and "use" not in value else value if type(value) in (list, tuple) else ()
+    )
     return is_searched(value) or any(map(holds_searched, inner))
 
 

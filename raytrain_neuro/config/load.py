@@ -123,14 +123,12 @@ def _known(model: type[TaskConfig]) -> dict[str, Any]:
 def _flat(layer: Layer, known: Mapping[str, Any], builder: OwnModelBuilder | None) -> Layer:
     """A document with `param_space` among its keys, distributions as entries, and a lab's own values labelled."""
     origin, document = layer
-    sections = {key.rpartition(".")[0] for key in known} | {"masking.weights", "model", "encoder"}
-    sections |= {"data", "trainer"} if builder else set()
     flat: dict[str, Any] = {}
     with _blaming(origin):
         if not isinstance(space := document.get("param_space", {}), Mapping):
             raise InputError("param_space must hold `key: value` lines.")
         settings = {key: value for key, value in document.items() if key != "param_space"}
-        entries = [(one is space, *leaf) for one in (settings, space) for leaf in leaves(one, sections)]
+        entries = [(one is space, *leaf) for one in (settings, space) for leaf in leaves(one, known)]
         for in_space, path, entry in entries:
             key = ".".join(map(str, path))
             if key in flat:

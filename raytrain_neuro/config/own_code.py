@@ -183,7 +183,11 @@ def relocated(space: Space, folder: Path = Path()) -> Space:
 
 
 def importable(space: Space, folder: Path) -> Space:
-    """A stored space whose own code can be imported from the run's copy."""
+    """A stored space whose own code can be imported from the run's copy, or from the lab's while that is the same."""
+    if space.own and space.own.home:
+        pairs = [(one, Path(space.own.home) / one.relative_to(folder)) for one in folder.rglob("*.py")]
+        if pairs and all(theirs.is_file() and theirs.read_bytes() == ours.read_bytes() for ours, theirs in pairs):
+            folder = Path(space.own.home)
     if folder.is_dir():
         look_in(folder)
     return relocated(space, folder)

@@ -2,22 +2,25 @@
 
 import inspect
 import math
-import re
+import pickle
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from raytrain_neuro.adapters.lightning import RUNNERS_OWN, package_of
-from raytrain_neuro.adapters.lightning_data import is_loadable
+from raytrain_neuro.adapters.lightning_data import is_loadable, several
 from raytrain_neuro.config.distributions import as_entry, holds_searched, is_searched
 from raytrain_neuro.config.own_code import MODEL_FILE, imported_files, unpacked
 from raytrain_neuro.config.space import Kind, OwnModel
 from raytrain_neuro.messages import InputError, describe, suggest
+from raytrain_neuro.models.estimators import settings_of
 from raytrain_neuro.training.config import BOOKKEEPING, Objective
-from raytrain_neuro.training.pickles import ModelPickler, Pickler, array_checksum
+from raytrain_neuro.training.pickles import ModelPickler, Pickler, array_checksum, described, remember
 from raytrain_neuro.training.plugins import import_named, is_reference
 
 # What a lab's network is given by the task, and not by the space.
@@ -70,16 +73,19 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
     return inspect.signature(function).parameters
 
 
-def leaves(settings: Mapping[Any, Any], sections: Collection[str], *path: str) -> Iterator[tuple[list[str], Any]]:
-    """A dict is entered if it is one of the `sections`, or holds something to search."""
+def leaves(settings: Mapping[Any, Any], ours: Collection[str], *path: str) -> Iterator[tuple[list[str], Any]]:
+    """A dict is entered if it is a section, or holds something to search. One of `ours` may be any dict or list."""
     for name, value in settings.items():
-        key = ".".join([*path, str(name)])
-        if type(value) is dict and value and not is_searched(value) and (key in sections or holds_searched(value)):
-            yield from leaves(value, sections, *path, name)
-        elif holds_searched(value) and not is_searched(value):
+        key = ".".join(map(str, [*path, name]))
+        is_section = key in ("model", "data", "trainer") or any(one.startswith(f"{key}.") for one in ours)
+        if key.strip().lower() in ours or is_searched(value) or is_reference(value):
+            yield [*path, name], as_entry(key, value)
+        elif type(value) is dict and value and (is_section or holds_searched(value)):
+            yield from leaves(value, ours, *path, name)
+        elif holds_searched(value):
             raise InputError(f"{key}: a list can't hold a distribution. Give each of its items a key of its own.")
         else:
-            yield [*path, name], as_entry(key, value)
+            yield [*path, name], value
 
 
 def _is_json(value: Any) -> bool:
@@ -99,7 +105,7 @@ def _label(value: Any) -> str:
         return _name(value)
     if hasattr(value, "shape"):
         return f"<{type(value).__name__} {tuple(value.shape)} {array_checksum(value):08x}>"
-    return " ".join(re.sub(r"( object)? at 0x\w+", "", repr(value)).split())[:80]
+    return described([value])[1:-1][:80]
 
 
 class OwnModelBuilder:
@@ -136,7 +142,7 @@ class OwnModelBuilder:
         """The arguments that the model names, each with its default, and whether it takes any other."""
         code = self._code
         if not callable(code):
-            return dict(code.get_params()), False
+            return settings_of(code), False
         parameters = _parameters(code).values()
         found = {one.name: one.default for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
         takes_any = any(one.kind == one.VAR_KEYWORD for one in parameters)
@@ -229,7 +235,11 @@ class OwnModelBuilder:
             raise InputError(f"{name} needs `{missing[0]}`. Add it to the space, as a distribution or a fixed value.")
         parts = data if isinstance(data, list | tuple) else [data]
         whole = data is None or callable(data) or hasattr(data, "train_dataloader")
-        if self._kind == "lightning" and not whole and not (0 < len(parts) < 4 and all(map(is_loadable, parts))):
+        if (
+            self._kind == "lightning"
+            and not whole
+            and not (0 < len(parts) < 4 and all(map(is_loadable, [*parts[:1], *several(parts[1:2])])))
+        ):
             raise InputError(
                 "A LightningModule's data is a DataModule, or a pair of Datasets or DataLoaders. "
                 "For recordings, `raytrain_neuro.read(path)[0].datasets()` gives those."
@@ -245,32 +255,40 @@ class OwnModelBuilder:
             inputs["trainer"] = use if self._kind == "loop" else None
             use, stored = f"{MODEL_FILE}:model", stored | {"model": None if self._kind == "loop" else use}
         inputs = {name: one for name, one in inputs.items() if one is not None}
-        picklers = for_model, for_trials = ModelPickler(), Pickler()
-        files = {MODEL_FILE: _pickled(for_model, stored)} if stored or inputs else {}
-        pickled = _pickled(for_trials, inputs) if inputs else b""
+        every, entries = Pickler(), {}
+        for name, thing in stored.items():
+            entries[name] = _pickled(pickler := ModelPickler(), {name: thing}, thing)
+            every.include(pickler)
+        pickled = _pickled(pickler := Pickler(), inputs, inputs) if inputs else b""
+        if inputs:
+            every.include(pickler)
+        remember(every.classes)
+        where = Path(use.rpartition(":")[0])
         own = OwnModel(
             kind=self._kind,
             name=_name(self._code),
             use=use,
             data=named_data,
+            pickle=f"{MODEL_FILE}:__name__" if stored or inputs else None,
+            home=str(where.parent) if where.suffix == ".py" and not (stored or inputs) else None,
             objective=self._objective(),
             arguments=self._paths,
             objects=self._objects,
             has_inputs=bool(inputs),
-            code_checksum=sum(one.code_checksum for one in picklers),
-            data_checksum=for_trials.data_checksum,
+            code_checksum=sum(every.checksums)
+            + zlib.crc32(described([*map(described, stored.values()), self._fixed]).encode()),
+            data_checksum=every.data_checksum,
         )
-        if not files:
+        if not own.pickle:
             return own, pickled
-        files |= imported_files(for_model.modules | for_trials.modules, for_model.code + for_trials.code)
-        folder = unpacked(files)
-        own = own.model_copy(update={"pickle": f"{MODEL_FILE}:__name__"})
+        folder = unpacked({MODEL_FILE: pickle.dumps(entries), **imported_files(every.modules, every.code)})
         return own.rewritten(lambda one: str(folder / one) if one.startswith(MODEL_FILE) else one), pickled
 
 
-def _pickled(pickler: Pickler, things: Mapping[str, Any]) -> bytes:
+def _pickled(pickler: Pickler, things: Mapping[str, Any], value: Any) -> bytes:
+    """`things` are its parts by name."""
     try:
-        return pickler.dumps(things)
+        return pickler.dumps(value)
     except Exception as error:
         raise InputError(
             f"{_culprit(things) or 'Your code'} can't be sent to the workers ({describe(error)}). "

@@ -163,6 +163,7 @@ class OwnModel(Section):
 
     Attributes:
         use, data, pickle: References to it, to a LightningModule's data, and to the file of objects from Python.
+        home: The folder of the file that `use` named, where what lies beside it can be found.
         objective: Of a kind that scores itself.
         arguments: By key, where each of its values goes in the nested dict that it is given.
         objects: What the label of a value stands for: JSON, in which `{use: REFERENCE}` is any other object.
@@ -175,6 +176,7 @@ class OwnModel(Section):
     use: str
     data: str | None = None
     pickle: str | None = None
+    home: str | None = None
     objective: Objective | None = None
     arguments: dict[str, list[Any]] = Field(default_factory=dict)
     objects: dict[str, Any] = Field(default_factory=dict)

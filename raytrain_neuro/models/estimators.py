@@ -34,11 +34,18 @@ def new_estimator(own: Plugin, seed: int) -> Any:
     from sklearn.base import clone  # It takes a second to import.
 
     given = import_named(own.use)
-    estimator = own.build() if callable(given) else clone(given).set_params(**resolved(own.options))
-    settings = estimator.get_params() if hasattr(estimator, "get_params") else {}
-    if unseeded := [name for name, one in settings.items() if name.endswith("random_state") and one is None]:
+    estimator = given(**resolved(own.options)) if callable(given) else clone(given, safe=False)
+    if own.options and not callable(given):
+        estimator.set_params(**resolved(own.options))
+    if unseeded := [
+        name for name, one in settings_of(estimator).items() if name.endswith("random_state") and one is None
+    ]:
         estimator.set_params(**dict.fromkeys(unseeded, seed))
     return estimator
+
+
+def settings_of(estimator: Any) -> dict[str, Any]:
+    return dict(estimator.get_params()) if hasattr(estimator, "get_params") else {}
 
 
 def tags_of(estimator: Any) -> Any:

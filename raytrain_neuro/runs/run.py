@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raytrain_neuro.adapters.generator import trained_model
+from raytrain_neuro.adapters.base import PICKLE, trained_model
 from raytrain_neuro.adapters.lightning import trained_module
 from raytrain_neuro.config.own_code import importable, possible_references, references
 from raytrain_neuro.config.space import Space
@@ -22,7 +22,7 @@ from raytrain_neuro.runs.records import CEILING, TrialRecord
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.checkpoint import Weights, has_nan
 from raytrain_neuro.training.config import TRAINING_LOSS
-from raytrain_neuro.training.plugins import import_named, resolved
+from raytrain_neuro.training.plugins import import_named, is_reference, resolved
 from raytrain_neuro.training.preparation import local_entry
 from raytrain_neuro.training.task import Task
 
@@ -123,8 +123,10 @@ class Run:
             self.space if self.trusted and self.stored_space.own else self.stored_space,
             self.winner().params,
         )
-        searched = {key: one for key, one in space.arguments(params).items() if key in params}
-        return self.best_settings | (resolved(searched) if self.trusted else {})
+        own = {key: one for key, one in space.arguments(params).items() if not is_reference(one) or key in params}
+        return self.best_settings | (
+            resolved(own) if self.trusted else {k: v for k, v in own.items() if not is_reference(v)}
+        )
 
     @property
     def ensemble(self) -> dict[str, Any] | None:
@@ -150,9 +152,9 @@ class Run:
                     "raytrain_neuro.register_for_checkpointing(model, optimizer)"
                 )
             build, arguments = import_named(own.use), own.nested(space.arguments(winner.params))
-            if own.kind == "loop":
-                return trained_model(self.weights(winner))
-            return trained_module(build, arguments, self.best_settings["train.batch_size"], self.weights(winner))
+            if PICKLE in (weights := self.weights(winner)):
+                return trained_model(weights)
+            return trained_module(build, arguments, self.best_settings["train.batch_size"], weights)
         predictor = self.predictor(ensemble=ensemble and not own)
         return predictor.task.fitted(predictor.module)
 
@@ -229,16 +231,19 @@ class Run:
     @property
     def space(self) -> Space:
         """The space, ready to import its task."""
-        if not self.trusted and (
-            own := possible_references(self.stored_space, (r.params for r in self.files.present_records()))
-        ):
-            name = getattr(self.stored_space.own, "name", own[0])
+        if not self.trusted and (own := self._own_code()):
             raise InputError(
-                f"{self.folder} uses its own code ({name}). If you trust it, pass --trust, or trusted=True in Python."
+                f"{self.folder} uses its own code ({own[0]}). If you trust it, pass --trust, or trusted=True in Python."
             )
         if references(self.stored_space):
             self.files.check_starting_point()
         return importable(self.stored_space, self.files.source.download())
+
+    def _own_code(self) -> list[str]:
+        stored = self.stored_space
+        if stored.own:  # Whatever it says of itself, since its weights may hold pickles.
+            return [stored.own.name]
+        return possible_references(stored, (record.params for record in self.files.present_records()))
 
     def task(self, params: Mapping[str, Any]) -> Task:
         """With a trial's values."""

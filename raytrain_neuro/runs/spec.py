@@ -42,7 +42,7 @@ class RunSpec:
         inherited_splits: The stored `Lineage` of the runs that it starts from.
         splits: That of its own sessions, while the run is new.
         inputs: The space's, as bytes in an array, which a node's workers share in Ray's object store.
-        home: Where the lab's files are on the driver's machine, and `working_folder` where it runs.
+        working_folder: The driver's.
     """
 
     record: RunRecord
@@ -51,7 +51,6 @@ class RunSpec:
     inherited_splits: bytes | None = None
     splits: bytes | None = None
     inputs: np.ndarray | None = None
-    home: Path | None = None
     working_folder: Path = field(default_factory=Path.cwd)
 
     @classmethod
@@ -67,9 +66,6 @@ class RunSpec:
 
     @cached_property
     def space(self) -> Space:
-        """The lab's files are imported where they are, if this node has them, so that they find what lies beside."""
-        if (home := self.home) and all(_holds(home / name, content) for name, content in self.source.items()):
-            return importable(self.stored_space, home)
         return importable(self.stored_space, unpacked(self.source))
 
     def task(self, params: Mapping[str, Any] | None = None) -> Task:
@@ -99,10 +95,6 @@ class RunSpec:
 
     def data_for(self, params: Mapping[str, Any], store: Store) -> Store:
         return store.part(params.get("data.fold", 0), self.record.folds) if self.record.folds else store
-
-
-def _holds(file: Path, content: bytes) -> bool:
-    return file.is_file() and file.read_bytes() == content
 
 
 def write_run(folder: RunFolder, spec: RunSpec) -> Run:

@@ -1,8 +1,9 @@
 """How a device computes: the number types that a setting means, compiled methods, and the C allocator."""
 
 import ctypes
+import itertools
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
@@ -17,39 +18,40 @@ def weight_type(setting: str) -> torch.dtype:
     return torch.float64 if setting == "float64" else torch.float32
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Float32 means float32 in here. By default cuDNN rounds to TF32, and a lab's code may allow more.
-
-    torch has older and newer settings for this, and raises where they disagree, so both are set.
-    """
+def _newer_precisions() -> list[Any]:
     backends: Any = torch.backends
-    kinds = [
-        backends.cuda.matmul,
-        backends.cudnn.conv,
-        backends.cudnn.rnn,
-        backends.mkldnn.matmul,
-        backends.mkldnn.conv,
-    ]
-    before = [kind.fp32_precision for kind in kinds]
+    return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul, backends.mkldnn.conv]
 
-    def use(matmul: str, cudnn: bool, newer: Sequence[str]) -> None:
-        torch.set_float32_matmul_precision(matmul)
-        backends.cudnn.allow_tf32 = cudnn
-        for kind, setting in zip(kinds, newer, strict=True):
-            kind.fp32_precision = setting
 
-    for kind in kinds:  # Only then can the older ones be read.
+def _set_precisions(matmul: str, cudnn: bool, newer: Iterable[str]) -> None:
+    """torch has older and newer settings for TF32, and raises where they disagree, so both are set."""
+    torch.set_float32_matmul_precision(matmul)
+    torch.backends.cudnn.allow_tf32 = cudnn
+    for kind, setting in zip(_newer_precisions(), newer, strict=False):
+        kind.fp32_precision = setting
+
+
+@contextmanager
+def kept_precision() -> Iterator[None]:
+    newer = [kind.fp32_precision for kind in _newer_precisions()]
+    for kind in _newer_precisions():  # Only then can the older ones be read.
         kind.fp32_precision = "ieee"
     matmul, cudnn = torch.get_float32_matmul_precision(), True
     with suppress(RuntimeError):  # If it is true, it now disagrees.
-        cudnn = backends.cudnn.allow_tf32
+        cudnn = torch.backends.cudnn.allow_tf32
+    _set_precisions(matmul, cudnn, newer)
     try:
-        use("highest", False, ["ieee"] * len(kinds))
-        with torch.autocast(device.type, enabled=False):
-            yield
+        yield
     finally:
-        use(matmul, cudnn, before)
+        _set_precisions(matmul, cudnn, newer)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Float32 means float32 in here. By default cuDNN rounds to TF32, and a lab's code may allow more."""
+    with kept_precision(), torch.autocast(device.type, enabled=False):
+        _set_precisions("highest", False, itertools.repeat("ieee"))
+        yield
 
 
 class Precision:

@@ -3,9 +3,10 @@
 import io
 import marshal
 import pickle
+import re
 import types
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -15,7 +16,7 @@ from torch import nn
 
 # A smaller array may be a random generator's state, which says nothing of the data.
 LEAST_CHECKED = 1024
-# The classes of this process's notebook or script that have been pickled, by `_class_key`.
+# The classes of this process's notebook or script that were given to a run, by `_class_key`.
 _DEFINED_HERE: dict[str, type] = {}
 
 
@@ -38,17 +39,29 @@ def _travels_by_value(thing: Any) -> bool:
     return isinstance(thing, type) and (thing.__module__ == "__main__" or "<locals>" in thing.__qualname__)
 
 
+def _settings(function: types.FunctionType) -> list[Any]:
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
+def described(value: Any) -> str:
+    """As `repr`, without addresses, and without the cuts that scikit-learn makes."""
+    more = value.get_params() if hasattr(value, "get_params") and not isinstance(value, type) else ""
+    return " ".join(re.sub(r"( object)? at 0x\w+", "", f"{value!r} {more}").split())
+
+
 def _class_key(cls: type) -> str:
-    methods = [one for base in filter(_travels_by_value, cls.__mro__) for one in vars(base).values()]
-    methods = [one for one in methods if isinstance(one, types.FunctionType)]
-    enclosed = [cell.cell_contents for one in methods for cell in one.__closure__ or ()]
-    numbers = sorted(repr(one) for one in enclosed if isinstance(one, int | float | str))
-    return f"{cls.__qualname__} {sum(_code_checksum(one.__code__) for one in methods)} {numbers}"
+    """Changes with its code, its defaults and its constants."""
+    members = [one for base in filter(_travels_by_value, cls.__mro__) for one in vars(base).values()]
+    methods = [one for one in members if isinstance(one, types.FunctionType)]
+    members += [cell.cell_contents for one in methods for cell in one.__closure__ or ()]
+    constants = sorted(repr(one) for one in members if isinstance(one, int | float | str))
+    text = described((constants, sorted(described(_settings(one)) for one in methods)))
+    return f"{cls.__qualname__} {sum(_code_checksum(one.__code__) for one in methods)} {zlib.crc32(text.encode())}"
 
 
-def classes_defined_here() -> tuple[int, ...]:
-    """It changes when a notebook defines one of them again, after which a pickle should give the new one."""
-    return tuple(map(id, _DEFINED_HERE.values()))
+def remember(classes: Iterable[type]) -> None:
+    """From now on, `loads` gives these very classes."""
+    _DEFINED_HERE.update({_class_key(cls): cls for cls in classes})
 
 
 class Pickler(cloudpickle.Pickler):
@@ -57,7 +70,8 @@ class Pickler(cloudpickle.Pickler):
     Attributes:
         modules: The names of those that must be importable to load them.
         code: The functions' code that they hold, which may import more when it runs.
-        data_checksum: Of their arrays.
+        classes: Those of the notebook or the script.
+        checksums: Of that code and of its defaults, and `data_checksum` of their arrays.
     """
 
     def __init__(self) -> None:
@@ -65,11 +79,16 @@ class Pickler(cloudpickle.Pickler):
         self._buffer = buffer
         self.modules: set[str] = set()
         self.code: list[types.CodeType] = []
+        self.classes: set[type] = set()
+        self.checksums: set[int] = set()
         self.data_checksum = 0
 
-    @property
-    def code_checksum(self) -> int:
-        return sum(set(map(_code_checksum, self.code)))
+    def include(self, other: "Pickler") -> None:
+        self.modules |= other.modules
+        self.code += other.code
+        self.classes |= other.classes
+        self.checksums |= other.checksums
+        self.data_checksum += other.data_checksum
 
     def dumps(self, value: Any) -> bytes:
         self.dump(value)
@@ -78,13 +97,17 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, types.CodeType):
             self.code.append(thing)
+            self.checksums.add(_code_checksum(thing))
             return marshal.loads, (marshal.dumps(thing),)  # cloudpickle would drop the file's name from tracebacks.
         if isinstance(thing, types.ModuleType):
             self.modules.add(thing.__name__)
         elif isinstance(thing, type | types.FunctionType):
             self.modules.add(str(thing.__module__))
             if isinstance(thing, type) and _travels_by_value(thing):
-                _DEFINED_HERE[_class_key(thing)] = thing
+                self.classes.add(thing)
+                self.checksums.add(zlib.crc32(_class_key(thing).encode()))
+            elif isinstance(thing, types.FunctionType) and thing.__module__ == "__main__":
+                self.checksums.add(zlib.crc32(described(_settings(thing)).encode()))
         elif type(thing) in (np.ndarray, torch.Tensor) and np.prod(thing.shape) >= LEAST_CHECKED:
             self.data_checksum += array_checksum(thing)
         return super().reducer_override(thing)
@@ -108,7 +131,7 @@ class ModelPickler(Pickler):
     def persistent_id(self, thing: Any) -> tuple[Any, ...] | None:
         if _travels_by_value(thing) and id(thing) not in self._ids:
             self._ids[id(thing)] = _class_key(thing), (apart := Pickler()).dumps(thing)
-            self.modules, self.code = self.modules | apart.modules, self.code + apart.code
+            self.include(apart)
         return self._ids.get(id(thing))
 
     def reducer_override(self, thing: Any) -> Any:

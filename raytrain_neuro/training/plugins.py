@@ -4,11 +4,13 @@ import copy
 import hashlib
 import importlib
 import importlib.util
+import pickle
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field
 
@@ -19,7 +21,8 @@ if TYPE_CHECKING:  # The pool's process imports the settings, and would spend se
     from raytrain_neuro.data.batch import Batch
     from raytrain_neuro.training.loop import Loop
 
-# A reference may name a module by one of these kinds of file. A pickle holds a dict of objects by name.
+T = TypeVar("T")
+# A reference may name a module by one of these kinds of file. A .pkl holds a dict of pickles by name.
 FILES = (".py", ".pkl")
 _IMPORTED: dict[tuple[object, ...], ModuleType] = {}
 
@@ -41,10 +44,18 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, Mapping) and set(value) - {"options"} == {"use"} and ":" in str(value["use"])
 
 
+def own_copy(thing: T) -> T:
+    """A model may hold a part that is a global variable, such as a pretrained network. Not all can be copied."""
+    with suppress(RuntimeError, TypeError):
+        return copy.deepcopy(thing)
+    return thing
+
+
 def resolved(value: Any) -> Any:
     """A copy of JSON settings, in which each `{use: REFERENCE}` is that object, or with `options` what it builds."""
     if is_reference(value):
-        return Plugin(**value).build() if "options" in value else copy.deepcopy(import_named(value["use"]))
+        found = Plugin(**value).build() if "options" in value else import_named(value["use"])
+        return found if ".pkl:" in value["use"] else own_copy(found)
     if isinstance(value, Mapping):
         return {name: resolved(one) for name, one in value.items()}
     return [resolved(one) for one in value] if isinstance(value, list) else value
@@ -55,10 +66,10 @@ def import_named(reference: str) -> Any:
     if not where or not name.isidentifier():
         raise InputError(f"{reference!r} must be written as module:Class or file.py:Class.")
     module = import_home(reference)
-    if not hasattr(module, name):
+    if (found := getattr(module, name, module)) is module:
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise InputError(f"{where} has no {name}. {suggest(name, defined)}")
-    return getattr(module, name)
+    return found
 
 
 def import_home(reference: str) -> ModuleType:
@@ -106,15 +117,20 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _import_pickle(path: Path) -> ModuleType:
+    """Each use unpickles an object anew, so what one trial or model changes in it never reaches another."""
     from raytrain_neuro.training import pickles
 
-    key = (path, path.stat().st_mtime_ns, path.stat().st_size, pickles.classes_defined_here())
-    if key not in _IMPORTED:
+    if (key := (path, path.stat().st_mtime_ns, path.stat().st_size)) not in _IMPORTED:
         look_in(path.parent)
-        vars(module := ModuleType(path.stem)).update(pickles.loads(path.read_bytes()), __file__=str(path))
-        for stale in [one for one in _IMPORTED if one[0] == path]:
-            del _IMPORTED[stale]
-        _IMPORTED[key] = module
+        entries = pickle.loads(path.read_bytes())
+
+        def unpickled(name: str) -> Any:
+            if name not in entries:
+                raise AttributeError(name)
+            return pickles.loads(entries[name])
+
+        _IMPORTED[key] = ModuleType(path.stem)
+        vars(_IMPORTED[key]).update(__getattr__=unpickled, __file__=str(path))
     return _IMPORTED[key]
 
 

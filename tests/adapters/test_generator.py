@@ -14,6 +14,7 @@ from raytrain_neuro import InputError, load_run
 from raytrain_neuro.commands.resolution import resolve
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.config.own_code import own_files
+from raytrain_neuro.training.device import kept_precision
 from tests.adapters.labs import SCORED, Net, datasets, fit, started, tuned
 from tests.local_run import finish, open_trial, request_for
 
@@ -257,3 +258,33 @@ def test_a_projects_modules_go_along_even_if_not_yet_imported(tmp_path, monkeypa
 
     assert own_files(space_of(LR, lazily)).keys() >= wanted | {"model.pkl"}
     assert tuned(tmp_path / "run", tmp_path / "space.yaml").trials.objective[0] == 5
+
+
+def test_an_edited_class_leaves_an_earlier_runs_model_alone(tmp_path):
+    def run_with(default):
+        class Scaled(nn.Module):
+            def forward(self, inputs, gain=default):
+                return gain * inputs
+
+        def loop(config):
+            rn.register_for_checkpointing(Scaled())
+            yield {"val_loss": 0}
+
+        return tuned(tmp_path / str(default), LR, trainer=loop, **SCORED)
+
+    assert [run.best_model()(1) for run in (run_with(1), run_with(3))] == [1, 3]
+
+
+def test_a_file_finds_what_lies_beside_it_and_keeps_its_settings(tmp_path):
+    (tmp_path / "value.txt").write_text("7")
+    (tmp_path / "beside.py").write_text(
+        "import pathlib, torch\nVALUE = int((pathlib.Path(__file__).parent / 'value.txt').read_text())\n"
+        "def fit(config):\n    yield {'train_reconstruction': 0}\n"
+        "    yield {'val_reconstruction': VALUE + torch.backends.cuda.matmul.allow_tf32}\n"
+    )
+    space, options = LR | {"sizes": [8, 8]}, {"metric": "val_reconstruction", "mode": "min"}
+    with kept_precision():
+        torch.set_float32_matmul_precision("high")
+        run = tuned(tmp_path / "run", space, [{}, {}], trainer=f"{tmp_path}/beside.py:fit", **options)
+    assert run.trials.objective.tolist() == [8, 8]
+    assert resolve(request_for(), run).space.own.name == "fit" and load_run(run.folder).best_config["sizes"] == [8, 8]

@@ -1,17 +1,19 @@
 import threading
+from functools import partial
 
 import lightning
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, LearningRateMonitor
 from ray import tune
 from torch import nn
 from torch.utils.data import DataLoader
 
 from raytrain_neuro import InputError
+from raytrain_neuro.commands.resolution import resolve
 from tests.adapters.labs import SCORED, Net, datasets, started, tuned
-from tests.local_run import finish, open_trial
+from tests.local_run import finish, new_run, open_trial, request_for
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LR = {"lr": tune.loguniform(1e-3, 1e-1)}
@@ -160,3 +162,73 @@ def test_the_older_package_works_too(tmp_path):
 def test_mistakes_are_named(tmp_path, space, options, message):
     with pytest.raises(InputError, match=message):
         tuned(tmp_path, space, **{"model": Lit, "data": Data(), **SCORED, **options})
+
+
+def test_a_part_that_is_handed_in_starts_the_same_in_each_trial(tmp_path):
+    def build(lr, net):
+        (module := Lit(lr)).net = net
+        return module
+
+    run = tuned(tmp_path, LR, [{}, {}], model=partial(build, net=Net()), data=Data(), epochs=1, **SCORED)
+    assert run.trials.objective[0] == run.trials.objective[1]
+
+
+class Late(Lit):
+    def setup(self, stage):
+        self.net = nn.Sequential(nn.Linear(self.trainer.datamodule.train[0][0].numel(), 1))
+
+
+@pytest.mark.parametrize(("model", "callbacks"), [(Late, []), (Lit, [EMAWeightAveraging(decay=0.9)])])
+def test_the_best_model_is_the_one_that_was_scored(tmp_path, model, callbacks):
+    options = {"callbacks": callbacks, "enable_checkpointing": False}
+    run, (inputs, targets) = (
+        tuned(tmp_path, LR, model=model, data=Data(), trainer=options, **SCORED),
+        datasets()[1].tensors,
+    )
+    assert type(run.best_model()) is model
+    assert nn.functional.mse_loss(run.best_model()(inputs), targets).item() == run.trials.objective[0]
+
+
+def test_a_checkpoint_that_falls_due_within_an_epoch_is_made_at_its_end(tmp_path):
+    run = started(tmp_path, LR, model=Lit, data=Data(), trainer={"val_check_interval": 0.5}, **SCORED)
+    trial = open_trial(run)
+    trial._saved_at -= 1000
+    trial.advance()
+    trial.advance()
+    trial.advance(lambda: True)
+    assert open_trial(run, number=0).loop.epoch == 1
+
+
+def test_a_module_with_its_own_loaders_and_several_for_validation(tmp_path):
+    class Whole(Lit):
+        def __init__(self, **settings):
+            super().__init__()
+            self.size = settings["batch_size"]
+
+        def train_dataloader(self):
+            return DataLoader(datasets()[0], self.size)
+
+        def val_dataloader(self):
+            return DataLoader(datasets()[1], 32)
+
+    class Twice(Lit):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            super().validation_step(batch)
+
+    assert (
+        tuned(tmp_path / "a", {"batch_size": tune.choice([48, 8])}, model=Whole, epochs=1, **SCORED).history.rows[0]
+        == 48
+    )
+    train, val = datasets()
+    run = tuned(
+        tmp_path / "b", LR, model=Twice, data=(train, [val, train]), metric="val_loss/dataloader_idx_1", mode="min"
+    )
+    assert run.trials.status[0] == "completed"
+
+
+def test_resuming_refuses_another_fixed_object(tmp_path):
+    options = {"model": Lit, "data": datasets(), "overrides": {"train.epochs": 4}, **SCORED}
+    run = new_run(tmp_path, LR | {"offset": nn.Tanh}, **options)
+    assert resolve(request_for(LR | {"offset": nn.Tanh}, **options), run).space.own.name == "Lit"
+    with pytest.raises(InputError, match="was edited"):
+        resolve(request_for(LR | {"offset": nn.ReLU}, **options), run)

@@ -1,5 +1,8 @@
 """A lab's estimator or network on our readers, splits and exam."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -199,3 +202,39 @@ def test_the_callers_random_numbers_are_left_alone(ridge):
     torch.manual_seed(0)
     ridge.best_model()
     assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
+
+
+def test_a_record_that_names_no_code_still_needs_trust(ridge, tmp_path):
+    shutil.copytree(ridge.folder, tmp_path / "run")
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    record["space"]["own"] |= {"use": "", "pickle": None}
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="uses its own code"):
+        load_run(tmp_path / "run").best_model()
+
+
+def test_class_weights_count_once_in_a_pipeline_too(tmp_path):
+    data, alone = {"day": choosing(classes=("a", "a", "a", "b"))}, LogisticRegression(C=0.01, class_weight="balanced")
+    scores = [
+        decoded(tmp_path / str(place), {"features.parts": tune.choice([1, 2])}, model, "side", data).trials.objective[0]
+        for place, model in enumerate([alone, make_pipeline(alone)])
+    ]
+    assert scores[0] == scores[1]
+
+
+def test_networks_share_no_global_part(tmp_path):
+    readout = nn.Linear(16, 2)
+
+    class Borrowing(Gru):
+        def __init__(self, units, outputs):
+            super().__init__(units, outputs)
+            self.readout = readout
+
+    before, space = readout.weight.clone(), {"train.weight_decay": tune.uniform(0, 1)}
+    run = decoded(tmp_path, space, Borrowing, trials=[{}, {}], **SHORT | {"train.max_steps": 5})
+    assert run.trials.objective[0] == run.trials.objective[1] and torch.equal(readout.weight, before)
+
+
+def test_a_plugins_options_are_no_range():
+    transform = {"use": "torch.nn:Identity", "options": {"low": 0.8, "high": 1.2}}
+    assert load_space("mtm", {"train": {"transforms": [transform]}}).values["train.transforms"] == [transform]

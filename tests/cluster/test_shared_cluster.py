@@ -280,6 +280,13 @@ def test_refusals_that_need_the_cluster_leave_no_folder(cluster, tmp_path, monke
         raytrain_neuro.tune("mtm", data=tmp_path / "normalised.npz", out=tmp_path / "run")
     with pytest.raises(InputError, match="Make the model smaller"):
         raytrain_neuro.tune("mtm", out=tmp_path / "run", overrides={"model.width": 1_000_000})
+    with monkeypatch.context() as patch:
+        patch.setattr("raytrain_neuro.cluster.nodes.unusable_gpu", lambda: "torch can't use the V100.")
+        with pytest.raises(InputError, match=r"On node \S+, torch can't use the V100"):
+            raytrain_neuro.tune(TOY, out=tmp_path / "run")
+        patch.setenv("RAY_TRAIN_V2_ENABLED", "0")
+        with pytest.raises(InputError, match="asks for the older Ray Train"):
+            raytrain_neuro.tune(TOY, out=tmp_path / "run")
     monkeypatch.setattr("raytrain_neuro.cluster.nodes.installed", lambda: installed() | {"torch": "1.0"})
     with pytest.raises(InputError, match=r"Node .* torch is 2\.\d+ there and 1\.0 here"):
         raytrain_neuro.tune(TOY, out=tmp_path / "run")

@@ -88,3 +88,12 @@ def test_a_message_names_the_url_and_not_our_copy(s3):
             api.inspect(f"{s3.url}/bad/{name}")
     with pytest.raises(InputError, match=f"{s3.url}/bad holds no run"):
         load_run(f"{s3.url}/bad")
+
+
+def test_a_large_file_is_read_in_parts(place, monkeypatch):
+    monkeypatch.setattr("raytrain_neuro.data.storage.PART_BYTES", 1000)
+    for name, content in {"large": np.random.default_rng(0).bytes(40_500), "empty": b""}.items():
+        (place / name).write_bytes(content)
+        assert (place / name).read_bytes() == (place / name).download().read_bytes() == content
+    with pytest.raises(FileNotFoundError):
+        (place / "missing").read_bytes()

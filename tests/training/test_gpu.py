@@ -27,3 +27,12 @@ def test_a_step_does_not_wait_for_the_gpu(cache, task):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loop.step == 2 * loop.steps_per_epoch
+
+
+def test_cuda_graphs_accumulate_gradients(cache):
+    settings = {"train.precision": "float32", "train.micro_batch": 2, "model.dropout": 0}
+    eager, graphs = (
+        make_loop(cache, tiny("mtm"), settings | {"train.compile": one}, device=torch.device(0)).run().history[-1]
+        for one in (False, "cudagraphs")
+    )
+    assert graphs["train/loss"] == pytest.approx(eager["train/loss"], rel=0.02)

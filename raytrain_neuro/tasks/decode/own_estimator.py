@@ -30,6 +30,7 @@ from raytrain_neuro.models.estimators import (
     new_estimator,
     only_or_all,
     predict_columns,
+    settings_of,
     tags_of,
 )
 from raytrain_neuro.tasks.decode.config import DecodeConfig
@@ -135,7 +136,10 @@ class EstimatorTask(OwnModelTask):
                 continue
             estimator.fit(features, np.unique(truths.argmax(1), return_inverse=True)[1])
             # Classes weigh the same in the scores, so their shares of the training data are divided out.
-            shares, balanced = truths.mean(0), getattr(estimator, "class_weight", None) is not None
+            shares, balanced = (
+                truths.mean(0),
+                any(one for key, one in settings_of(estimator).items() if key.endswith("class_weight")),
+            )
             fit |= {"estimators": [estimator], "weights": (shares > 0) / (1 if balanced else shares.clip(1e-9))}
 
     def _design(self, problem: DecodingProblem, key: tuple[str, str, bool]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from raytrain_neuro.tasks.decode.layers import TargetHead, TargetScale
 from raytrain_neuro.tasks.decode.model import DecoderModel, SessionLayers
 from raytrain_neuro.tasks.decode.task import DecodeTask
 from raytrain_neuro.training.outputs import Methods
-from raytrain_neuro.training.plugins import Plugin, import_named
+from raytrain_neuro.training.plugins import Plugin, import_named, own_copy
 from raytrain_neuro.training.task import Phase
 
 
@@ -43,7 +43,7 @@ class OwnNetworks(DecoderModel):
         forward = getattr(import_named(config.own.use), "forward", None)
         self.shared = forward is not None and "session" in inspect.signature(forward).parameters
         sizes = [units] if self.shared else units
-        self.networks = nn.ModuleList(config.own.build(units=one, outputs=sum(self._widths)) for one in sizes)
+        self.networks = nn.ModuleList(own_copy(config.own.build(units=one, outputs=sum(self._widths))) for one in sizes)
         by_bin = [target.model_copy(update={"per_trial": False}) for target in self._targets]  # With no time weights.
         self.heads = nn.ModuleList(TargetHead(target, 1, 1, 1, config.model) for target in by_bin)
         self.sessions = nn.ModuleList(SessionLayers(session, 1, 1, classes) for session in sessions)

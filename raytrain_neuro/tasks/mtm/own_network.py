@@ -14,7 +14,7 @@ from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.tasks.mtm.reporting import mtm_methods
 from raytrain_neuro.tasks.mtm.task import MtmTask
 from raytrain_neuro.training.outputs import Methods
-from raytrain_neuro.training.plugins import Plugin, import_named, resolved
+from raytrain_neuro.training.plugins import Plugin, import_named, own_copy, resolved
 
 
 class NetworkConfig(MtmConfig):
@@ -32,7 +32,7 @@ class _Networks(nn.Module):
         if "config" in inspect.signature(build).parameters and "config" not in options:  # As for `model.network`.
             options = {"config": MtmModelConfig().model_copy(update=options)}
         self._shared = "session" in inspect.signature(getattr(build, "forward", build)).parameters
-        self.each = nn.ModuleList(build(units=one, **options) for one in ([units] if self._shared else units))
+        self.each = nn.ModuleList(own_copy(build(units=one, **options)) for one in ([units] if self._shared else units))
         self._wanted = set(inspect.signature(self.each[0].forward).parameters)
 
     def forward(self, counts: torch.Tensor, hidden: torch.Tensor, session: int, mode: str) -> Any:
@@ -50,7 +50,7 @@ class NetworkTask(MtmTask):
         return OwnMtmNetwork(_Networks(self.config.own, [len(session.regions) for session in self.sessions]))
 
     def methods(self) -> Methods:
-        model = self.config.model.model_copy(update={"network": Plugin(use=import_named(self.config.own.use).__name__)})
+        model = self.config.model.model_copy(update={"network": Plugin(use="")})
         return mtm_methods(self.config.model_copy(update={"model": model}))
 
     def fitted(self, model: nn.Module) -> Any:

@@ -164,7 +164,7 @@ def _trajectories(averages: Rows, conditions: list[str], session: Session, about
 def _model_text(config: MtmConfig) -> str:
     model = config.model
     if model.network:
-        return f"our own network ({model.network.use})"
+        return f"our own network ({model.network.use})" if model.network.use else "our own network"
     kind = "a transformer" if model.body == "transformer" else "a residual feedforward network"
     body = f"{kind} of {count(model.layers, 'layer')} and" if model.layers else "a network with no shared layer, of"
     return f"{body} width {model.width}, with an input layer and a readout for each session,"
