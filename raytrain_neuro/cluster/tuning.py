@@ -19,6 +19,7 @@ from ray.tune.search import Searcher
 
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.groups import WorkerGroups
+from raytrain_neuro.config.own_code import references
 from raytrain_neuro.messages import RunError
 from raytrain_neuro.runs.records import Status, TrialRecord, TrialUpdate
 from raytrain_neuro.runs.run import Run, last_checkpoint
@@ -208,7 +209,7 @@ class _Recorder(NotPickled, tune.Callback):
     ) -> None:
         self._search, self._searcher, self._groups, self._writer = search, searcher, groups, writer
         self._stop, self._progress, self._told_to_stop, self._polled = connection.stop, connection.progress, False, 0.0
-        self.failures = Failures(writer.records, self._progress.notice)
+        self.failures = Failures(writer.records, self._progress.notice, may_end=bool(search.run.stored_space.own))
         unfinished = [number for number, record in writer.records.items() if not record.finished]
         self._states = {number: last_checkpoint(search.run.files.trial(number)) for number in unfinished}
 
@@ -247,7 +248,7 @@ class _Recorder(NotPickled, tune.Callback):
             cause, _, frames = result.get("cause", "").partition("\n")
             number, frames = self._searcher.record_of(trial.trial_id).number, with_source(frames)
             record = self._writer.finish(number, status, cause or None, frames or None)
-            if self._search.run.stored_space.own:
+            if references(self._search.run.stored_space) or "stalled" in cause:
                 self.failures.ended(record)
                 self._stop.error = self._stop.error or self.failures.fatal
             if record.finished:

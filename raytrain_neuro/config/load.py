@@ -171,7 +171,8 @@ def _layers(path: Path, allowance: int) -> list[Layer]:
         raise InputError(f"{path}: `extends` goes round in a circle, or through more than {MAX_EXTENDS} files.")
     look_in(path.resolve().parent)
     document = {
-        key.lower() if str(key).lower() in ("task", "extends") else key: value for key, value in document.items()
+        key.lower() if str(key).lower() in (*HEAD, "extends", "param_space") else key: value
+        for key, value in document.items()
     }
     document = anchored(document, path.parent)
     with _blaming(str(path)):

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import jinja2
 from matplotlib.figure import Figure
 
 from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.decoding.null_test import CHANCE
 from raytrain_neuro.figures import style
 from raytrain_neuro.figures.style import label
-from raytrain_neuro.messages import InputError, count, printable
+from raytrain_neuro.messages import InputError, count
 from raytrain_neuro.reports.overview import TextTable, score_text
+from raytrain_neuro.reports.page import template
 from raytrain_neuro.runs.compare import RunComparison
 from raytrain_neuro.runs.leaderboard import Entry, Leaderboard
 from raytrain_neuro.runs.records import CEILING
@@ -146,14 +146,6 @@ def write_page(comparison: RunComparison, out: PathLike) -> Path | str:
     file = Storage.of(out)
     if file.exists() and (file.is_dir() or MARK.encode() not in file.read_bytes()[:1000]):
         raise InputError(f"--out: {file} exists, and isn't a page that `compare` wrote. Give another file.")
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["text"] = printable
     boards = [
         {
             "title": title(board),
@@ -166,7 +158,7 @@ def write_page(comparison: RunComparison, out: PathLike) -> Path | str:
         }
         for board in comparison.boards
     ]
-    page = environment.get_template("leaderboard.html").render(
+    page = template("leaderboard.html").render(
         boards=boards,
         heading=f"{count(len(comparison.entries), 'run')} on {count(len(boards), 'exam')}",
         warnings=comparison.warnings,

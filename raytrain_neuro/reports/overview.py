@@ -40,10 +40,7 @@ def _shown_scores(objective: str, scores: Mapping[str, Any]) -> list[str]:
 
 def data_lines(run: Run) -> list[str]:
     if not (sessions := run.record.sessions):
-        return [
-            f"Data: {getattr(run.stored_space.own, 'name', 'the code')}'s own.",
-            *(f"  {n}" for n in run.record.notes),
-        ]
+        return ["Data: your own.", *(f"  {note}" for note in run.record.notes)]
     train, val, test = (sum(session.sample_count(split) for session in sessions) for split in SPLITS)
     units = sum(len(session.unit_ids) for session in sessions)
     summary = f"Data: {count(len(sessions), 'session')}" + (f", {units:,} units" if units else "")

@@ -32,7 +32,7 @@ NOTABLE_GAIN = 0.01
 FEWEST_TRIALS, MOST_TRIAL_NUMBERS = 6, 12
 
 
-def render(run: Snapshot) -> str:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -41,10 +41,14 @@ def render(run: Snapshot) -> str:
         lstrip_blocks=True,
     )
     environment.filters["text"] = printable
+    return environment.get_template(name)
+
+
+def render(run: Snapshot) -> str:
     test, test_cautions = _current_results(run, run.files.test_scores)
     folds, fold_cautions = _current_results(run, run.files.fold_scores)
     evaluations, won = [one for one in (test, folds) if one], bool(run.ranking())
-    return environment.get_template("page.html").render(
+    return template("page.html").render(
         run=run,
         won=won,
         overview=overview,

@@ -38,12 +38,17 @@ def with_source(frames: str) -> str:
 class Failures:
     """A failure is the code's fault, and not that of one trial's values, while no other trial has got further.
 
+    Args:
+        may_end: Without it, tracebacks are only shown.
+
     Attributes:
         fatal: Set once the search should end.
     """
 
-    def __init__(self, records: Mapping[int, TrialRecord], notice: Callable[[str], None]) -> None:
-        self._records, self._notice = records, notice
+    def __init__(
+        self, records: Mapping[int, TrialRecord], notice: Callable[[str], None], *, may_end: bool = True
+    ) -> None:
+        self._records, self._notice, self._may_end = records, notice, may_end
         self._counts: Counter[str | None] = Counter()
         self._unshown: list[TrialRecord] = []
         self.fatal: str | None = None
@@ -63,7 +68,7 @@ class Failures:
 
     def _passed(self, failed: TrialRecord) -> bool:
         others = (one for one in self._records.values() if one.status != "failed")
-        return any(one.status == "completed" or one.steps > failed.steps for one in others)
+        return not self._may_end or any(one.status == "completed" or one.steps > failed.steps for one in others)
 
     def raise_any(self) -> None:
         """As the search ends."""

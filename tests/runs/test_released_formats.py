@@ -1,6 +1,7 @@
 """Run folders as each released format stored them. Each has a finished trial, and an interrupted one."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -49,3 +50,18 @@ def test_its_weights_still_get_their_score_and_its_checkpoint_resumes(run, cache
     assert 0 < trial.loop.step == interrupted.steps < whole.steps
     # Both trials have the same settings. Another processor may round differently.
     assert finish(run, trial).objective == pytest.approx(whole.objective, abs=0.02)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a notebook's code is pickled for one version of Python")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stored", sorted((TESTS / "fixtures/own-models").glob("*/*")), ids=lambda path: path.name)
+def test_a_labs_own_model_still_loads_scores_and_resumes(stored, tmp_path):
+    run = load_run(shutil.copytree(stored, tmp_path / "run"), trusted=True)
+    whole = run.files.trial_records()[0]
+    assert type(run.best_model()).__name__ in ("Net", "Lit", "Ridge") and report(run).exists()
+    if run.stored_space.has_task:
+        scores = (predictor := run.predictor()).exam(run.store(), "val").score(predictor.module)
+        assert scores.overall["d2"] == pytest.approx(whole.objective, abs=1e-4)
+    else:
+        assert (trial := open_trial(run, number=1)).loop.epoch == 1
+        assert finish(run, trial).objective == pytest.approx(whole.objective, rel=1e-4)

@@ -52,3 +52,10 @@ def test_only_the_labs_frames_are_shown_with_their_source():
     files = ["ray.py", f"{PACKAGE}/worker.py", __file__, f"{PACKAGE}/api.py"]
     frames = own_frames([traceback.FrameSummary(file, 1, "f", line="") for file in files])
     assert with_source(frames) == f'  File "{__file__}", line 1, in f\n    import traceback\n'
+
+
+def test_a_tasks_error_is_shown_and_ends_no_search():
+    record, notices = TrialRecord(number=0, params={}, status="failed", **FAULT), []
+    (failures := Failures({0: record}, notices.append, may_end=False)).ended(record)
+    failures.raise_any()
+    assert len(notices) == 1 and notices[0].endswith("here")
