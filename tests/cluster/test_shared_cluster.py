@@ -418,3 +418,14 @@ def test_a_labs_killed_search_resumes(tmp_path, kind, ranks):
     if kind != "estimator":  # Its first epoch is still the slow one.
         assert history.query("trial == 1").epoch.tolist() == [1, 2, 3, 4, 5, 6]
         assert history.query("trial == 1").seconds.iloc[0] > 0.5
+
+
+@pytest.mark.drill
+def test_a_lightning_space_file_runs_as_a_job_on_two_nodes(cluster, s3, real_data):
+    command = cluster.submit("--space", "examples/lightning_decoder.yaml", "--workers", 2, "--trials", 2)
+    command += ["--device", "cpu", "--out", f"{s3.url}/lightning", "--set", "train.epochs=2", "units=63"]
+    command += [f"data.file={real_data}/ratgps/R2192.npz", "data.target=position"]
+    with running(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as job:
+        output = job.communicate(timeout=400)[0]
+    assert job.returncode == 0 and "on 2 nodes" in output, output
+    assert type(load_run(f"{s3.url}/lightning", trusted=True).best_model()).__name__ == "LitDecoder"
