@@ -3,10 +3,11 @@
     python benchmarks/lightning_recipe.py [TRIALS]
 
 Both try the same learning rates, with one worker a trial, as many trials at a time as there are cores, and no pruning.
-Both times include starting Ray.
+Both times include starting Python and Ray.
 """
 
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -46,8 +47,8 @@ class Lit(lightning.LightningModule):
 
 
 def loaders():
-    inputs = torch.randn(17_000, 64, generator=torch.Generator().manual_seed(0))
-    train, val = (TensorDataset(part, part.sin().sum(1, keepdim=True)) for part in inputs.split(16_000))
+    inputs = torch.randn(25_000, 64, generator=torch.Generator().manual_seed(0))
+    train, val = (TensorDataset(part, part.sin().sum(1, keepdim=True)) for part in inputs.split(24_000))
     return DataLoader(train, 64, shuffle=True), DataLoader(val, 500)
 
 
@@ -65,7 +66,7 @@ def train_function(config):
     ray_lightning.prepare_trainer(trainer).fit(Lit(config["lr"]), *loaders())
 
 
-def with_the_recipe(rates: list[float], folder: str) -> int:
+def with_the_recipe(rates: list[float], folder: str) -> None:
     def trial(config):
         name = f"train-{tune.get_context().get_trial_id()}"
         ray.train.torch.TorchTrainer(
@@ -87,34 +88,31 @@ def with_the_recipe(rates: list[float], folder: str) -> int:
         ).fit()
     finally:
         ray.shutdown()
-    return sum("val_loss" in result.metrics for result in results)
+    assert sum("val_loss" in result.metrics for result in results) == len(rates)
 
 
-def main() -> None:
-    rates = np.geomspace(1e-4, 1e-2, int(sys.argv[1]) if sys.argv[1:] else 20).tolist()
+def with_ours(rates: list[float], folder: str) -> None:
     overrides = {"train.epochs": EPOCHS, "search.prune": False, "search.starts": [{"lr": one} for one in rates]}
-    with tempfile.TemporaryDirectory() as folder:
-        started, options = (
-            time.monotonic(),
-            {"trials": len(rates), "concurrent": CORES, "progress": False, "out": f"{folder}/run"},
-        )
-        run = rn.tune(
-            {"lr": tune.choice(rates)},
-            model=Lit,
-            data=loaders(),
-            metric="val_loss",
-            mode="min",
-            overrides=overrides,
-            **options,
-        )
-        ours, trials = time.monotonic() - started, run.trials
-        assert sorted(trials.lr[trials.status == "completed"]) == rates
-        print(f"raytrain-neuro: {ours:.0f} s, for {len(rates)} trials of {trials.seconds.median():.1f} s", flush=True)
+    options = {"trials": len(rates), "concurrent": CORES, "progress": False, "out": folder, "overrides": overrides}
+    trials = rn.tune(
+        {"lr": tune.choice(rates)}, model=Lit, data=loaders(), metric="val_loss", mode="min", **options
+    ).trials
+    assert sorted(trials.lr[trials.status == "completed"]) == rates
+    print(f"{len(rates)} trials of {trials.seconds.median():.1f} s")
+
+
+def main(trials: str = "20", way: str = "") -> None:
+    ways, seconds = {"ours": with_ours, "recipe": with_the_recipe}, {}
+    if way:
+        with tempfile.TemporaryDirectory() as folder:
+            return ways[way](np.geomspace(1e-4, 1e-2, int(trials)).tolist(), folder)
+    for name in ways:  # Each in a process of its own, so that neither finds the other's imports.
         started = time.monotonic()
-        assert with_the_recipe(rates, folder) == len(rates)
-        theirs = time.monotonic() - started
-    print(f"Ray's recipe: {theirs:.0f} s\nratio: {ours / theirs:.2f}")
+        subprocess.run([sys.executable, __file__, trials, name], check=True)
+        seconds[name] = time.monotonic() - started
+        print(f"{name}: {seconds[name]:.0f} s", flush=True)
+    print(f"ratio: {seconds['ours'] / seconds['recipe']:.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
