@@ -68,6 +68,10 @@ class RunSpec:
     def space(self) -> Space:
         return importable(self.stored_space, unpacked(self.source))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """`space` names this process's copies of the files."""
+        return {name: value for name, value in vars(self).items() if name != "space"}
+
     def task(self, params: Mapping[str, Any] | None = None) -> Task:
         return self.space.task_class(self.space.config(params), self.record.sessions_of(params or {}))
 
