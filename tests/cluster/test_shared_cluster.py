@@ -346,6 +346,7 @@ def test_a_search_outlives_a_raylet_with_the_same_result(cluster, tmp_path):
     assert run.history["val/error"].tolist() == pytest.approx(alone.history["val/error"].tolist(), abs=1e-9)
 
 
+@pytest.mark.drill
 def test_a_search_outlasts_its_cache_and_ctrl_c_while_its_ensemble_is_chosen(cluster, tmp_path, monkeypatch):
     from ray import tune
 
