@@ -1,54 +1,64 @@
-"""Trains random settings of the `mtm` space to their end, and keeps their curves for replay.py.
+"""Trains numbered settings of a space to their end, and keeps their curves for portfolio.py and false_stops.py.
 
-    python benchmarks/record_curves.py DATA CURVES.jsonl [--seconds 600] [--first 0]
+    python benchmarks/record_curves.py SPACE DATA CURVES.jsonl [--trials 20] [--target NAME]
 
-It adds a line for each trial. Several commands can fill one file, if their `--first` trial numbers are far apart.
-The figures in the docs use 134 trials on the rats, and 77 on the Steinmetz session hench_2017-06-16.
+The first settings are the space's defaults and starts, and the rest are random. A number gives the same settings on
+every recording. Those that the file already has are skipped, so the command can be run again.
 """
 
 import argparse
-import itertools
 import json
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import optuna
 import torch
 
 from raytrain_neuro.config.load import load_space
+from raytrain_neuro.config.space import Space
 from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.loop import DivergedError, Loop
 from raytrain_neuro.training.preparation import local_store
 
-# A few sessions need a larger validation sample than the space's, to tell scores 2% apart.
-SETTINGS = {"data.val_fraction": 0.2, "exam.masks_per_mode": None, "train.patience": None, "search.starts": []}
+# A few sessions need a larger validation sample than the spaces', to tell scores 2% apart.
+SETTINGS = {"data.val_fraction": 0.2, "data.test_fraction": 0}
+
+
+def numbered(space: Space, number: int) -> dict[str, Any]:
+    if number < len(first := space.first_trials()):
+        return first[number]
+    trial = optuna.create_study(sampler=optuna.samplers.RandomSampler(number)).ask()
+    return {key: dimension.suggest(trial, key) for key, dimension in space.searched.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("space", choices=["mtm", "decode"])
     parser.add_argument("data", type=Path)
     parser.add_argument("curves", type=Path)
-    parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--trials", type=int, default=20)
+    parser.add_argument("--target")
     options = parser.parse_args()
     torch.set_num_threads(1)
     keep_freed_memory()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    space, end = load_space("mtm", SETTINGS), time.monotonic() + options.seconds
+    own = {"data.targets": options.target} if options.space == "decode" else {"exam.masks_per_mode": 2}
+    space = load_space(options.space, SETTINGS | own)
+    done = len(options.curves.read_text().splitlines()) if options.curves.exists() else 0
     with tempfile.TemporaryDirectory() as cache:
         store = local_store(space.task_class, space.config(), [options.data.absolute()], Path(cache))
-        for number in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(options.first)):
-            trial = optuna.create_study(sampler=optuna.samplers.RandomSampler(number)).ask()
-            params = {key: dimension.suggest(trial, key) for key, dimension in space.searched.items()}
-            started = time.process_time()
-            loop = Loop(space.task_class(space.config(params), store.sessions), store)
-            with suppress(DivergedError), options.curves.open("a") as file:
-                curve = [(row["progress"], row["val/bps"]) for row in loop.run().history if "val/bps" in row]
-                print(
-                    json.dumps({"params": params, "seconds": time.process_time() - started, "curve": curve}), file=file
-                )
+        for number in range(done, options.trials):
+            params, started = numbered(space, number), time.process_time()
+            loop, name = Loop(space.task_class(space.config(params), store.sessions), store), space.objective.name
+            with suppress(DivergedError):
+                loop.run()
+            curve = [(row["progress"], row[name]) for row in loop.history if name in row]
+            record = {"params": params, "random": number >= len(space.first_trials()), "curve": curve}
+            with options.curves.open("a") as file:
+                print(json.dumps(record | {"seconds": time.process_time() - started}), file=file)
 
 
 if __name__ == "__main__":

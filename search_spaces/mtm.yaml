@@ -15,57 +15,68 @@ exam:
   non_target_regions: [void]  # labels that the region modes never pick
 
 masking:
-  ratio: {default: 0.5, low: 0.3, high: 0.7, limits: [0.05, 0.9]}
-  causal_ratio: {default: 0.1, low: 0.05, high: 0.3}
+  ratio: {default: 0.55, low: 0.35, high: 0.7, limits: [0.05, 0.9]}
+  causal_ratio: {default: 0.12, low: 0.1, high: 0.25}
   weights:                    # how often each mode is drawn
     neuron: 4
-    causal: {default: 1, low: 0.5, high: 3, log: true, limits: [0.1, 20]}
+    causal: {default: 1, low: 0.7, high: 3, log: true, limits: [0.1, 20]}
     inter_region: 1
     intra_region: 2
   per_window: false
   equal_entries: true
 
 model:
-  body: {default: transformer, choices: [transformer, feedforward]}
-  width: {default: 64, choices: [64, 128]}
+  body: {default: transformer, choices: [transformer, feedforward, recurrent]}
+  width: {default: 64, choices: [64, 96]}
   layers: {default: 1, choices: [1, 2]}
   heads: 4
   feedforward: 2
-  dropout: {default: 0.12, low: 0.0, high: 0.3, limits: [0, 0.6]}
+  nonlinearity: {default: softplus, choices: [softplus, sigmoid]}
+  dropout: {default: 0.08, low: 0.02, high: 0.18, limits: [0, 0.6]}
+  forecast_dropout: {default: 0.6, low: 0.0, high: 0.8}
   dropout_style: window
   stitcher_width: null
   final_norm: false
   start: data
   scale_inputs: true
   smoothing: [2, 6]           # bins
-  smoothing_scale: {default: 1, low: 0.4, high: 2, log: true, limits: [0.1, 10]}
+  smoothing_scale: {default: 0.8, low: 0.4, high: 1.6, log: true, limits: [0.1, 10]}
   extend_smoothing: {default: false, choices: [false, true]}
   correct_for_mask: true
   session_positions: true
   prefix_tokens: false
   autoregressive: true
   spike_history: [3, 30]      # bins
+  coupling: true
+  nearest_neighbours: true
 
 train:
-  epochs: {default: 40, low: 25, high: 100, log: true, limits: [5, 2000]}
+  # At a flat rate with averaged weights, every validation scores a finished model. Patience ends most trials.
+  lr_schedule: constant
+  warmup_steps: 40
+  weight_average: 0.25
+  epochs: 300
   batch_size: 24
   even_batches: true
-  base_lr: {default: 5e-4, low: 2.5e-4, high: 2.5e-3, log: true, limits: [1e-5, 1e-2]}   # x sqrt(batch_size) is the peak
-  warmup: 0.05
-  stitcher_lr_scale: {default: 0.1, low: 0.03, high: 1, log: true, limits: [1e-3, 3]}
-  readout_lr_scale: {default: 4, low: 1, high: 8, log: true, limits: [0.1, 30]}
-  readout_l2: {default: 400, low: 40, high: 1200, log: true, limits: [1, 30000]}
-  validate_every: 4           # epochs
-  patience: {default: 5, low: 2, high: 8}                      # validations
+  base_lr: {default: 6e-4, low: 3.5e-4, high: 1.4e-3, log: true, limits: [1e-5, 1e-2]}   # x sqrt(batch_size) is the rate
+  stitcher_lr_scale: {default: 0.1, low: 0.04, high: 0.8, log: true, limits: [1e-3, 3]}
+  readout_lr_scale: {default: 1.7, low: 0.8, high: 3, log: true, limits: [0.1, 30]}
+  readout_l2: {default: 300, low: 50, high: 700, log: true, limits: [1, 30000]}
+  validate_every: 5           # epochs
+  patience: {default: 4, low: 3, high: 7}                      # validations
 
 search:
   objective: bps
   trials: 10
+  first_rung: 0.05
   retrain_share: 0.3
   ensemble: auto
-  starts:                     # what did well on many units, on long recordings of few units, and on few trials
-    - {train.epochs: 75, model.smoothing_scale: 0.7, model.dropout: 0.1, masking.ratio: 0.55, train.readout_l2: 280}
-    - {model.extend_smoothing: true, train.epochs: 50, train.base_lr: 1e-3, train.stitcher_lr_scale: 0.3,
-       train.readout_l2: 100, masking.ratio: 0.42, model.dropout: 0.08}
-    - {model.extend_smoothing: true, model.layers: 2, train.epochs: 36, train.base_lr: 1.5e-3, masking.ratio: 0.6,
-       model.dropout: 0.16, train.readout_l2: 450}
+  starts:
+    - {model.body: feedforward, model.layers: 2, model.extend_smoothing: true, model.nonlinearity: sigmoid, model.forecast_dropout: 0.1,
+       masking.ratio: 0.42, train.readout_l2: 100, train.stitcher_lr_scale: 0.5, train.patience: 6}
+    - {model.body: recurrent, model.extend_smoothing: true, model.forecast_dropout: 0.1, masking.ratio: 0.45, train.readout_l2: 100,
+       train.stitcher_lr_scale: 0.3, train.patience: 6}
+    - {model.body: recurrent, masking.ratio: 0.65, model.forecast_dropout: 0.7, model.smoothing_scale: 0.6}
+    - {model.extend_smoothing: true, model.nonlinearity: sigmoid, model.forecast_dropout: 0.3, masking.ratio: 0.48, train.readout_l2: 150,
+       train.stitcher_lr_scale: 0.3, train.patience: 6}
+    - {model.extend_smoothing: true, model.layers: 2, train.base_lr: 1e-3, masking.ratio: 0.6, model.dropout: 0.14, train.readout_l2: 450}

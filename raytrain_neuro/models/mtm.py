@@ -16,6 +16,7 @@ from raytrain_neuro.data.session import Session
 from raytrain_neuro.inference.ensemble import members_of
 from raytrain_neuro.models.masked_batch import MaskedBatch
 from raytrain_neuro.models.stitcher import Smoothing, Stitcher
+from raytrain_neuro.models.unit_terms import Coupling, NearestNeighbours, SpikeHistory
 from raytrain_neuro.training.plugins import NamedPlugin
 
 MODES = ("neuron", "causal", "inter_region", "intra_region")
@@ -26,17 +27,16 @@ MTM_PAPER = (
 # Smoothing over the past alone lags behind, so it starts narrower.
 NARROWING = 0.5
 
-# A unit's recent rate is shrunk to its mean by this many spikes' worth of evidence.
-PRIOR_SPIKES = 0.5
-
-# The log-rate starts by following this share of a change in the recent one.
-START_WEIGHT = 0.3
+# Under `softplus`, a rate starts at this point of the curve, with this slope, and never falls below the floor.
+SOFTPLUS_START, SOFTPLUS_SLOPE, SOFTPLUS_FLOOR = 0.5, 1.7, 0.02
+# Under `sigmoid`, a log-rate stays this near its unit's own.
+SIGMOID_REACH = 5.0
 
 
 class MtmModelConfig(Section):
     """The defaults are the published recipe. docs/mtm.md explains each key."""
 
-    body: Literal["transformer", "feedforward"] = "transformer"
+    body: Literal["transformer", "feedforward", "recurrent"] = "transformer"
     width: PositiveInt = 256
     layers: NonNegativeInt = 12
     heads: PositiveInt = 8
@@ -55,6 +55,10 @@ class MtmModelConfig(Section):
     prefix_tokens: bool = True
     autoregressive: bool = False
     spike_history: list[PositiveFloat] = Field(default_factory=list)
+    forecast_dropout: float = Field(default=0.0, ge=0, lt=1)
+    coupling: bool = False
+    nearest_neighbours: bool = False
+    nonlinearity: Literal["exp", "softplus", "sigmoid"] = "exp"
     network: NamedPlugin | None = None
 
     @property
@@ -144,6 +148,29 @@ class TransformerLayer(nn.Module):
         return self.down(F.gelu(self.up(self.feedforward_norm(tokens))))
 
 
+class RecurrentLayer(nn.Module):
+    """A residual pair of LSTMs. A forecast leaves out the one that runs backwards."""
+
+    def __init__(self, config: MtmModelConfig) -> None:
+        super().__init__()
+        width, self.dropout, self.each_token = config.width, config.dropout, config.dropout_style == "token"
+        self.norm = nn.LayerNorm(width)
+        self.onwards, self.back = (nn.LSTM(width, size, batch_first=True) for size in (width, (width + 1) // 2))
+        self.onwards_out, self.back_out = (
+            nn.Linear(one.hidden_size, width, False) for one in (self.onwards, self.back)
+        )
+        with torch.no_grad():
+            self.onwards_out.weight.mul_(0.1)
+            self.back_out.weight.mul_(0.1)
+
+    def forward(self, tokens: torch.Tensor, first: int = 0, *, causal: bool = False) -> torch.Tensor:
+        normed = self.norm(tokens)
+        branch = self.onwards_out(self.onwards(normed)[0])
+        if not causal:
+            branch = branch + self.back_out(self.back(normed.flip(1))[0].flip(1))
+        return _add_dropped(tokens, branch, self.dropout * self.training, self.each_token)[:, first:]
+
+
 class ForecastHead(nn.Module):
     """Carries the latents of a forecast's origin to a later bin, by a linear map that changes with the horizon."""
 
@@ -161,37 +188,6 @@ class ForecastHead(nn.Module):
         return known + self.change(torch.cat([known, known * reach], dim=2))
 
 
-def history_filters(time_constants: Sequence[float], origins: np.ndarray, bins: int) -> np.ndarray:
-    """(time constants, origins, bins) weights that decay exponentially into the past of each origin."""
-    lags = origins[:, None] - np.arange(bins)
-    return np.exp(-np.minimum(np.abs(lags) / np.array(time_constants)[:, None, None], 30)) * (lags >= 0)
-
-
-class SpikeHistory(nn.Module):
-    """Adds what a unit's own recent spikes say of its log-rate, which the few shared channels can't carry."""
-
-    mean: torch.Tensor
-
-    def __init__(self, units: int, time_constants: Sequence[float]) -> None:
-        super().__init__()
-        self._time_constants = time_constants
-        self.weight = nn.Parameter(torch.full((len(time_constants), units), START_WEIGHT / len(time_constants)))
-        self.register_buffer("mean", torch.ones(units))
-
-    def forward(self, log_rates: torch.Tensor, masked: MaskedBatch) -> torch.Tensor:
-        decays = history_filters(self._time_constants, masked.origins, masked.counts.shape[1])
-        filters = to_device(decays, log_rates.device).to(self.mean.dtype)
-        evidence = filters.sum(2, keepdim=True)
-        # A hidden entry doesn't say that its unit was quiet.
-        if masked.mask.hidden[:, : masked.origins.max() + 1].any():
-            evidence = filters[:, None] @ masked.visible.expand(-1, filters.shape[2], -1)
-        expected = evidence * self.mean + PRIOR_SPIKES
-        # In bits, since torch's natural log is slow on some processors.
-        for one, usual, weight in zip(filters, expected, math.log(2) * self.weight, strict=True):
-            log_rates = torch.addcmul(log_rates, (one @ masked.counts).add_(PRIOR_SPIKES).div_(usual).log2_(), weight)
-        return log_rates
-
-
 class SessionParts(nn.Module):
     """Everything that belongs to one session."""
 
@@ -203,6 +199,8 @@ class SessionParts(nn.Module):
         self.readout = nn.Linear(config.width, units)
         self.positions = nn.Parameter(torch.zeros(bins, config.width)) if config.session_positions else None
         self.history = SpikeHistory(units, config.spike_history) if config.spike_history else None
+        self.coupling = Coupling() if config.coupling else None
+        self.neighbours = NearestNeighbours(units, bins, len(MODES)) if config.nearest_neighbours else None
 
     def start_from(self, statistics: Mapping[str, np.ndarray], config: MtmModelConfig) -> None:
         self.stitcher.start_from(statistics, components=config.start == "data")
@@ -224,7 +222,8 @@ class MtmModel(nn.Module):
             self.embed = nn.Sequential(nn.Linear(stitched, 2 * stitched), nn.Softsign(), nn.Linear(2 * stitched, width))
         self.positions = nn.Parameter(0.02 * torch.randn(max(session.window or 1 for session in sessions), width))
         self.mode_tokens = nn.Parameter(0.02 * torch.randn(len(MODES), width))
-        self.layers = nn.ModuleList(TransformerLayer(config) for _ in range(config.layers))
+        layer = RecurrentLayer if config.body == "recurrent" else TransformerLayer
+        self.layers = nn.ModuleList(layer(config) for _ in range(config.layers))
         self.norm = nn.LayerNorm(width) if config.final_norm else nn.Identity()
         self.forecast = ForecastHead(config) if config.autoregressive else None
         self.sessions = nn.ModuleList(SessionParts(session, config) for session in sessions)
@@ -238,14 +237,21 @@ class MtmModel(nn.Module):
         bias: torch.Tensor = parts.readout.bias
         if masked.units is not None:
             weight, bias = weight.index_select(0, masked.units), bias.index_select(0, masked.units)
-        log_rates = F.linear(self.latents(masked), weight, bias)
-        return parts.history(log_rates, masked) if parts.history and masked.mask.first_bin else log_rates
+        latents, forecast = self.latents(masked), bool(masked.mask.first_bin)
+        if forecast:
+            latents = dropped(latents, self.config.forecast_dropout * self.training / 3)
+        elif parts.neighbours:
+            bias = bias + parts.neighbours(masked, MODES.index(masked.mask.mode))
+        log_rates = _log_rates(self.config.nonlinearity, latents, weight, bias)
+        term = parts.history if forecast else parts.coupling
+        return term(log_rates, masked) if term else log_rates
 
     def latents(self, masked: MaskedBatch) -> torch.Tensor:
         """(windows, bins to predict, width): what the readout sees."""
         config, parts = self.config, self.parts(masked.session)
         forecast = self.forecast if masked.mask.first_bin else None
-        channels = parts.stitcher(masked)
+        # With no unit hidden, nothing else would keep a forecast from learning its training windows by heart.
+        channels = parts.stitcher(masked, config.forecast_dropout * self.training * bool(masked.mask.first_bin))
         windows, bins, _ = channels.shape
         if smoothing := forecast.smoothing if forecast else self.smoothing:
             channels = smoothing(channels, masked.visible, past_only=bool(forecast))
@@ -263,6 +269,18 @@ class MtmModel(nn.Module):
         if forecast:
             return self.norm(forecast(tokens[:, prefix:] if prefix else tokens, masked))
         return self.norm(tokens if self.layers else tokens[:, first:])
+
+
+def _log_rates(nonlinearity: str, latents: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """Each gives the bias where the drive is zero. Under `exp`, one unusual window can give an enormous rate."""
+    if nonlinearity == "exp":
+        return F.linear(latents, weight, bias) if bias.ndim == 1 else F.linear(latents, weight) + bias
+    if nonlinearity == "sigmoid":
+        return torch.add(bias, F.linear(latents / SIGMOID_REACH, weight).tanh(), alpha=SIGMOID_REACH)
+    drive = F.linear(latents * SOFTPLUS_SLOPE, weight, weight.new_full(weight.shape[:1], SOFTPLUS_START))
+    at_start = math.log(math.log1p(math.exp(SOFTPLUS_START)) + SOFTPLUS_FLOOR)
+    # In bits, since torch's natural log is slow on some processors.
+    return torch.add(bias - at_start, F.softplus(drive).add_(SOFTPLUS_FLOOR).log2(), alpha=math.log(2))
 
 
 def _first(rows: torch.Tensor, count: int) -> torch.Tensor:

@@ -66,11 +66,13 @@ class Stitcher(nn.Module):
             self.axes[:corrected], self.gains[:corrected] = axes[:corrected], gains[:corrected]
         self._derive()
 
-    def forward(self, masked: MaskedBatch) -> torch.Tensor:
-        """(windows, bins, channels)."""
+    def forward(self, masked: MaskedBatch, dropout: float = 0.0) -> torch.Tensor:
+        """(windows, bins, channels). `dropout` is of whole units."""
         by_unit = masked.narrow(self.by_unit)
         inputs = masked.standardised(by_unit[0], by_unit[1]) if self._scaled else masked.raw()
         weight, bias = masked.narrow(self.linear.weight), self.linear.bias
+        if dropout:
+            weight = weight * F.dropout(torch.ones_like(weight[0]), dropout)
         if not len(self.axes) or masked.mask.first_bin:
             return F.linear(inputs, weight, bias)
         correction = self._correction(by_unit[2:], masked.gaps)

@@ -43,6 +43,8 @@ class TrainConfig(Section):
 
     lr_schedule: Literal["constant", "onecycle"] = "constant"
     warmup: float = Field(default=0.15, ge=0, lt=1)
+    warmup_steps: NonNegativeInt = 0
+    weight_average: float | None = Field(default=None, gt=0, le=1)
     div_factor: float = Field(default=10.0, ge=1)
     final_div_factor: float = Field(default=1e4, ge=1)
     cycle_momentum: bool = True

@@ -18,6 +18,7 @@ from raytrain_neuro.data.seeds import keyed_seed
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.data.store import SessionData, prefetch
 from raytrain_neuro.messages import InputError
+from raytrain_neuro.training.averaging import WeightAverage
 from raytrain_neuro.training.checkpoint import Weights, copy_weights, has_nan
 from raytrain_neuro.training.collective import Collective, average_running_statistics, running_norms
 from raytrain_neuro.training.config import TRAINING_LOSS, Objective, TaskConfig
@@ -101,6 +102,7 @@ class Loop:
         self._stepper.cuda_graphs = train.compile == "cudagraphs"
         self._optimisers = [phase.optimiser for phase in self._stepper.phases]
         self._rates = Rates(self._stepper.phases, train, self.total_steps)
+        self._average = WeightAverage(self.model, train.weight_average, len(data))
         self._transforms = Transforms(train.transforms)
         self._callbacks: list[Callback] = [plugin.build() for plugin in train.callbacks]
         self._exam = Exam(task, data, "val", device=device, collective=self.collective, owners=self._owners)
@@ -238,6 +240,7 @@ class Loop:
                 batches.append(self._transforms(batch))
         self._stepper.step(batches, [self._data[index].session for index in sorted({one.session for one in step})])
         self.step, self.samples = self.step + 1, self.samples + sum(map(len, step))
+        self._average.update(self.step)
         self._rates.after("step")
         if place == self.steps_per_epoch - 1:
             self._rates.after("epoch")
@@ -253,7 +256,8 @@ class Loop:
         average_running_statistics(self.model, self.collective)
         self.model.eval()
         seed_everything(self.device, "exam", self.config.exam.seed)
-        return self._exam.score(self.model)
+        with self._average.applied():
+            return self._exam.score(self.model)
 
     def _logging_due(self) -> bool:
         every = self.config.train.log_every_steps
@@ -287,6 +291,7 @@ class Loop:
         self.finished = stop or stopping or self.step == self.total_steps
         if self.finished and self.best_weights and self.config.train.restore_best:
             self.model.load_state_dict(self.best_weights)
+            self._average.load()
         return row
 
     def standing(self, step: float, score: float) -> tuple[bool, float]:
@@ -300,7 +305,8 @@ class Loop:
             if not math.isfinite(row[name]):
                 raise DivergedError(f"{name} was {row[name]} at step {self.step}")
         score = self.monitor.signed(row[self.monitor.name])
-        self.validated_weights = copy_weights(self.model)
+        with self._average.applied():
+            self.validated_weights = copy_weights(self.model)
         if has_nan(self.validated_weights):
             raise DivergedError(f"a weight was NaN at step {self.step}")
         if self.best_row is None or self.standing(self.step, score) > self.standing(
@@ -311,6 +317,7 @@ class Loop:
         verdict = self._stopping.observe(score, self.epoch, self.config.train)
         if verdict == "restore":
             self.model.load_state_dict(self.best_weights)
+            self._average.load()
         return verdict == "stop"
 
     def state_dict(self) -> dict[str, Any]:
@@ -321,6 +328,7 @@ class Loop:
             "model": self.model.state_dict(),
             "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
             "schedulers": self._rates.state_dict(),
+            "average": self._average.values,
             "scaler": self._precision.scaler.state_dict(),
             "stopping": asdict(self._stopping),
             "tally": self._stepper.losses.totals(self.collective),
@@ -338,6 +346,7 @@ class Loop:
         for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
         self._rates.load_state_dict(state.get("schedulers", []))
+        self._average.load(state.get("average"))
         if state["scaler"]:
             self._precision.scaler.load_state_dict(state["scaler"])
         self._stopping = Stopping(**state["stopping"])

@@ -55,6 +55,7 @@ class Rates:
     def apply(self, step: int, cuts: int) -> None:
         config = self._config
         share, momentum = self._cycle(step) if config.lr_schedule == "onecycle" else (1.0, None)
+        share *= min(1, (step + 1) / max(1, config.warmup_steps))
         for optimiser, peaks in zip(self._optimisers, self._peaks, strict=True):
             for group, peak in zip(optimiser.param_groups, peaks, strict=True):
                 group["lr"] = share * max(peak * config.lr_decay**cuts, min(peak, config.min_lr))

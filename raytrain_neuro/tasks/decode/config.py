@@ -44,6 +44,7 @@ class DecoderConfig(Section):
     context: PositiveFloat = 4.0
     unit_dropout: float = Field(default=0.3, ge=0, lt=1)
     bin_dropout: float = Field(default=0.0, ge=0, lt=1)
+    gain_noise: NonNegativeFloat = 0.0
     dropout: float = Field(default=0.1, ge=0, lt=1)
     classes: list[list[Label]] = Field(default_factory=list)
 

@@ -148,7 +148,10 @@ class DecoderModel(nn.Module):
             hidden = np.random.random(shape) < config.unit_dropout * self.training
             steps = down @ (self.encoder(counts, session.index, hidden) * recorded)
         else:
-            steps = (down @ square_roots(counts) - weights * parts.centre) * (gain * parts.scale)
+            roots = down @ square_roots(counts)
+            if config.gain_noise and self.training:  # Rates drift, so the decoder mustn't lean on their level.
+                roots = roots * (torch.randn_like(roots[:, :1]) * (config.gain_noise / 2)).exp()
+            steps = (roots - weights * parts.centre) * (gain * parts.scale)
             steps = dropped(steps, config.unit_dropout * self.training)
         steps = F.dropout(steps, config.bin_dropout, self.training)
         features = self.body(parts.linear(steps), max(1, round(context)))

@@ -14,8 +14,8 @@ from scipy.optimize import minimize
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.metrics.poisson import BitsPerSpike, fast_exp
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch, square_roots
-from raytrain_neuro.models.mtm import PRIOR_SPIKES, history_filters
 from raytrain_neuro.models.statistics import ObservedCounts, climb, even_sample, principal_axes, smooth
+from raytrain_neuro.models.unit_terms import PRIOR_SPIKES, history_filters
 
 Settings = tuple[float, ...]
 # From `_roots` and each unit's own regressors to log-rates.

@@ -165,7 +165,7 @@ def _model_text(config: MtmConfig) -> str:
     model = config.model
     if model.network:
         return f"our own network ({model.network.use})" if model.network.use else "our own network"
-    kind = "a transformer" if model.body == "transformer" else "a residual feedforward network"
+    kind = "a transformer" if model.body == "transformer" else f"a residual {model.body} network"
     body = f"{kind} of {count(model.layers, 'layer')} and" if model.layers else "a network with no shared layer, of"
     return f"{body} width {model.width}, with an input layer and a readout for each session,"
 
@@ -207,11 +207,13 @@ def exam_text(config: MtmConfig) -> str:
 
 def mtm_methods(config: MtmConfig) -> Methods:
     (training, regional), groups = _masking_text(config), round(1 / config.exam.ratio)
-    history = config.model.spike_history and not config.model.network
+    model, ours = config.model, not config.model.network
     sentences = [
         f"We trained {_model_text(config)} by multi-task masking (MtM; Zhang et al. 2024), with AdamW, to predict the "
         "Poisson rates of hidden spike counts.",
-        "Forecasts also used each unit's own spike history." if history else "",
+        "Forecasts also used each unit's own spike history." if ours and model.spike_history else "",
+        "Strongly correlated pairs of units were coupled within a bin." if ours and model.coupling else "",
+        "Each unit's gain followed the most similar training windows." if ours and model.nearest_neighbours else "",
         training,
         exam_text(config),
     ]

@@ -25,6 +25,7 @@ from raytrain_neuro.metrics.sums import packed_sums
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch, square_roots
 from raytrain_neuro.models.mtm import MODES, MtmModel, OwnMtmNetwork, is_autoregressive
 from raytrain_neuro.models.statistics import input_statistics
+from raytrain_neuro.models.unit_terms import unit_statistics
 from raytrain_neuro.tasks.mtm.baselines import TrueRates, mtm_baselines
 from raytrain_neuro.tasks.mtm.config import MtmConfig
 from raytrain_neuro.tasks.mtm.likelihood import masked_loss, over_modes, readout_penalty, session_scores
@@ -37,11 +38,18 @@ from raytrain_neuro.training.task import Loss, Phase, SpikeTask
 # A unit's gain is estimated under a Gaussian of this many bins, with a Gamma prior worth this many spikes.
 GAIN_BINS, GAIN_SPIKES = 5.0, 1.0
 WINDOWS_A_PASS = 64
+# Of the peak rate, for the few weights of the coupling and of the nearest neighbours.
+TERMS_LR_SCALE = 4.0
+PREPARED_EARLIER = (
+    "model.coupling and model.nearest_neighbours can't use data that an earlier release prepared. "
+    "Give the recordings with --data."
+)
 _SCORES: dict[str, Direction] = {"bps": "max", "d2": "max", "loss": "min"}
 
 
 class MtmTask(SpikeTask[MtmConfig]):
     Config = MtmConfig
+    data_version = 2
     averaging = "log_mean_exp"
     # Dropout stays outside, or each searched value would be compiled anew.
     compiled = ("network.forward", "layers.*.attend", "layers.*.feed_forward")
@@ -72,7 +80,7 @@ class MtmTask(SpikeTask[MtmConfig]):
         data.session.spikes.training_bins = int(data.extent("train").lengths.sum())
         if "observed" in data.session.columns:
             data.session.spikes.observed_share = float(statistics["observed_share"].mean())
-        return statistics
+        return statistics | unit_statistics(data)
 
     def cannot_score(self, name: str) -> str | None:
         lacking = name.endswith("_region") and not any(masker.regions for masker in self._maskers.values())
@@ -93,7 +101,11 @@ class MtmTask(SpikeTask[MtmConfig]):
         if isinstance(model, MtmModel):
             for one in data:
                 if statistics := one.statistics():
-                    model.parts(one.session.index).start_from(statistics, self.config.model)
+                    (parts := model.parts(one.session.index)).start_from(statistics, self.config.model)
+                    for term in filter(None, (parts.coupling, parts.neighbours)):
+                        if "pairs" not in statistics:
+                            raise InputError(PREPARED_EARLIER)
+                        term.start_from(statistics)
 
     def phases(self, model: nn.Module) -> list[Phase]:
         masking, autoregressive = self.config.masking, is_autoregressive(model)
@@ -118,7 +130,8 @@ class MtmTask(SpikeTask[MtmConfig]):
         readouts += [parts.history.weight for parts in sessions if parts.history]
         for parameter in stitchers if not train.stitcher_lr_scale else ():
             parameter.requires_grad_(False)
-        own = {*stitchers, *readouts}
+        terms = [one.weight for parts in sessions for one in (parts.coupling, parts.neighbours) if one]
+        own = {*stitchers, *readouts, *terms}
         matrices = {module.weight for module in model.modules() if isinstance(module, nn.Linear | nn.Conv1d)}
         shared = [parameter for parameter in model.parameters() if parameter not in own]
         groups: list[dict[str, Any]] = [
@@ -126,6 +139,7 @@ class MtmTask(SpikeTask[MtmConfig]):
             {"params": [one for one in shared if one not in matrices]},
             {"params": stitchers, "lr": peak * train.stitcher_lr_scale},
             {"params": readouts, "lr": peak * train.readout_lr_scale},
+            {"params": terms, "lr": peak * TERMS_LR_SCALE},
         ]
         return torch.optim.AdamW([group for group in groups if group["params"]], lr=peak, weight_decay=0.0, fused=True)
 
