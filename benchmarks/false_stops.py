@@ -2,8 +2,8 @@
 
     python benchmarks/false_stops.py CURVES.jsonl ...
 
-It replays random draws of 32 of the trials that record_curves.py has kept through Tune's ASHA,
-for the `mtm` space's rungs and some others.
+It passes random draws of 32 of the trials that record_curves.py has kept through Tune's ASHA, for the `mtm` space's
+rungs and some others. As in a search, the defaults and starts come first and are never stopped.
 """
 
 import itertools
@@ -21,13 +21,14 @@ ORDERS, TRIALS = 200, 32
 Curve = list[tuple[float, float]]
 
 
-def curves_in(path: Path) -> list[Curve]:
-    """Each trial's (progress, best score so far)."""
-    curves = [np.array(json.loads(line)["curve"]).T for line in path.read_text().splitlines()]
+def curves_in(path: Path, *, random: bool) -> list[Curve]:
+    """The (progress, best score so far) of each random trial, or of each of the others."""
+    records = [one for one in map(json.loads, path.read_text().splitlines()) if one["random"] == random]
+    curves = [np.array(one["curve"]).T for one in records]
     return [list(zip(progress, np.maximum.accumulate(scores), strict=True)) for progress, scores in curves]
 
 
-def replay(curves: list[Curve], rungs: list[float], factor: float) -> tuple[float, float]:
+def pruned(curves: list[Curve], spared: int, rungs: list[float], factor: float) -> tuple[float, float]:
     """The best score that the pruned search sees, and the share of the full search's steps that it trains."""
     first, last = rungs[0], rungs[-1] * (1 + 1e-9)
     asha = ASHAScheduler(
@@ -38,20 +39,20 @@ def replay(curves: list[Curve], rungs: list[float], factor: float) -> tuple[floa
         trial = SimpleNamespace(trial_id=number)
         asha.on_trial_add(None, trial)
         stops = (p for p in curve if asha.on_trial_result(None, trial, {"progress": p[0], "score": p[1]}) == asha.STOP)
-        ends.append(next(stops, curve[-1]))
+        ends.append(next(stops, curve[-1]) if number >= spared else [*stops, curve[-1]][-1])
     return max(score for _, score in ends), sum(done for done, _ in ends) / sum(curve[-1][0] for curve in curves)
 
 
 def main() -> None:
-    searches = [curves_in(Path(path)) for path in sys.argv[1:]]
+    searches = [[curves_in(Path(path), random=one) for one in (False, True)] for path in sys.argv[1:]]
     search, random = load_space("mtm").search, np.random.default_rng(0)
     ours = (search.first_rung, search.reduction_factor)
-    for setting in sorted({ours, *itertools.product((0.1, 0.2, 0.3), (2, 3))}):
+    for setting in sorted({ours, *itertools.product((0.03, 0.05, 0.1), (2, 3, 4))}):
         rungs = load_space("mtm", {"search.first_rung": setting[0], "search.reduction_factor": setting[1]}).rungs()
         lost, trained = [], []
-        for recorded in searches * ORDERS:
-            curves = [recorded[place] for place in random.permutation(len(recorded))[:TRIALS]]
-            best, share = replay(curves, rungs, setting[1])
+        for first, recorded in searches * ORDERS:
+            curves = first + [recorded[place] for place in random.permutation(len(recorded))[: TRIALS - len(first)]]
+            best, share = pruned(curves, len(first), rungs, setting[1])
             lost.append(1 - best / max(curve[-1][1] for curve in curves))
             trained.append(share)
         print(

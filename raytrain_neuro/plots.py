@@ -58,7 +58,7 @@ LEADING_SHARE = 0.3
 
 @styled()
 def best_score(run: Run | PathLike) -> Figure:
-    """The best score so far against the time that all trials have used, with the baselines."""
+    """The best score so far against the time that all trials have used, with the ensemble's and the baselines."""
     run = _scored(run)
     compute, scores = _best_so_far(run)
     unit, scale = _time_unit(compute[-1])
@@ -66,6 +66,14 @@ def best_score(run: Run | PathLike) -> Figure:
     axes = figure.subplots()
     axes.step(compute / scale, scores, where="post", color=style.WINNER, linewidth=2, label="best so far")
     axes.plot(compute[-1] / scale, scores[-1], "o", color=style.WINNER)
+    if growth := (run.ensemble or {}).get("growth"):
+        rows = run.history.sort_values("time", kind="stable")
+        used = rows.groupby("trial").seconds.diff().fillna(rows.seconds).cumsum().groupby(rows.trial).last()
+        ended = np.searchsorted([used[one["trial"]] - 1e-6 for one in growth], compute, side="right")
+        pairs = zip(ended, scores, strict=True)
+        delivered = [max(best, growth[n - 1]["score"], key=run.objective.signed) if n else best for n, best in pairs]
+        look = {"color": style.COMPLETED, "linewidth": 2, "marker": "o", "markevery": [-1]}
+        axes.step(compute / scale, delivered, where="post", label="with the ensemble", zorder=1, **look)
     for name, score in run.baseline_objectives().items():
         axes.axhline(score, color=looks[name][0], linewidth=1.1, linestyle=(0, (4, 3)), label=label(name))
     axes.set(xlabel=f"compute (trial-{unit})", ylabel=label(run.objective.name), xlim=(0, None))

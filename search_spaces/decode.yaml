@@ -22,7 +22,8 @@ train:
   lr_schedule: constant
   warmup_steps: 50
   weight_average: 0.25
-  max_steps: 6000
+  max_steps: 20000
+  epochs: 20000
   base_lr: {default: 5e-3, low: 2e-3, high: 1.2e-2, log: true, limits: [1e-4, 5e-2]}
   weight_decay: {default: 0.3, low: 0.1, high: 3, log: true, limits: [1e-3, 10]}
   input_l2: {default: 3, low: 1, high: 100, log: true, limits: [0.01, 3000]}
@@ -33,9 +34,10 @@ train:
 
 search:
   trials: 16
-  first_rung: 0.07
+  first_rung: 0.02
   retrain_share: 0.4
   ensemble: auto
+  family: [model.body, model.head]
   starts:
     - {model.head: classification, model.layers: 1, model.context: 8, model.smoothing: 0.2, model.unit_dropout: 0.15, model.gain_noise: 0.5,
        model.bin_dropout: 0.35, train.reverse_time: true, train.input_l2: 30}

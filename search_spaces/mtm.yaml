@@ -71,6 +71,7 @@ search:
   first_rung: 0.05
   retrain_share: 0.3
   ensemble: auto
+  family: [model.body]
   starts:
     - {model.body: feedforward, model.layers: 2, model.extend_smoothing: true, model.nonlinearity: sigmoid, model.forecast_dropout: 0.1,
        masking.ratio: 0.42, train.readout_l2: 100, train.stitcher_lr_scale: 0.5, train.patience: 6}

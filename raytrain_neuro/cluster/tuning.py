@@ -49,6 +49,8 @@ class RunASHA(NotPickled, FIFOScheduler):
         super().__init__()
         rungs, self._record_of = run.stored_space.rungs(), record_of
         self._spared = len(run.stored_space.first_trials())
+        self._warmup_steps = max(run.stored_space.reach("train.warmup_steps"))
+        self._rungs = rungs
         self._known: set[int] = set()
         self._asha = rungs and ASHAScheduler(
             time_attr="progress",
@@ -64,13 +66,14 @@ class RunASHA(NotPickled, FIFOScheduler):
                 self.decide(number, row)
 
     def decide(self, number: int, row: Mapping[str, Any]) -> str:
-        if not self._asha:
+        if not self._asha or row.get("step", math.inf) < self._warmup_steps:
             return self.CONTINUE
         trial = SimpleNamespace(trial_id=number)
         if number not in self._known:
             self._known.add(number)
             self._asha.on_trial_add(None, trial)
-        decision = self._asha.on_trial_result(None, trial, row)
+        # ASHA takes a result for one rung. If it has passed several, later ones would be compared at the lower rungs.
+        decision, *_ = [self._asha.on_trial_result(None, trial, row) for _ in self._rungs]
         return self.CONTINUE if number < self._spared else decision
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:

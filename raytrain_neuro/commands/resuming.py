@@ -22,6 +22,8 @@ FREE_TO_CHANGE = (
     "search.baselines",
     "search.starts",
     "search.ensemble",
+    "search.ensemble_size",
+    "search.family",
     "search.retrain_share",
     "search.stall_seconds",
     "train.checkpoint_every_seconds",

@@ -31,8 +31,8 @@ from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.exam import Exam, Scores
 from raytrain_neuro.training.task import Task, can_ensemble
 
-# A trial's values, and its weights as a checkpoint.
-Member = tuple[Mapping[str, Any], bytes]
+# A trial's values, its weights as a checkpoint, and its share of an ensemble.
+Member = tuple[Mapping[str, Any], bytes, int]
 BASELINE_TYPE = torch.float32  # Whatever `train.precision` is.
 ResultT = TypeVar("ResultT")
 
@@ -96,13 +96,13 @@ def baselines_on_both_splits(task: Task, store: Store) -> tuple[dict[str, Result
 
 def score_on_test(spec: RunSpec, store: Store, device: torch.device, members: Sequence[Member]) -> Results:
     """Of one model, or of the ensemble of several. Empty if those can't be averaged."""
-    networks = [(spec.task(params), checkpoint.loads(weights)) for params, weights in members]
+    networks = [(spec.task(params), checkpoint.loads(weights)) for params, weights, _ in members]
     data = spec.data_for(members[0][0], store)
     try:
         averages = what_to_average(networks, data, "test") if len(members) > 1 else "outputs"
     except InputError:
         return {}
-    predictor = Predictor.of(networks, averages)
+    predictor = Predictor.of(networks, averages, [share for _, _, share in members])
     predictor.module.to(device)
     return model_results(predictor, data, spec.record.folds)
 
@@ -195,7 +195,8 @@ def evaluation_document(
             entry = comparison.entry([over_folds(averaged)])
             document["ensemble"] = {"trials": [winner.number] * seeds, **entry}
     elif not folds and (ensemble := run.ensemble):
-        members = [(params, checkpoint.dumps(weights)) for params, weights in run.ensemble_members()]
+        pairs = zip(run.ensemble_members(), ensemble["weights"], strict=True)
+        members = [(params, checkpoint.dumps(weights), share) for (params, weights), share in pairs]
         document["checksum"] = ensemble["checksum"]
         document["ensemble"] = {"trials": ensemble["trials"], **comparison.entry(scorer(seeded, [members]))}
     return comparison.document(document["trials"][0]) | document
@@ -236,4 +237,4 @@ def _chosen_on_folds(run: Run, folded: Sequence[Session]) -> str | None:
 
 
 def _member(run: Run, record: TrialRecord) -> Member:
-    return record.params, checkpoint.dumps(run.weights(record))
+    return record.params, checkpoint.dumps(run.weights(record)), 1

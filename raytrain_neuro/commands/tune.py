@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from raytrain_neuro.cluster.runner import RemoteCall
 
 # Of a time budget, this is kept for choosing the ensemble.
-ENSEMBLE_SHARE = 0.02
+ENSEMBLE_SHARE = 0.03
 PREPARING_AGAIN = "The prepared data was deleted meanwhile, so it is prepared again."
 
 

@@ -262,6 +262,10 @@ def _check(space: Space) -> None:
                 space.config(dict(zip(chosen, values, strict=True)))
     for key in {key for start in space.search.starts for key in start} - space.values.keys():
         raise InputError(f"search.starts: there is no key {key}. Write each in full. {suggest(key, space.values)}")
+    for key in set(space.search.family) - space.values.keys():
+        raise InputError(f"search.family: there is no key {key}. {suggest(key, space.values)}")
+    for key in (key for key in space.search.family if key in space.searched and not space.searched[key].choices):
+        raise InputError(f"search.family: {key} is a range. Name keys that have `choices`.")
     for reference in references(space):
         import_named(reference)
     if space.search.ensemble is True and not space.can_ensemble:

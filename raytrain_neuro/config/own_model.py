@@ -122,7 +122,7 @@ class OwnModelBuilder:
 
     def inherits(self, key: str) -> bool:
         """Whether a built-in space's value applies. Another seed gives most estimators the same fit."""
-        return key not in ("search.starts", "search.trials") and (key, self._kind) != (
+        return key not in ("search.starts", "search.trials", "search.family") and (key, self._kind) != (
             "search.retrain_share",
             "estimator",
         )

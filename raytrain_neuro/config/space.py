@@ -144,6 +144,8 @@ class SearchConfig(Section):
     starts: list[dict[str, Any]] = Field(default_factory=list)
     retrain_share: float = Field(default=0.0, ge=0, lt=1)
     ensemble: bool | Literal["auto"] = False
+    ensemble_size: PositiveInt = 12
+    family: list[str] = Field(default_factory=list)
     stall_seconds: PositiveFloat | None = None
 
     @property
@@ -264,6 +266,10 @@ class Space:
         values = self.values | found
         return {key: found[key] if one.applies(values) else self.values[key] for key, one in self.searched.items()}
 
+    def family(self, params: Mapping[str, Any]) -> str:
+        """The kind of model that a trial is: its values of the searched keys among `search.family`."""
+        return ", ".join(f"{key}={params.get(key)}" for key in self.search.family if key in self.searched)
+
     def first_trials(self) -> list[dict[str, Any]]:
         """The defaults, and then each of `search.starts` that is something new."""
         every = [self.completed(start) for start in [{}, *self.search.starts]]
@@ -282,12 +288,13 @@ class Space:
         """One configuration, with nothing left to search."""
         return replace(self, values={**self.values, **(params or {})}, searched={})
 
+    def reach(self, key: str) -> list[Any]:
+        """A key's choices, two ends or one value. A space that lacks the key has 0."""
+        return self.searched[key].extremes() if key in self.searched else [self.values.get(key, 0)]
+
     def first_rung(self) -> float:
         """The share of its planned steps before which no trial is pruned: past any trial's warm-up and burn-in."""
-
-        def reach(key: str) -> list[Any]:
-            return self.searched[key].extremes() if key in self.searched else [self.values[key]]
-
+        reach = self.reach
         if not self.has_task or "train.warmup" not in self.values:
             return self.search.first_rung
         warmup = max(reach("train.warmup")) if "onecycle" in reach("train.lr_schedule") else 0.0

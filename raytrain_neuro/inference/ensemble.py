@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,14 +14,16 @@ from raytrain_neuro.training.task import Task
 
 
 class Ensemble(nn.Module):
-    """Is called as each of its `members` is, and gives the mean of their outputs. The best one comes first."""
+    """Is called as each of its `members` is, and gives the mean of their outputs by `weights`. The best comes first."""
 
-    def __init__(self, members: Sequence[nn.Module], *, logs: bool = False) -> None:
+    def __init__(
+        self, members: Sequence[nn.Module], weights: Sequence[int] | None = None, *, logs: bool = False
+    ) -> None:
         super().__init__()
-        self.members, self._logs = nn.ModuleList(members), logs
+        self.members, self.weights, self._logs = nn.ModuleList(members), list(weights or [1] * len(members)), logs
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        return averaged([member(*inputs, **named) for member in self.members], logs=self._logs)
+        return averaged([member(*inputs, **named) for member in self.members], self.weights, logs=self._logs)
 
 
 def members_of(model: Any) -> list[Any]:
@@ -29,24 +31,38 @@ def members_of(model: Any) -> list[Any]:
     return list(model.members) if isinstance(model, Ensemble) else [model]
 
 
-def averaged(outputs: Sequence[Any], *, logs: bool = False) -> Any:
-    """Of tensors, or of mappings or tuples of them. Whole numbers are voted on, and the first of anything else stands.
-
-    >>> averaged([{"rate": torch.tensor([1.0]), "class": torch.tensor([n])} for n in (2, 0, 2)])
-    {'rate': tensor([1.]), 'class': tensor([2])}
-    """
+def each_tensor(outputs: Sequence[Any], join: Callable[[Sequence[torch.Tensor]], torch.Tensor]) -> Any:
+    """Joins the tensors that are in the same place of mappings or tuples. The first of anything else stands."""
     first = outputs[0]
     if isinstance(first, Mapping):
-        return {name: averaged([one[name] for one in outputs], logs=logs) for name in first}
+        return {name: each_tensor([one[name] for one in outputs], join) for name in first}
     if isinstance(first, tuple | list):
-        parts = [averaged(part, logs=logs) for part in zip(*outputs, strict=True)]
+        parts = [each_tensor(part, join) for part in zip(*outputs, strict=True)]
         return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
-    if not isinstance(first, torch.Tensor) or any(one.shape != first.shape for one in outputs):
-        return first
-    every = torch.stack(list(outputs))
-    if not every.is_floating_point():
-        return every.mode(0).values
-    return every.logsumexp(0) - math.log(len(every)) if logs else every.mean(0)
+    alike = isinstance(first, torch.Tensor) and all(one.shape == first.shape for one in outputs)
+    return join(outputs) if alike else first
+
+
+def averaged(outputs: Sequence[Any], weights: Sequence[int] | None = None, *, logs: bool = False) -> Any:
+    """Whole numbers are voted on.
+
+    >>> averaged([{"rate": torch.tensor([n / 2]), "class": torch.tensor([n])} for n in (0, 2)], [1, 3])
+    {'rate': tensor([0.7500]), 'class': tensor([2])}
+    """
+    counts = weights or [1] * len(outputs)
+
+    def mean(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        pairs, total = list(zip(tensors, counts, strict=True)), sum(counts)
+        if not tensors[0].is_floating_point():
+            return torch.stack([one for one, count in pairs for _ in range(count)]).mode(0).values
+        if logs:
+            return torch.stack([one + math.log(count / total) for one, count in pairs]).logsumexp(0)
+        summed = tensors[0] * (counts[0] / total)
+        for one, count in pairs[1:]:
+            summed.add_(one, alpha=count / total)
+        return summed
+
+    return each_tensor(outputs, mean)
 
 
 def predicting_together(tasks: Sequence[Task]) -> Task:
@@ -56,7 +72,8 @@ def predicting_together(tasks: Sequence[Task]) -> Task:
     def predict(model: Any, batch: Batch) -> dict[str, torch.Tensor]:
         each = [task.predict(member, batch) for task, member in zip(tasks, members_of(model), strict=False)]
         # Each member has a latent space of its own, so those are the best one's.
-        return averaged(each) | {name: each[0][name] for name in LATENT_OUTPUTS if name in each[0]}
+        mean = averaged(each, model.weights if isinstance(model, Ensemble) else None)
+        return mean | {name: each[0][name] for name in LATENT_OUTPUTS if name in each[0]}
 
     together.predict = predict  # type: ignore[method-assign]
     return together

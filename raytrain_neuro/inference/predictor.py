@@ -44,8 +44,13 @@ class Predictor:
         self._transforms = Transforms(task.config.exam.transforms)
 
     @classmethod
-    def of(cls, members: Sequence[tuple[Task, Weights]], averages: Averages = "outputs") -> Self:
-        """One trial's network, or the ensemble of several, in evaluation mode on the CPU."""
+    def of(
+        cls,
+        members: Sequence[tuple[Task, Weights]],
+        averages: Averages = "outputs",
+        shares: Sequence[int] | None = None,
+    ) -> Self:
+        """One trial's network, or the mean of several by their `shares`, in evaluation mode on the CPU."""
         tasks, networks = [task for task, _ in members], []
         with torch.random.fork_rng(devices=[]):  # Building a network would draw from the caller's random numbers.
             for task, weights in members:
@@ -53,7 +58,7 @@ class Predictor:
                 networks[-1].load_state_dict(weights)
         if len(members) == 1:
             return cls(tasks[0], networks[0].eval())
-        ensemble = Ensemble(networks, logs=tasks[0].averaging == "log_mean_exp")
+        ensemble = Ensemble(networks, shares, logs=tasks[0].averaging == "log_mean_exp")
         return cls(predicting_together(tasks) if averages == "predictions" else tasks[0], ensemble.eval())
 
     def session(self, name: str | None = None) -> Session:

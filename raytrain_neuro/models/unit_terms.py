@@ -20,6 +20,8 @@ START_WEIGHT = 0.3
 # A pair's correlation must be so many standard errors in both halves of the windows, less the leading components.
 PAIRS, LEAST_Z, SHARED_COMPONENTS = 1024, 2.0, 8
 UNITS_A_PASS = 1024
+# More of a partner's spikes in a bin add no more, so that an artefact gives no enormous rate.
+MOST_SPIKES = 9
 STORED_WINDOWS = 256
 
 
@@ -89,7 +91,8 @@ class Coupling(nn.Module):
         wanted, shown = mask.hidden.any((0, 1)) & (places >= 0), ~mask.hidden.all((0, 1))
         used = np.flatnonzero(wanted[targets] & shown[sources])
         chosen, read, added = to_device(np.stack([used, sources[used], places[targets[used]]]), log_rates.device)
-        roots = square_roots(masked.counts.flatten(0, 1).index_select(1, read)).unflatten(0, log_rates.shape[:2])
+        counts = masked.counts.flatten(0, 1).index_select(1, read).clamp_(max=MOST_SPIKES)
+        roots = square_roots(counts).unflatten(0, log_rates.shape[:2])
         terms = (roots - masked.visible.index_select(2, read) * self.centre[chosen]) * self.weight[chosen]
         return log_rates.flatten(0, 1).index_add(1, added, terms.flatten(0, 1).to(log_rates.dtype)).view_as(log_rates)
 

@@ -219,10 +219,8 @@ def _ensemble(run: Snapshot) -> Iterator[str]:
         varied = [
             key for key in run.stored_space.searched if any(one.get(key) != members[0].get(key) for one in members)
         ]
-        yield (
-            f"Predictions are the mean of an ensemble of the {len(ensemble['trials'])} leading models, whose members "
-            "and size were chosen on the validation split."
-        )
+        mean = "a weighted mean" if len(set(ensemble["weights"])) > 1 else "the mean"
+        yield f"Predictions are {mean} of an ensemble of {len(members)} models, chosen on the validation split."
         if varied:
             yield f"They differed in {_in_words(varied)}, and the settings above are the best single model's."
 

@@ -24,7 +24,7 @@ from raytrain_neuro.reports import overview
 from raytrain_neuro.reports.methods import methods_paragraph
 from raytrain_neuro.reports.overview import Results, TextTable, score_text, setting_text
 from raytrain_neuro.runs.migration import read_evaluation
-from raytrain_neuro.runs.records import CEILING
+from raytrain_neuro.runs.records import CEILING, TrialRecord
 from raytrain_neuro.runs.run import Snapshot, score_family
 
 # More time is worth trying if the later half of the trials raised the score by this share.
@@ -60,6 +60,7 @@ def render(run: Snapshot) -> str:
         headlines=_headlines(run, test),
         cautions=list(dict.fromkeys([*_cautions(run), *test_cautions, *fold_cautions])),
         search_gains=_search_gains(run),
+        families=_families(run),
         outlook=_outlook(run),
         trials=_trials(run),
         failures=_failures(run),
@@ -191,6 +192,28 @@ def _search_gains(run: Snapshot) -> TextTable:
     for model, score, seconds in models:
         rows.append([model, score_text(score), score_text(run.objective.signed(score - start)), seconds])
     return TextTable(["model", f"validation {name}", "difference", "training seconds"], rows)
+
+
+def _families(run: Snapshot) -> TextTable:
+    """What a family adds is the ensemble's score less its score without that family."""
+    if not (ensemble := run.ensemble) or "without" not in ensemble:
+        return TextTable()
+    name, rows, weights = run.objective.score_name, [], dict(zip(ensemble["trials"], ensemble["weights"], strict=True))
+    families: dict[str, list[TrialRecord]] = {}
+    for one in run.ranking():
+        families.setdefault(run.stored_space.family(one.params), []).append(one)
+    for family, trials in families.items():
+        share = sum(weights.get(one.number, 0) for one in trials) / sum(weights.values())
+        # With the only family that it has, there is no ensemble to compare.
+        without = ensemble["without"].get(family, None if share else ensemble["scores"][name])
+        adds = None if without is None else run.objective.signed(ensemble["scores"][name] - without)
+        seconds = sum(one.seconds for one in trials)
+        rows.append(
+            [family, len(trials), f"{seconds:.0f}", score_text(trials[0].objective), f"{share:.0%}", score_text(adds)]
+        )
+    return TextTable(
+        ["family", "trials", "seconds", f"best {name}", "weight in the ensemble", "adds"], rows * (len(rows) > 1)
+    )
 
 
 def _outlook(run: Snapshot) -> str:

@@ -13,6 +13,7 @@ from raytrain_neuro.training.config import Objective
 FEWEST_TRIALS, LEADERS, EDGE_SHARE = 8, 3, 0.1
 # Of the range as it was written.
 WIDENING = 0.5
+CANDIDATES, CANDIDATES_A_FAMILY = 18, 2
 
 
 def mean_objectives(records: Iterable[TrialRecord]) -> dict[int, float]:
@@ -54,6 +55,15 @@ def ranked(records: Iterable[TrialRecord], objective: Objective) -> list[TrialRe
     ):
         return [first, *(one for one in ranking if one is not first)]
     return ranking
+
+
+def candidates(ranking: Sequence[TrialRecord], space: Space) -> set[int]:
+    """The trials that may join an ensemble, pruned or not: the best, and the best few of each family."""
+    families: dict[str, list[int]] = {}
+    for one in (kept := [one for one in ranking if one.checkpoints]):
+        families.setdefault(space.family(one.params), []).append(one.number)
+    best = {one.number for one in kept[: max(CANDIDATES, space.search.ensemble_size)]}
+    return best.union(*(numbers[:CANDIDATES_A_FAMILY] for numbers in families.values()))
 
 
 def widened(space: Space, records: Sequence[TrialRecord], objective: Objective) -> Space:

@@ -12,8 +12,6 @@ from raytrain_neuro.training.config import Objective
 FORMAT_VERSION = 3
 # The simulator's own rates: listed among the baselines, but not one to beat.
 CEILING = "ceiling"
-# The numbers of leading trials that are tried as an ensemble, in this order.
-ENSEMBLE_SIZES = (6, 12, 3)
 Status = Literal["completed", "pruned", "diverged", "failed", "interrupted", "running"]
 
 

@@ -130,13 +130,14 @@ class Run:
 
     @property
     def ensemble(self) -> dict[str, Any] | None:
-        """The ensemble's `trials`, `seconds`, validation `scores` and `by_session`, and its weights' `checksum`."""
+        """The ensemble's `trials`, their `weights` and `seconds`, its `scores` and `by_session`, and its `checksum`."""
         files = self.files
         if not self.has_ensemble:
             return None
         with _offering_the_single_model():
             about = parsed(files.ensemble, files.manifest.content(files.ensemble.name) or b"")
             stored = files.manifest.read().checksums.get(files.ensemble_weights.name)
+            about.setdefault("weights", [1] * len(about["trials"]))
             return about | {"checksum": stored or checksum(verified(files.ensemble_weights, None))}
 
     def best_model(self, *, ensemble: bool = True) -> Any:
@@ -163,8 +164,8 @@ class Run:
         members = self.ensemble_members() if ensemble else []
         if not members:
             return Predictor.of([(self.task(self.winner().params), self.weights(self.winner()))])
-        averages = (self.ensemble or {}).get("averages", "outputs")
-        return Predictor.of([(self.task(params), weights) for params, weights in members], averages)
+        about, networks = self.ensemble or {}, [(self.task(params), weights) for params, weights in members]
+        return Predictor.of(networks, about.get("averages", "outputs"), about["weights"])
 
     def store(self) -> Store:
         """The prepared sessions, for a model's methods that score a split."""

@@ -15,11 +15,10 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import hparams
 
-from raytrain_neuro.config.space import Space
 from raytrain_neuro.messages import DamagedRunError, StorageError, describe, warn
 from raytrain_neuro.runs.folder import STATE, checksum, history_lines, state_name
-from raytrain_neuro.runs.ranking import ranked
-from raytrain_neuro.runs.records import ENSEMBLE_SIZES, Status, TrialRecord, TrialUpdate
+from raytrain_neuro.runs.ranking import candidates, ranked
+from raytrain_neuro.runs.records import Status, TrialRecord, TrialUpdate
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.training.config import BOOKKEEPING
 
@@ -30,11 +29,6 @@ RETRY_SECONDS = 120.0
 RESERVE_BYTES = 1 << 20
 # Anything else in a trial's folder is the user's.
 OWN_FILE = re.compile(r"(weights|state)-\d{9,}\.safetensors|\.[0-9a-f]{8}\.partial.*")
-
-
-def weights_kept(space: Space) -> int:
-    """How many of the best trials keep theirs."""
-    return max(ENSEMBLE_SIZES) if space.search.ensembling else TRIALS_WITH_WEIGHTS
 
 
 @dataclass
@@ -73,7 +67,7 @@ class RunWriter:
         self._stored = dict(self.records)
         manifest = run.files.manifest.read()
         self._listed = dict.fromkeys(manifest.unfinished, False) | dict.fromkeys(manifest.finished, True)
-        self._weights_kept = max(ENSEMBLE_SIZES) if run.has_ensemble else weights_kept(run.stored_space)
+        self._ensembling = run.has_ensemble or run.stored_space.search.ensembling
         self._members: list[int] = []
         with suppress(DamagedRunError):  # Such an ensemble is chosen again.
             self._members = (run.ensemble or {}).get("trials", [])
@@ -200,13 +194,12 @@ class RunWriter:
     def _delete_old_weights(self, stored: TrialRecord) -> None:
         with self._lock:
             self._with_weights[stored.number] = stored
-            kept, objective = self._weights_kept, self._run.objective
+            objective = self._run.objective
             originals = [record for record in self._with_weights.values() if record.repeats is None]
-            best = [one for one in ranked(list(self.records.values()), objective) if one.number in self._with_weights][
-                :kept
-            ]
-            best += ranked(originals, objective)[:TRIALS_WITH_WEIGHTS]
-            for number in self._with_weights.keys() - {*self._members, *(one.number for one in best)}:
+            best = [one for one in ranked(list(self.records.values()), objective) if one.number in self._with_weights]
+            kept = {one.number for some in (best, ranked(originals, objective)) for one in some[:TRIALS_WITH_WEIGHTS]}
+            kept |= {*self._members, *(candidates(best, self._run.stored_space) if self._ensembling else ())}
+            for number in self._with_weights.keys() - kept:
                 self._queue(self._with_weights.pop(number).model_copy(update={"checkpoints": []}), {}, None)
 
     def flush(self, seconds: float | None = None, *, trials_only: bool = False) -> bool:

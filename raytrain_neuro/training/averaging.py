@@ -1,4 +1,4 @@
-"""A running average of a network's parameters, which validation scores in their place."""
+"""A running average of a network's parameters and batch statistics, which validation scores in their place."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from raytrain_neuro.training.collective import running_norms
 
 # Neighbouring steps are so alike that taking in each of them would only cost time.
 FEWEST_STEPS_APART = 4
@@ -20,7 +22,9 @@ class WeightAverage:
     """
 
     def __init__(self, model: nn.Module, share: float | None, sessions: int) -> None:
-        self._live = [one.detach() for one in model.parameters() if share and one.requires_grad]
+        statistics = [one for norm in running_norms(model) for one in norm.buffers() if one.is_floating_point()]
+        trained = [one.detach() for one in model.parameters() if one.requires_grad]
+        self._live = trained + statistics if share else []
         self._share, self._apart = share or 1.0, max(FEWEST_STEPS_APART, sessions // 2)
         self.values = [one.clone() for one in self._live]
 
@@ -36,12 +40,13 @@ class WeightAverage:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Meanwhile, the network has the average."""
+        """Meanwhile, the network has the average. What the block does to it, it does to the average."""
         trained = [one.clone() for one in self._live]
         _copy(self.values, self._live)
         try:
             yield
         finally:
+            self.load()
             _copy(trained, self._live)
 
 

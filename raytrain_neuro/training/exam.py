@@ -34,7 +34,10 @@ def exam_key(task: Task, session: Session, split: Split) -> Key:
 
 
 class Exam:
-    """One split of some sessions, shared out over the ranks: by batch, or by session if `owners` gives their ranks."""
+    """One split of some sessions, shared out over the ranks: by batch, or by session if `owners` gives their ranks.
+
+    With `every`, one of so many samples is scored.
+    """
 
     def __init__(
         self,
@@ -46,10 +49,11 @@ class Exam:
         dtype: torch.dtype | None = None,
         collective: Collective | None = None,
         owners: Sequence[int] | None = None,
+        every: int = 1,
     ) -> None:
         self._task, self._split, self._device = task, split, device
         self._collective = collective or Collective()
-        self._owners = owners
+        self._owners, self._every = owners, every
         self._transforms = Transforms(task.config.exam.transforms)
         self.data = {one.session.id: one for one in data if len(tile(one.extent(split))[0])}
         # Made at once on every rank, so that one which sees no data still has the same sums to reduce.
@@ -69,7 +73,7 @@ class Exam:
             rows, offsets = tile(
                 self.data[session].extent(self._split), overlap=self._task.output_layout(known).overlap
             )
-            key = exam_key(self._task, known, self._split)
+            rows, offsets, key = rows[:: self._every], offsets[:: self._every], exam_key(self._task, known, self._split)
             self._samples[session] = SessionBatch(known.index, rows, offsets, key, 0, len(rows))
         return self._samples[session]
 

@@ -257,6 +257,8 @@ class Loop:
         self.model.eval()
         seed_everything(self.device, "exam", self.config.exam.seed)
         with self._average.applied():
+            if self.config.train.weight_average:
+                average_running_statistics(self.model, self.collective)
             return self._exam.score(self.model)
 
     def _logging_due(self) -> bool:

@@ -24,7 +24,7 @@ def run(tmp_path_factory):
     trials = [{"model.width": width, "train.seed": seed} for seed in (0, 1) for width in (4, 6, 8)]
     settings = {"search.objective": "pearson", "train.base_lr": 0.2}  # Noisy members gain much from averaging.
     run = local_run(tmp_path_factory.mktemp("run"), SPACE, trials, data=DATA, overrides=settings)
-    assert "The ensemble of the best" in choose_ensemble(run, None)
+    assert "The ensemble of" in choose_ensemble(run, None)
     return load_run(run.folder, trusted=True)
 
 
@@ -46,7 +46,9 @@ def test_an_ensemble_is_the_mean_of_its_members_predictions(run):
     records = {record.number: record for record in run.ranking()}
     each = [Predictor(*trained(run, records[number])).apply("b", x=DATA["b"]["x"]) for number in run.ensemble["trials"]]
     together = run.predictor().apply("b", x=DATA["b"]["x"])
-    np.testing.assert_allclose(together["label"], np.mean([one["label"] for one in each], 0), rtol=1e-5)
+    np.testing.assert_allclose(
+        together["label"], np.average([one["label"] for one in each], 0, run.ensemble["weights"]), rtol=1e-5
+    )
     np.testing.assert_array_equal(together["embedding"], each[0]["embedding"])
     with pytest.raises(InputError, match="no column y"):
         run.predictor().apply("b", y=DATA["b"]["x"])
@@ -127,7 +129,7 @@ def test_an_ensemble_is_made_only_where_it_can_be_scored_and_delivered(tmp_path,
         {"search.objective": "pearson", "train.base_lr": 0.2},
     )
     run = local_run(tmp_path / "run", with_task(tmp_path, name), trials, data=DATA, overrides=settings)
-    assert ("The ensemble of the best" if averaged else "reaches into its network") in choose_ensemble(run, None)
+    assert ("The ensemble of" if averaged else "reaches into its network") in choose_ensemble(run, None)
     assert run.predictor().apply("a", x=DATA["a"]["x"])["label"].shape == (200,)
     assert ("ensemble" in local_evaluation(run, run.winner(), 2, folds=2, data=DATA)[1].document) == averaged
 
