@@ -13,9 +13,9 @@ model:
   stride: {default: 0.08, low: 0.05, high: 0.2, log: true, limits: [0.01, 0.5]}
   smoothing: {default: 0.03, low: 0.01, high: 0.3, log: true, limits: [0.003, 2]}
   context: {default: 4, low: 1.5, high: 10, log: true, limits: [0.2, 30]}
-  unit_dropout: {default: 0.3, low: 0.1, high: 0.45, limits: [0, 0.9]}
-  bin_dropout: {default: 0.05, low: 0.0, high: 0.4, limits: [0, 0.8]}
-  gain_noise: {default: 0.1, low: 0.0, high: 0.8, limits: [0, 2]}
+  unit_dropout: {default: 0.25, low: 0.1, high: 0.45, limits: [0, 0.9]}
+  bin_dropout: {default: 0.15, low: 0.0, high: 0.4, limits: [0, 0.8]}
+  gain_noise: {default: 0.0, low: 0.0, high: 0.8, limits: [0, 2]}
 
 train:
   # At a flat rate with averaged weights, every validation scores a finished model. Patience ends most trials.
@@ -26,11 +26,11 @@ train:
   epochs: 20000
   base_lr: {default: 5e-3, low: 2e-3, high: 1.2e-2, log: true, limits: [1e-4, 5e-2]}
   weight_decay: {default: 0.3, low: 0.1, high: 3, log: true, limits: [1e-3, 10]}
-  input_l2: {default: 3, low: 1, high: 100, log: true, limits: [0.01, 3000]}
-  batch_size: {default: 16, choices: [8, 16, 48]}
+  input_l2: {default: 10, low: 1, high: 100, log: true, limits: [0.01, 3000]}
+  batch_size: {default: 8, choices: [8, 16, 48]}
   reverse_time: {default: false, choices: [false, true]}   # suits a position, and not a velocity
-  validate_every_steps: 100
-  patience: {default: 8, low: 5, high: 14}                 # validations
+  validate_every_steps: 50
+  patience: {default: 16, low: 10, high: 28}               # validations
 
 search:
   trials: 16
@@ -38,15 +38,9 @@ search:
   retrain_share: 0.4
   ensemble: auto
   family: [model.body, model.head]
-  starts:
-    - {model.head: classification, model.layers: 1, model.context: 8, model.smoothing: 0.2, model.unit_dropout: 0.15, model.gain_noise: 0.5,
-       model.bin_dropout: 0.35, train.reverse_time: true, train.input_l2: 30}
-    - {model.head: classification, model.layers: 2, model.context: 8, model.smoothing: 0.2, model.unit_dropout: 0.15, model.gain_noise: 0.5,
-       model.bin_dropout: 0.35, train.reverse_time: true, train.input_l2: 30}
-    - {model.layers: 0, model.width: 32, model.stride: 0.05, model.smoothing: 0.04, model.unit_dropout: 0.1, model.gain_noise: 0,
+  starts:                     # with the defaults, what benchmarks/portfolio.py picks
+    - {model.head: classification, model.layers: 1, model.context: 8, model.smoothing: 0.2, model.unit_dropout: 0.15,
+       model.bin_dropout: 0.35, model.gain_noise: 0.5, train.batch_size: 16, train.reverse_time: true, train.input_l2: 30}
+    - {model.layers: 0, model.width: 32, model.stride: 0.05, model.smoothing: 0.04, model.unit_dropout: 0.1,
        model.bin_dropout: 0, train.batch_size: 48, train.input_l2: 75, train.weight_decay: 3}
-    - {model.body: convolutional, model.layers: 1, model.context: 2}
-    - {model.layers: 1, model.width: 32, model.context: 1.5, model.unit_dropout: 0.1, train.reverse_time: true}
-    - {model.layers: 3, train.batch_size: 8, model.gain_noise: 0}
-    - {model.layers: 2, train.batch_size: 8, model.bin_dropout: 0.15, train.input_l2: 10, model.gain_noise: 0, model.unit_dropout: 0.25}
-    - {model.body: convolutional, model.layers: 2, train.batch_size: 8, model.context: 4, train.input_l2: 10}
+    - {model.layers: 3, model.unit_dropout: 0.3, model.bin_dropout: 0.05, train.input_l2: 3}

@@ -72,12 +72,11 @@ search:
   retrain_share: 0.3
   ensemble: auto
   family: [model.body]
-  starts:
-    - {model.body: feedforward, model.layers: 2, model.extend_smoothing: true, model.nonlinearity: sigmoid, model.forecast_dropout: 0.1,
-       masking.ratio: 0.42, train.readout_l2: 100, train.stitcher_lr_scale: 0.5, train.patience: 6}
-    - {model.body: recurrent, model.extend_smoothing: true, model.forecast_dropout: 0.1, masking.ratio: 0.45, train.readout_l2: 100,
-       train.stitcher_lr_scale: 0.3, train.patience: 6}
+  starts:                     # with the defaults, what benchmarks/portfolio.py picks
     - {model.body: recurrent, masking.ratio: 0.65, model.forecast_dropout: 0.7, model.smoothing_scale: 0.6}
-    - {model.extend_smoothing: true, model.nonlinearity: sigmoid, model.forecast_dropout: 0.3, masking.ratio: 0.48, train.readout_l2: 150,
-       train.stitcher_lr_scale: 0.3, train.patience: 6}
-    - {model.extend_smoothing: true, model.layers: 2, train.base_lr: 1e-3, masking.ratio: 0.6, model.dropout: 0.14, train.readout_l2: 450}
+    - {model.body: recurrent, model.extend_smoothing: true, model.forecast_dropout: 0.1, masking.ratio: 0.45,
+       train.readout_l2: 100, train.stitcher_lr_scale: 0.3, train.patience: 6}
+    - {model.body: recurrent, model.layers: 2, model.nonlinearity: sigmoid, model.dropout: 0.1,
+       model.forecast_dropout: 0.46, model.smoothing_scale: 0.98, masking.ratio: 0.66, masking.causal_ratio: 0.15,
+       masking.weights.causal: 2.3, train.stitcher_lr_scale: 0.55, train.readout_lr_scale: 2.4, train.readout_l2: 58,
+       train.patience: 6}
