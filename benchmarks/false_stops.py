@@ -45,7 +45,7 @@ def pruned(curves: list[Curve], spared: int, rungs: list[float], factor: float) 
 
 def main() -> None:
     searches = [[curves_in(Path(path), random=one) for one in (False, True)] for path in sys.argv[1:]]
-    search, random = load_space("mtm").search, np.random.default_rng(0)
+    search, random = load_space("mtm", budgeted=True).search, np.random.default_rng(0)
     ours = (search.first_rung, search.reduction_factor)
     for setting in sorted({ours, *itertools.product((0.03, 0.05, 0.1), (2, 3, 4))}):
         rungs = load_space("mtm", {"search.first_rung": setting[0], "search.reduction_factor": setting[1]}).rungs()

@@ -46,7 +46,7 @@ def main() -> None:
     keep_freed_memory()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     own = {"data.targets": options.target} if options.space == "decode" else {"exam.masks_per_mode": 2}
-    space = load_space(options.space, SETTINGS | own)
+    space = load_space(options.space, SETTINGS | own, budgeted=True)
     done = len(options.curves.read_text().splitlines()) if options.curves.exists() else 0
     with tempfile.TemporaryDirectory() as cache:
         store = local_store(space.task_class, space.config(), [options.data.absolute()], Path(cache))

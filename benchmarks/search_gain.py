@@ -60,7 +60,7 @@ def ours(data: Path, out: Path, seed: int, times: list[int]) -> dict[str, float]
 
 
 def expert_study(out: Path, seed: int) -> optuna.Study:
-    space = load_space("mtm")
+    space = load_space("mtm", budgeted=True)
     epochs = space.values["train.epochs"]
     return optuna.create_study(
         study_name="expert",
@@ -75,7 +75,7 @@ def expert_study(out: Path, seed: int) -> optuna.Study:
 def expert_worker(data: Path, out: Path, seed: int, worker: int, end: float) -> None:
     torch.set_num_threads(1)
     keep_freed_memory()
-    space = load_space("mtm", {"train.seed": seed})
+    space = load_space("mtm", {"train.seed": seed}, budgeted=True)
     store = local_store(space.task_class, space.config(), [data], out / "cache")
 
     def objective(trial: optuna.Trial) -> float:
@@ -97,7 +97,11 @@ def expert_worker(data: Path, out: Path, seed: int, worker: int, end: float) -> 
 
 
 def expert(data: Path, out: Path, seed: int, seconds: int) -> dict[str, float]:
-    end, space, study = time.time() + seconds, load_space("mtm", {"train.seed": seed}), expert_study(out, seed)
+    end, space, study = (
+        time.time() + seconds,
+        load_space("mtm", {"train.seed": seed}, budgeted=True),
+        expert_study(out, seed),
+    )
     store = local_store(space.task_class, space.config(), [data], out / "cache")
     for params in space.first_trials():
         study.enqueue_trial(params)

@@ -18,12 +18,11 @@ model:
   gain_noise: {default: 0.0, low: 0.0, high: 0.8, limits: [0, 2]}
 
 train:
-  # At a flat rate with averaged weights, every validation scores a finished model. Patience ends most trials.
+  # At a flat rate with averaged weights, every validation scores a finished model.
   lr_schedule: constant
   warmup_steps: 50
   weight_average: 0.25
-  max_steps: 20000
-  epochs: 20000
+  max_steps: 1500
   base_lr: {default: 5e-3, low: 2e-3, high: 1.2e-2, log: true, limits: [1e-4, 5e-2]}
   weight_decay: {default: 0.3, low: 0.1, high: 3, log: true, limits: [1e-3, 10]}
   input_l2: {default: 10, low: 1, high: 100, log: true, limits: [0.01, 3000]}
@@ -32,9 +31,14 @@ train:
   validate_every_steps: 50
   patience: {default: 16, low: 10, high: 28}               # validations
 
+with_time_budget:             # a trial then goes on for as long as it gains
+  train.max_steps: 20000
+  train.epochs: 20000
+  search.first_rung: 0.02
+
 search:
   trials: 16
-  first_rung: 0.02
+  first_rung: 0.2
   retrain_share: 0.4
   ensemble: auto
   family: [model.body, model.head]

@@ -51,11 +51,11 @@ model:
   nearest_neighbours: true
 
 train:
-  # At a flat rate with averaged weights, every validation scores a finished model. Patience ends most trials.
+  # At a flat rate with averaged weights, every validation scores a finished model.
   lr_schedule: constant
   warmup_steps: 40
   weight_average: 0.25
-  epochs: 300
+  epochs: 30
   batch_size: 24
   even_batches: true
   base_lr: {default: 6e-4, low: 3.5e-4, high: 1.4e-3, log: true, limits: [1e-5, 1e-2]}   # x sqrt(batch_size) is the rate
@@ -65,10 +65,13 @@ train:
   validate_every: 5           # epochs
   patience: {default: 4, low: 3, high: 7}                      # validations
 
+with_time_budget:             # a trial then goes on for as long as it gains
+  train.epochs: 300
+  search.first_rung: 0.05
+
 search:
   objective: bps
   trials: 10
-  first_rung: 0.05
   retrain_share: 0.3
   ensemble: auto
   family: [model.body]

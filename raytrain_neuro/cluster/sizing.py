@@ -13,9 +13,10 @@ from raytrain_neuro.cluster.environment import allocated_cores, allocated_memory
 from raytrain_neuro.data.batch import KEPT_BYTES
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.messages import InputError, describe, is_out_of_memory, size
+from raytrain_neuro.runs.ranking import CANDIDATES
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.runs.spec import RunSpec
-from raytrain_neuro.runs.writer import STATES_KEPT, weights_kept
+from raytrain_neuro.runs.writer import STATES_KEPT, TRIALS_WITH_WEIGHTS
 from raytrain_neuro.training.exam import CPU
 from raytrain_neuro.training.loop import Loop
 from raytrain_neuro.training.task import Task
@@ -57,7 +58,8 @@ class ModelSize:
         if not self.parameters:
             return ""
         space = run.stored_space
-        kept = min(space.search.trials, weights_kept(space) + concurrent) * space.values["train.keep_best"]
+        leaders = CANDIDATES if space.search.ensembling else TRIALS_WITH_WEIGHTS
+        kept = min(space.search.trials, leaders + concurrent) * space.values["train.keep_best"]
         disk = 4 * self.parameters * (kept + concurrent * (STATES_KEPT + 1) * COPIES_IN_A_STATE)
         free = disk if run.files.path.scheme else shutil.disk_usage(run.folder).free
         warning = f" Only {size(free)} is free there." if free < disk else ""

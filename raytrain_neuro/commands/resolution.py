@@ -6,7 +6,7 @@ from typing import Any
 
 from raytrain_neuro.commands.ensembling import ensembling_space
 from raytrain_neuro.commands.request import Request
-from raytrain_neuro.commands.resuming import check_same_space
+from raytrain_neuro.commands.resuming import changed_settings, check_same_space
 from raytrain_neuro.config import built_in_spaces
 from raytrain_neuro.config.keys import dotted
 from raytrain_neuro.config.load import load_space, with_overrides
@@ -118,7 +118,7 @@ def _space(request: Request, template: Run | None, pretrained_run: Run | None, r
         if resumed and resumed.record.migrated_from and not request.needs_python:
             space = resumed_space(resumed, str(request.space), settings)
         else:
-            space = load_space(request.space or {}, settings, given=given)
+            space = load_space(request.space or {}, settings, given=given, budgeted=_budgeted(request, resumed, given))
     elif base := template or resumed or pretrained_run:
         space = replace(base.space, inputs=base.inputs())
         if not space.has_task and request.data is not None:
@@ -147,6 +147,18 @@ def _space(request: Request, template: Run | None, pretrained_run: Run | None, r
     if not space.searched and not (space.own and request.trials == 1):
         raise InputError(f"The space {space.name} has nothing left to search. Use `train` for one configuration.")
     return space
+
+
+def _budgeted(request: Request, resumed: Run | None, given: Mapping[str, Any]) -> bool | None:
+    """A resumed run keeps the settings that it started with, whether or not it has a budget now."""
+    if not resumed:
+        return None
+
+    def changes(budgeted: bool) -> int:
+        space = load_space(request.space or {}, request.settings(), given=given, budgeted=budgeted)
+        return len(changed_settings(resumed, space))
+
+    return min((False, True), key=changes)
 
 
 def _shaped_like(pretrained_run: Run, space: Space, settings: Mapping[str, Any]) -> Space:

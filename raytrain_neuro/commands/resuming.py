@@ -58,16 +58,21 @@ def _own_changes(old: OwnModel | None, new: OwnModel | None) -> list[str]:
     return [change for change, agrees in same.items() if not agrees]
 
 
-def check_same_space(run: Run, space: Space) -> None:
+def changed_settings(run: Run, space: Space) -> list[str]:
     if run.stored_space.task != relocated(space).task:
-        _refuse(run, "space", [f"the task was {run.stored_space.task} and is {relocated(space).task}"])
-    _refuse(run, "model", _own_changes(run.stored_space.own, relocated(space).own))
+        return [f"the task was {run.stored_space.task} and is {relocated(space).task}"]
     old, new = _settings(run.stored_space, space), _settings(space, space)
-    changes = [
+    return [
         f"{key} was {old.get(key, 'not set')} and is {new.get(key, 'not set')}"
         for key in new | old
         if old.get(key) != new.get(key) and key not in FREE_TO_CHANGE
     ]
+
+
+def check_same_space(run: Run, space: Space) -> None:
+    if run.stored_space.task == relocated(space).task:
+        _refuse(run, "model", _own_changes(run.stored_space.own, relocated(space).own))
+    changes = changed_settings(run, space)
     for name, content in own_files(space).items():  # The same objects needn't give the same pickle.
         if name.endswith(".py") and (kept := run.files.source / name).exists() and kept.read_bytes() != content:
             changes.append(f"{name} was edited")

@@ -22,6 +22,7 @@ MAX_EXTENDS = 10
 # The keys of a space file that say what is trained, and by which score.
 HEAD = ("task", "trainer", "model", "data", "metric", "mode")
 FROM_PYTHON = "the space"
+BUDGETED = "with_time_budget"
 Layer = tuple[str, Mapping[Any, Any]]
 
 
@@ -31,12 +32,14 @@ def load_space(
     *,
     given: Mapping[str, Any] | None = None,
     stored: Space | None = None,
+    budgeted: bool | None = None,
 ) -> Space:
     """From a name, a file, or a dict such as a file has under `param_space`.
 
     Args:
         given: The call's `trainer`, `model`, `task`, `data`, `metric` and `mode`, which outrank a file's.
         stored: A run's own space. It takes the place of built-in spaces and defaults, which change between releases.
+        budgeted: Whether the files' `with_time_budget` settings apply. By default they do if there is a budget.
     """
     look_in(Path.cwd())
     layers: list[Layer]
@@ -65,7 +68,7 @@ def load_space(
         written = [layer for layer in layers if not _is_built_in(layer)]
         layers = [(f"the space {stored.name}", _document(stored)), ("resuming", {"search.time_budget": None}), *written]
     builder = kind and OwnModelBuilder(kind, head)
-    *layers, (_, overrides) = [_flat(layer, known, builder) for layer in [*layers, ("--set", overrides)]]
+    *layers, (_, overrides) = _flattened([*layers, ("--set", overrides)], known, builder, budgeted)
     with _blaming(origin if name else ""):
         own, inputs = builder.build() if builder else (None, b"")
     made = _build(name or (own.name if own else Path(task).stem), task, layers, overrides, own)
@@ -94,6 +97,21 @@ def _head(layers: list[Layer]) -> tuple[dict[str, Any], list[Layer]]:
     if "data" in head and not head.keys() & {"trainer", "model"}:
         raise InputError(f"{layers[-1][0]}: data is a section, so it takes keys. Give the recordings with --data.")
     return head, rest
+
+
+def _flattened(
+    layers: list[Layer], known: Mapping[str, Any], builder: OwnModelBuilder | None, budgeted: bool | None
+) -> list[Layer]:
+    """Each document's `with_time_budget` section comes just after it, so a later document outranks both."""
+    plain = [_flat((origin, {k: v for k, v in one.items() if k != BUDGETED}), known, builder) for origin, one in layers]
+    if budgeted is None:
+        budgeted = bool({key: value for _, one in plain for key, value in one.items()}.get("search.time_budget"))
+    found: list[Layer] = []
+    for layer, (origin, document) in zip(plain, layers, strict=True):
+        if not isinstance(section := document.get(BUDGETED, {}), Mapping):
+            raise InputError(f"{origin}: {BUDGETED} must hold `key: value` lines.")
+        found += [layer, *([_flat((origin, section), known, builder)] if budgeted and section else [])]
+    return found
 
 
 def _is_built_in(layer: Layer) -> bool:

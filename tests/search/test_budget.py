@@ -11,7 +11,7 @@ from raytrain_neuro.runs.ranking import ranked
 from raytrain_neuro.runs.records import BestCheckpoint, TrialRecord
 from raytrain_neuro.search.study import Budget, Study
 from raytrain_neuro.training.config import Objective
-from tests.local_run import local_run, request_for
+from tests.local_run import local_run, new_run, request_for
 from tests.loops import TOY, tiny
 
 HIGHER = Objective("val/score", "max")
@@ -142,3 +142,18 @@ def test_values_that_fail_are_avoided():
         outcome = {"status": "failed"} if failed[-1] else {"status": "completed", "objective": 1.0}
         study.tell(record.model_copy(update=outcome))
     assert sum(failed[10:]) <= 10  # Chance would give 15.
+
+
+def test_settings_for_a_time_budget_apply_under_one_and_give_way_to_the_users(tmp_path):
+    (own := tmp_path / "own.yaml").write_text("extends: mtm\ntrain: {epochs: 7}\nsearch: {time_budget: 60}")
+    budget = {"search.time_budget": 60}
+    spaces = [load_space("mtm"), load_space("mtm", budget), load_space("mtm", budget | {"train.epochs": 9})]
+    spaces += [load_space(own), load_space(own, {"search.time_budget": None})]
+    found = [(one.values["train.epochs"], one.search.first_rung) for one in spaces]
+    assert found == [(30, 0.1), (300, 0.05), (9, 0.05), (7, 0.05), (7, 0.1)]
+
+
+@pytest.mark.parametrize(("first", "then", "epochs"), [(None, 60, 30), (60, None, 300)])
+def test_a_resumed_run_keeps_its_trials_length_whatever_its_budget(tmp_path, first, then, epochs):
+    run = new_run(tmp_path, "mtm", time_budget=first)
+    assert resolve(request_for("mtm", time_budget=then), run).space.values["train.epochs"] == epochs
