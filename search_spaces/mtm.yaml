@@ -19,7 +19,7 @@ masking:
   causal_ratio: {default: 0.12, low: 0.1, high: 0.25}
   weights:                    # how often each mode is drawn
     neuron: 4
-    causal: {default: 1, low: 0.7, high: 3, log: true, limits: [0.1, 20]}
+    causal: {default: 1.6, low: 0.7, high: 3, log: true, limits: [0.1, 20]}
     inter_region: 1
     intra_region: 2
   per_window: false
@@ -33,7 +33,7 @@ model:
   feedforward: 2
   nonlinearity: {default: softplus, choices: [softplus, sigmoid]}
   dropout: {default: 0.08, low: 0.02, high: 0.18, limits: [0, 0.6]}
-  forecast_dropout: {default: 0.6, low: 0.0, high: 0.8}
+  forecast_dropout: {default: 0.75, low: 0.0, high: 0.85}
   dropout_style: window
   stitcher_width: null
   final_norm: false
@@ -46,7 +46,7 @@ model:
   session_positions: true
   prefix_tokens: false
   autoregressive: true
-  spike_history: [3, 30]      # bins
+  spike_history: [1, 5, 30]   # bins
   coupling: true
   nearest_neighbours: true
 
@@ -61,6 +61,7 @@ train:
   base_lr: {default: 6e-4, low: 3.5e-4, high: 1.4e-3, log: true, limits: [1e-5, 1e-2]}   # x sqrt(batch_size) is the rate
   stitcher_lr_scale: {default: 0.1, low: 0.04, high: 0.8, log: true, limits: [1e-3, 3]}
   readout_lr_scale: {default: 1.7, low: 0.8, high: 3, log: true, limits: [0.1, 30]}
+  history_lr_scale: 8
   readout_l2: {default: 300, low: 50, high: 700, log: true, limits: [1, 30000]}
   validate_every: 5           # epochs
   patience: {default: 4, low: 3, high: 7}                      # validations

@@ -42,6 +42,7 @@ class MtmTrainConfig(TrainConfig):
     lr_schedule: Literal["constant", "onecycle"] = "onecycle"
     stitcher_lr_scale: NonNegativeFloat = 1.0
     readout_lr_scale: PositiveFloat = 1.0
+    history_lr_scale: PositiveFloat | None = None
     readout_l2: NonNegativeFloat = 0.0
 
 

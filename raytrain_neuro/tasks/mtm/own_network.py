@@ -19,7 +19,12 @@ from raytrain_neuro.training.plugins import Plugin, import_named, own_copy, reso
 
 class NetworkConfig(MtmConfig):
     used: ClassVar[tuple[str, ...]] = ("data.*", "exam.*", "masking.*", "train.*")
-    unused: ClassVar[tuple[str, ...]] = ("train.stitcher_*", "train.readout_*", "train.freeze_shared")
+    unused: ClassVar[tuple[str, ...]] = (
+        "train.stitcher_*",
+        "train.readout_*",
+        "train.history_*",
+        "train.freeze_shared",
+    )
     own: Plugin = Plugin(use="")
 
 

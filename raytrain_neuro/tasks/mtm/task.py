@@ -127,11 +127,13 @@ class MtmTask(SpikeTask[MtmConfig]):
         sessions = [model.parts(one.index) for one in self.sessions] if isinstance(model, MtmModel) else []
         stitchers = [parameter for parts in sessions for parameter in parts.stitcher.parameters()]
         readouts = [parameter for parts in sessions for parameter in parts.readout.parameters()]
-        readouts += [parts.history.weight for parts in sessions if parts.history]
+        histories = [parts.history.weight for parts in sessions if parts.history]
+        if not train.history_lr_scale:
+            readouts, histories = readouts + histories, []
         for parameter in stitchers if not train.stitcher_lr_scale else ():
             parameter.requires_grad_(False)
         terms = [one.weight for parts in sessions for one in (parts.coupling, parts.neighbours) if one]
-        own = {*stitchers, *readouts, *terms}
+        own = {*stitchers, *readouts, *histories, *terms}
         matrices = {module.weight for module in model.modules() if isinstance(module, nn.Linear | nn.Conv1d)}
         shared = [parameter for parameter in model.parameters() if parameter not in own]
         groups: list[dict[str, Any]] = [
@@ -139,6 +141,7 @@ class MtmTask(SpikeTask[MtmConfig]):
             {"params": [one for one in shared if one not in matrices]},
             {"params": stitchers, "lr": peak * train.stitcher_lr_scale},
             {"params": readouts, "lr": peak * train.readout_lr_scale},
+            {"params": histories, "lr": peak * (train.history_lr_scale or 1)},
             {"params": terms, "lr": peak * TERMS_LR_SCALE},
         ]
         return torch.optim.AdamW([group for group in groups if group["params"]], lr=peak, weight_decay=0.0, fused=True)
