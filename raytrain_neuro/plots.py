@@ -5,6 +5,7 @@ A run that doesn't hold what a figure shows raises InputError, with the reason.
 
 import math
 import warnings
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
@@ -69,10 +70,10 @@ def best_score(run: Run | PathLike) -> Figure:
     if growth := (run.ensemble or {}).get("growth"):
         rows = run.history.sort_values("time", kind="stable")
         used = rows.groupby("trial").seconds.diff().fillna(rows.seconds).cumsum().groupby(rows.trial).last()
-        ended = np.searchsorted([used[one["trial"]] - 1e-6 for one in growth], compute, side="right")
-        pairs = zip(ended, scores, strict=True)
+        ends = [used[one["trial"]] - 1e-6 for one in growth]
+        pairs = zip((bisect_right(ends, seconds) for seconds in compute), scores, strict=True)
         delivered = [max(best, growth[n - 1]["score"], key=run.objective.signed) if n else best for n, best in pairs]
-        look = {"color": style.COMPLETED, "linewidth": 2, "marker": "o", "markevery": [-1]}
+        look: dict[str, Any] = {"color": style.COMPLETED, "linewidth": 2, "marker": "o", "markevery": [-1]}
         axes.step(compute / scale, delivered, where="post", label="with the ensemble", zorder=1, **look)
     for name, score in run.baseline_objectives().items():
         axes.axhline(score, color=looks[name][0], linewidth=1.1, linestyle=(0, (4, 3)), label=label(name))

@@ -138,7 +138,7 @@ def _contributions(
 ) -> dict[str, Any]:
     """The score as the members ended one by one, and without each family."""
     histories = run.files.histories(list(records.values()))
-    order = sorted(records, key=lambda one: histories[records[one].number][-1]["time"])
+    order = sorted(records, key=lambda one: max((row["time"] for row in histories[records[one].number]), default=0))
     growth = [
         {"trial": records[last].number, "score": score({one: chosen[one] for one in order[: place + 1]})}
         for place, last in enumerate(order)

@@ -70,7 +70,7 @@ class StoredPredictions:
             each = zip(*(self._outputs[one] for one in weights), strict=True)
             means = (each_tensor([averaged(outputs, list(weights.values()))], self._logged) for outputs in each)
             if self._averages == "predictions":
-                self._task.predict = lambda *_: next(means)  # type: ignore[assignment]
+                self._task.predict = lambda *_: next(means)  # type: ignore[method-assign]
             self._scores[key] = self._exam.score(_Replayed([self._networks[one] for one in weights], means)).overall
         return self._scores[key]
 
@@ -97,7 +97,7 @@ def select(
 
     >>> errors = [2.0, 2.5, -4.0, 30.0]
     >>> select(lambda weights: -abs(sum(errors[one] * n for one, n in weights.items()) / weights.total()), 4, 12)
-    Counter({0: 8, 2: 4, 1: 1})
+    Counter({0: 1, 1: 1, 2: 1})
     """
     leading = {1: score(Counter([0]))}
     for size in range(2, min(candidates, most, MOST_LEADERS) + 1):

@@ -72,7 +72,7 @@ class Coupling(nn.Module):
         self.register_buffer("pairs", torch.full((2, PAIRS), -1))
         self.register_buffer("centre", torch.zeros(PAIRS))
         self.register_load_state_dict_post_hook(Coupling._keep_pairs)
-        self._keep_pairs()
+        self._pairs = np.zeros((2, 0), np.int64)
 
     def _keep_pairs(self, *_: object) -> None:
         """On the CPU, where choosing among them waits for no GPU."""
@@ -88,7 +88,7 @@ class Coupling(nn.Module):
         mask, (targets, sources) = masked.mask, self._pairs
         places = np.full(mask.hidden.shape[2], -1)
         places[slice(None) if mask.units is None else mask.units] = np.arange(log_rates.shape[2])
-        wanted, shown = mask.hidden.any((0, 1)) & (places >= 0), ~mask.hidden.all((0, 1))
+        wanted, shown = mask.hidden.max((0, 1)) & (places >= 0), ~mask.hidden.min((0, 1))
         used = np.flatnonzero(wanted[targets] & shown[sources])
         chosen, read, added = to_device(np.stack([used, sources[used], places[targets[used]]]), log_rates.device)
         counts = masked.counts.flatten(0, 1).index_select(1, read).clamp_(max=MOST_SPIKES)

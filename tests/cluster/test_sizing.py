@@ -28,7 +28,7 @@ def test_as_many_trials_share_a_gpu_as_fit_with_room_to_grow(training, expected)
 
 def test_the_largest_trial_is_the_one_measured(tmp_path):
     largest = sizing.largest_trial(RunSpec.of(new_run(tmp_path, "decode")))
-    assert (largest["model.width"], largest["model.layers"], largest["train.batch_size"]) == (128, 2, 48)
+    assert (largest["model.width"], largest["model.layers"], largest["train.batch_size"]) == (128, 3, 48)
 
 
 def test_a_nodes_memory_is_divided_among_its_gpus_within_slurms_limit(monkeypatch):

@@ -262,9 +262,9 @@ def test_an_ensemble_is_described_by_its_members(tmp_path, monkeypatch):
     for dropout in (0.1, 0.2, 0.3):
         finish(run, open_trial(run, {"model.unit_dropout": dropout}))
     assert "ensemble" not in written(run)
-    monkeypatch.setattr(Snapshot, "ensemble", {"trials": [0, 2]})
+    monkeypatch.setattr(Snapshot, "ensemble", {"trials": [0, 2], "weights": [3, 1]})
     text = written(run)
-    assert "ensemble of the 2 leading models" in text and "They differed in model.unit_dropout, and" in text
+    assert "a weighted mean of an ensemble of 2 models" in text and "They differed in model.unit_dropout, and" in text
 
 
 def test_an_earlier_releases_run_keeps_to_what_it_stored():

@@ -22,12 +22,15 @@ EXACT = {
 CASES = {
     "toy": (TOY, EXACT),
     "toy_rounds": (TOY, EXACT | {"train.batches_per_step": "round", "train.session_schedule": "round_robin"}),
-    "mtm": (tiny("mtm"), EXACT | {"model.dropout": 0}),
+    "mtm": (tiny("mtm"), EXACT | {"model.forecast_dropout": 0, "model.dropout": 0}),
     "toy_owned": (
         TOY,
         EXACT | {"train.batches_per_step": 3, "data.train_rows": [21, 19, 23, 20], "data.val_rows": [5, 3, 0, 9]},
     ),
-    "mtm_owned": (tiny("mtm"), EXACT | {"model.dropout": 0, "train.batches_per_step": "round"}),
+    "mtm_owned": (
+        tiny("mtm"),
+        EXACT | {"model.forecast_dropout": 0, "model.dropout": 0, "train.batches_per_step": "round"},
+    ),
     "vision": (tiny("vision"), EXACT | {"model.dropout": 0, "model.batch_norm": False}),
     "cells": (tiny("cells"), EXACT | {"model.dropout": 0, "model.batch_norm": False}),
     "gathered_metrics": (TESTS / "training/labs_tasks.yaml", EXACT, DATA),

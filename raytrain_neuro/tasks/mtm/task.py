@@ -102,7 +102,7 @@ class MtmTask(SpikeTask[MtmConfig]):
             for one in data:
                 if statistics := one.statistics():
                     (parts := model.parts(one.session.index)).start_from(statistics, self.config.model)
-                    for term in filter(None, (parts.coupling, parts.neighbours)):
+                    for term in (one for one in (parts.coupling, parts.neighbours) if one):
                         if "pairs" not in statistics:
                             raise InputError(PREPARED_EARLIER)
                         term.start_from(statistics)

@@ -56,7 +56,7 @@ def test_scores_average_sessions_and_then_modes(trained):
 
 def test_the_exam_ignores_searched_values_batch_sizes_and_the_training_seed(trained, cache):
     changed = {"masking.ratio": 0.5, "masking.causal_ratio": 0.3, "train.seed": 9, "exam.batch_size": 5}
-    same = {"model.width": 16, "exam.masks_per_mode": 1}
+    same = {"model.width": 16, "exam.masks_per_mode": 1, "train.weight_average": None}
     other = make_loop(cache, TINY, changed | same)
     other.model.load_state_dict(trained.model.state_dict())
     assert other.validate().overall == pytest.approx(trained.validate().overall, abs=1e-6)
@@ -130,6 +130,8 @@ def batch_and_mask(loop, cache, mode, **masking):
 )
 def test_shortcuts_give_the_answers_and_gradients_of_a_whole_pass_over_zeroed_counts(cache, model, mode, per_window):
     settings = {"model.dropout": 0, "train.precision": "float64"} | {f"model.{key}": model[key] for key in model}
+    settings |= {"model.forecast_dropout": 0, "model.coupling": mode != "causal"}
+    settings |= {"model.nearest_neighbours": mode != "causal"}  # Forecasts have neither.
     loop = make_loop(cache, TINY, settings | {"model.autoregressive": False, "model.spike_history": []})
     torch.nn.init.normal_(loop.model.parts(0).readout.weight)
     batch, mask = batch_and_mask(loop, cache, mode, per_window=per_window)
