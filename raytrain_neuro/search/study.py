@@ -25,6 +25,8 @@ from raytrain_neuro.training.config import Objective
 # A trial may take this share of the time spent so far, or else a few times what the cheapest took.
 GROWTH, START = 0.35, 3.0
 LEADERS = 3
+# Where a leader would take too long, a runner-up stands in if it trails by at most this share.
+NEAR = 0.05
 # Room for a trial to be slower than it was the first time.
 MARGIN = 1.1
 FEWEST_TIMED = 3
@@ -58,7 +60,13 @@ class Budget:
         by_number, seeds = {one.number: one for one in records}, Counter(one.original for one in records)
         order = dict.fromkeys(one.original for one in ranked(records, objective) if one.status == "completed")
         left = self.deadline - time.monotonic()
-        leaders = [by_number[one] for one in list(order)[: 2 * LEADERS] if by_number[one].seconds * MARGIN < left]
+        leaders = [by_number[one] for one in list(order)[: 2 * LEADERS]]
+        scores = [objective.signed(one.objective or 0) for one in leaders]
+        leaders = [
+            one
+            for place, (one, score) in enumerate(zip(leaders, scores, strict=True))
+            if one.seconds * MARGIN < left and (place < LEADERS or score >= scores[0] - NEAR * abs(scores[0]))
+        ]
         if not leaders:
             return None
         chosen = min(leaders[:LEADERS], key=lambda one: seeds[one.number])

@@ -107,7 +107,7 @@ def test_the_leaders_that_fit_are_retrained_in_turn_on_fresh_seeds():
     ]
     for number in range(6, 10):
         records.append(budget.repeat(number, records, space, HIGHER))
-    assert budget.in_final_part() and [one.repeats for one in records[6:]] == [1, 2, 4, 1]
+    assert budget.in_final_part() and [one.repeats for one in records[6:]] == [1, 2, 1, 2]  # Trial 4 trails too far.
     assert len({one.params["train.seed"] for one in records[6:]}) == 4
 
 
