@@ -1,10 +1,9 @@
-"""Windows a second through Ray, against Optuna with Hyperband driving our loop without Ray. Target: 92%.
+"""Windows a second through Ray, against Optuna with Hyperband driving our loop without Ray. Target: 95%.
 
     python benchmarks/throughput.py DATA ... [--seconds 120]
 
 Both sides search the `mtm` space on every core, at one size of model, so that a window costs both the same. Each is
-counted from its first validation. On two cores our second worker starts only then, so the rate after start-up, which
-the target is for, is counted from the second trial's first validation.
+counted from its first validation.
 """
 
 import argparse
@@ -27,7 +26,7 @@ from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.loop import Loop
 
 SIZE = {"model.body": "transformer", "model.width": 64, "model.layers": 1, "model.extend_smoothing": False}
-SETTINGS = SIZE | {"search.starts": [], "search.baselines": False}
+SETTINGS = SIZE | {"search.starts": [], "search.baselines": False, "search.ensemble": False}
 
 
 def search_without_ray(prepared: list[Path], journal: Path, seconds: float) -> list[dict[str, float]]:
@@ -35,7 +34,12 @@ def search_without_ray(prepared: list[Path], journal: Path, seconds: float) -> l
     torch.set_num_threads(1)
     keep_freed_memory()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    space, store, rows, deadline = load_space("mtm", SETTINGS), Store(prepared), [], time.time() + seconds
+    space, store, rows, deadline = (
+        load_space("mtm", SETTINGS, budgeted=True),
+        Store(prepared),
+        [],
+        time.time() + seconds,
+    )
 
     def objective(trial: optuna.Trial) -> float:
         params = {key: dimension.suggest(trial, key) for key, dimension in space.searched.items()}
@@ -61,8 +65,8 @@ def search_without_ray(prepared: list[Path], journal: Path, seconds: float) -> l
     return rows
 
 
-def epochs_a_second(rows: pd.DataFrame, start: float | None = None) -> float:
-    start = start or rows.time[rows["val/bps"].notna()].min()
+def epochs_a_second(rows: pd.DataFrame) -> float:
+    start = rows.time[rows["val/bps"].notna()].min()
     return (rows.time > start).sum() / (rows.time.max() - start)
 
 
@@ -73,7 +77,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
         run = raytrain_neuro.tune(
-            "mtm", data=options.data, out=out, time_budget=options.seconds + 40, overrides=SETTINGS, progress=False
+            "mtm", data=options.data, out=out, time_budget=options.seconds + 20, overrides=SETTINGS, progress=False
         )
         cores, store = len(os.sched_getaffinity(0)), run.store()
         with multiprocessing.get_context("spawn").Pool(cores) as pool:
@@ -83,9 +87,6 @@ def main() -> None:
             windows * epochs_a_second(rows)
             for rows in (run.history, pd.concat(map(pd.DataFrame, shares), ignore_index=True))
         )
-        validated = run.history.dropna(subset="val/bps")
-        warm = windows * epochs_a_second(run.history, validated.time[validated.trial == cores - 1].min())
-    print(f"once every worker has started: {warm:.0f} windows/s; {warm / theirs:.0%}")
     print(f"through Ray: {ours:.0f} windows/s; without: {theirs:.0f} windows/s; {ours / theirs:.0%}")
 
 

@@ -1,16 +1,14 @@
-"""When the first score comes, and what a later trial costs beyond its own training. Targets: 30 s, and 0.2 s.
+"""What a trial after the first costs beyond its own training. Target: 0.2 s.
 
     python benchmarks/trial_overhead.py [DATA]
 
-The first score is timed from the start of `tune.py --space mtm`. Then short trials are run through Ray and again in
-this process. Choosing the values, building the model, the checkpoints and the logs all count as overhead.
+Short trials are run through Ray and again in this process. Choosing the values, building the model, the checkpoints
+and the logs all count as overhead.
 """
 
-import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 
@@ -22,20 +20,7 @@ SETTINGS = {"train.epochs": 2, "train.validate_every": 1, "search.prune": False,
 TRIALS = 17
 
 
-def first_score(data: list[str]) -> float:
-    with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, Path(__file__).parents[1] / "tune.py", "--space", "mtm", "--out", out]
-        started = time.time()
-        with subprocess.Popen(command + ["--data", *data] * bool(data), stdout=subprocess.DEVNULL) as search:
-            while search.poll() is None and not any(Path(out).glob("trials/*/history.jsonl")):
-                time.sleep(0.1)
-            seconds = time.time() - started
-            search.terminate()
-    return seconds
-
-
 def main() -> None:
-    print(f"the first score: {first_score(sys.argv[1:]):.1f} s")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as out:
         options = {"trials": TRIALS, "concurrent": 1, "threads": 1, "overrides": SETTINGS, "progress": False}

@@ -96,7 +96,8 @@ def connected(
         scratch = private.scratch if private else stack.enter_context(scratch_folder(_temp_dir(compute)))
         stack.enter_context(output_to(log.download()))
         if kind != "borrowed":
-            stack.enter_context(_joined(private.address() if private else address, excludes, stop))
+            address, job = (private.address(), private.runtime_env) if private else (address, {})
+            stack.enter_context(_joined(address, job | excludes, stop))
         variables = {name: os.environ.get(name, value) for name, value in WORKER.items()}
         # No command takes over another's idle processes, which may have imported other code of the lab's.
         variables["RAYTRAIN_NEURO_COMMAND"] = uuid.uuid4().hex

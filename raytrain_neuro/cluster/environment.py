@@ -51,7 +51,10 @@ LOCAL_HEAD = {
     "RAY_event_stats": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # Else it lists the log folder ten times a second.
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_prestart_worker_first_driver": "0",  # Ray Train gives its actors a runtime_env, so they can't use those.
+    "RAY_enable_worker_prestart": "0",
     "RAY_preload_python_modules": "raytrain_neuro.cluster.collector",
 }
 

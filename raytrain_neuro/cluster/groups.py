@@ -22,7 +22,7 @@ from raytrain_neuro.cluster import nodes
 from raytrain_neuro.cluster.compute import Plan
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.controller import OwnProcessGroup, RegisterController
-from raytrain_neuro.cluster.environment import SILENCE_VARIABLE, allocated_cores, installed
+from raytrain_neuro.cluster.environment import SILENCE_VARIABLE, installed
 from raytrain_neuro.cluster.pool import IDLE, GroupStatus, WorkerPool
 from raytrain_neuro.cluster.worker import work
 from raytrain_neuro.messages import RunError, count, duration
@@ -188,11 +188,8 @@ class WorkerGroups:
     def _start_groups(self) -> None:
         """A cluster that has lost a node gets fewer groups, or one smaller group, with the same result."""
         room, wanted = self.plan.room(nodes.live_nodes()), self.plan.workers
-        # A starting group keeps two cores busy. On a small machine, one after the other gives a score sooner.
-        at_once = max(1, allocated_cores(os.environ) // 2) if self._connection.kind == "private" else math.inf
         for slot in range(self.plan.concurrent):
-            starting = sum(not group.heard for group in self._groups.values())
-            if slot in self._groups or starting >= at_once or len(self._groups) >= self._wanted:
+            if slot in self._groups or len(self._groups) >= self._wanted:
                 continue
             if room >= (len(self._groups) + 1) * wanted or self._autoscales:
                 self._start(slot, wanted)

@@ -102,13 +102,13 @@ class WorkerPool:
         for trial in self._trials.values():
             if trial.result or not trial.trainable:
                 continue
-            running = [other for other in self._trials.values() if other.group]
             if group := trial.group:
                 if not group.busy:
                     group.order, group.busy = Order(group.order.turn + 1), True
             elif self._stopping:
                 trial.result = {"status": "interrupted"}
-            elif group := next((one for one in free if self._may_start(trial, one, alone, running)), None):
+            elif group := next((one for one in free if self._may_start(trial, one, alone)), None):
+                running = [other for other in self._trials.values() if other.group]
                 free = [one for one in free if one is not group]
                 trial.group = trial.last_group = group
                 group.trial, group.order, group.busy = (
@@ -120,14 +120,13 @@ class WorkerPool:
                     kinds = {kind for kind in group.places if other.group and group.shares(kind, other.group)}
                     trial.shared, other.shared = trial.shared | kinds, other.shared | kinds
 
-    @staticmethod
-    def _may_start(trial: _Trial, group: _Group, alone: _Trial | None, running: list[_Trial]) -> bool:
+    def _may_start(self, trial: _Trial, group: _Group, alone: _Trial | None) -> bool:
         """One GPU or node at a time is emptied for a trial that lacked memory. The others go on."""
         if not (alone and alone.alone and alone.last_group):
             return True
         if trial is not alone:
             return not trial.alone and not group.shares(alone.alone, alone.last_group)
-        return not any(one.group and group.shares(alone.alone, one.group) for one in running)
+        return not any(one.group and group.shares(alone.alone, one.group) for one in self._trials.values())
 
     def _detach(self, group: _Group) -> None:
         if group.trial:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
 import torch
@@ -15,6 +15,7 @@ from raytrain_neuro.cluster import datasets, nodes, sizing
 from raytrain_neuro.cluster.compute import Compute, Plan
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.groups import WorkerGroups
+from raytrain_neuro.cluster.private_ray import FORKS
 from raytrain_neuro.cluster.shared_data import SharedData
 from raytrain_neuro.cluster.sizing import LARGE_PARAMETERS, MOST_TRIALS_A_GPU, ModelSize
 from raytrain_neuro.cluster.tuning import Search, run_trials
@@ -108,7 +109,7 @@ class Runner:
         with ExitStack() as stack:
             if training and not packing:  # The workers take long to start, so they do that meanwhile.
                 self._groups = stack.enter_context(WorkerGroups(self.plan, connection))
-            size = sizing.measure(spec) if measurable else ModelSize()
+            size = self._model_size(spec) if measurable else ModelSize()
             size.check_fits(nodes.largest_memory(self.plan))
             self._data = stack.enter_context(datasets.shared_data(Store(self._folders), run, self.plan, connection))
             if packing:
@@ -119,6 +120,13 @@ class Runner:
             ):
                 self.plan = replace(self.plan, threads=min(self.plan.threads, self._useful_threads(spec)))
             yield size
+
+    def _model_size(self, spec: RunSpec) -> ModelSize:
+        """Building a model without its weights imports much more of torch, which a forked worker has already."""
+        if self._connection.kind == "private" and FORKS:
+            with suppress(RunError):
+                return cast(ModelSize, self.beside_driver(lambda spec, _: sizing.measure(spec), spec).result())
+        return sizing.measure(spec)
 
     def _packed_plan(self, spec: RunSpec) -> Plan:
         connection, deadline = self._connection, time.monotonic() + MEASURING_SECONDS

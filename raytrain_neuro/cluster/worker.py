@@ -49,6 +49,12 @@ def work(config: dict[str, Any]) -> None:
         raise
 
 
+def import_lazy_modules() -> None:
+    """The first optimiser imports much of torch. Once frozen, modules don't slow the collection after each trial."""
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    gc.freeze()
+
+
 class _Worker:
     def __init__(self, config: dict[str, Any]) -> None:
         self._pool, self._name = config["pool"], config["name"]
@@ -69,10 +75,7 @@ class _Worker:
         self._trial: Trial | None = None
         self._turn: int | None = None
         self._thread = threading.current_thread()
-        # The first optimiser imports much of torch. Done now, that is start-up and not the first trial's time,
-        # and once frozen, the modules' objects don't slow the collection after each trial.
-        torch.optim.SGD([torch.zeros(1, requires_grad=True)])
-        gc.freeze()
+        import_lazy_modules()
         self._collective = join_ranks(self._device)
         self._stop = self._pool.stopped.remote().future()
 

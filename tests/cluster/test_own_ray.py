@@ -111,3 +111,45 @@ def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
     assert not list(scratch.iterdir())
     (folder,) = (tmp_path / "runs").iterdir()
     assert len(load_run(folder).trials) == 2
+
+
+NOTEBOOK = """
+import os, pathlib, psutil, sys, time, raytrain_neuro
+from raytrain_neuro.cluster import private_ray
+
+def call(number):
+    pathlib.Path("lab.py").write_text(f"SCORE = {number}" + " " * number)  # Python goes by a file's size and second.
+    def trainer(config):
+        import lab, torch
+        yield {"score": lab.SCORE, "forked": "fork_server" in " ".join(psutil.Process().parent().cmdline())}
+    run = raytrain_neuro.train({"x": 1}, trainer=trainer, metric="score", mode="max", out=str(number), progress=False)
+    assert run.history["score"].tolist() == [number] and run.history["forked"].tolist() == [sys.platform == "linux"]
+    return named("raylet/raylet")[0]
+
+def named(name):
+    living = [one for one in psutil.Process().children(True) if one.status() != "zombie"]
+    return [one for one in living if name in " ".join(one.cmdline()[:3])]
+
+first = call(1)
+assert call(2) == first
+time.sleep(1)
+assert not named("ray::RayTrainWorker")
+"""
+LATER = """
+named("fork_server")[0].kill()
+time.sleep(0.2)
+assert (second := call(4)) != first
+os.environ["LAB_SETTING"] = "new"
+private_ray.IDLE_SECONDS = 1
+assert call(5) != second
+time.sleep(3)
+assert not psutil.Process().children()
+"""
+
+
+@pytest.mark.parametrize("later", ["", pytest.param(LATER, marks=pytest.mark.drill)], ids=["reused", "replaced"])
+def test_a_notebook_keeps_its_ray_while_that_fits_and_its_workers_see_edited_code(tmp_path, later):
+    (tmp_path / "scratch").mkdir()
+    env = without_cluster() | {"PYTHONPATH": str(TESTS.parent), "RAY_TMPDIR": str(tmp_path / "scratch")}
+    done = subprocess.run([sys.executable, "-c", NOTEBOOK + later], cwd=tmp_path, env=env, text=True, **PIPES)
+    assert done.returncode == 0 and not list((tmp_path / "scratch").iterdir()), done.stderr
