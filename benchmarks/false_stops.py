@@ -10,14 +10,14 @@ import itertools
 import json
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-from ray.tune.schedulers import ASHAScheduler
 
+from raytrain_neuro.cluster.tuning import RunASHA
 from raytrain_neuro.config.load import load_space
+from raytrain_neuro.config.space import Space
 
-ORDERS, TRIALS = 200, 32
+ORDERS, TRIALS = 100, 32
 Curve = list[tuple[float, float]]
 
 
@@ -28,18 +28,12 @@ def curves_in(path: Path, *, random: bool) -> list[Curve]:
     return [list(zip(progress, np.maximum.accumulate(scores), strict=True)) for progress, scores in curves]
 
 
-def pruned(curves: list[Curve], spared: int, rungs: list[float], factor: float) -> tuple[float, float]:
+def pruned(curves: list[Curve], space: Space) -> tuple[float, float]:
     """The best score that the pruned search sees, and the share of the full search's steps that it trains."""
-    first, last = rungs[0], rungs[-1] * (1 + 1e-9)
-    asha = ASHAScheduler(
-        "progress", "score", "max", max_t=last, grace_period=first, reduction_factor=factor, stop_last_trials=False
-    )
-    ends = []
+    asha, ends = RunASHA(space, "max", {}, {}.__getitem__), []
     for number, curve in enumerate(curves):
-        trial = SimpleNamespace(trial_id=number)
-        asha.on_trial_add(None, trial)
-        stops = (p for p in curve if asha.on_trial_result(None, trial, {"progress": p[0], "score": p[1]}) == asha.STOP)
-        ends.append(next(stops, curve[-1]) if number >= spared else [*stops, curve[-1]][-1])
+        stops = (one for one in curve if asha.decide(number, {"progress": one[0], "best": one[1]}) == asha.STOP)
+        ends.append(next(stops, curve[-1]))
     return max(score for _, score in ends), sum(done for done, _ in ends) / sum(curve[-1][0] for curve in curves)
 
 
@@ -48,11 +42,11 @@ def main() -> None:
     search, random = load_space("mtm", budgeted=True).search, np.random.default_rng(0)
     ours = (search.first_rung, search.reduction_factor)
     for setting in sorted({ours, *itertools.product((0.03, 0.05, 0.1), (2, 3, 4))}):
-        rungs = load_space("mtm", {"search.first_rung": setting[0], "search.reduction_factor": setting[1]}).rungs()
+        space = load_space("mtm", {"search.first_rung": setting[0], "search.reduction_factor": setting[1]})
         lost, trained = [], []
         for first, recorded in searches * ORDERS:
             curves = first + [recorded[place] for place in random.permutation(len(recorded))[: TRIALS - len(first)]]
-            best, share = pruned(curves, len(first), rungs, setting[1])
+            best, share = pruned(curves, space)
             lost.append(1 - best / max(curve[-1][1] for curve in curves))
             trained.append(share)
         print(

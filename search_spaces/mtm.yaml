@@ -68,7 +68,8 @@ train:
 
 with_time_budget:             # a trial then goes on for as long as it gains
   train.epochs: 300
-  search.first_rung: 0.05
+  search.first_rung: 0.03
+  search.reduction_factor: 4
 
 search:
   objective: bps

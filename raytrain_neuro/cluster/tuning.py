@@ -20,6 +20,7 @@ from ray.tune.search import Searcher
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.groups import WorkerGroups
 from raytrain_neuro.config.own_code import references
+from raytrain_neuro.config.space import Space
 from raytrain_neuro.messages import RunError
 from raytrain_neuro.runs.records import Status, TrialRecord, TrialUpdate
 from raytrain_neuro.runs.run import Run, last_checkpoint
@@ -45,20 +46,20 @@ class RunASHA(NotPickled, FIFOScheduler):
     a repeat.
     """
 
-    def __init__(self, run: Run, curves: Curves, record_of: Callable[[str], TrialRecord]) -> None:
+    def __init__(self, space: Space, direction: str, curves: Curves, record_of: Callable[[str], TrialRecord]) -> None:
         super().__init__()
-        rungs, self._record_of = run.stored_space.rungs(), record_of
-        self._spared = len(run.stored_space.first_trials())
-        self._warmup_steps = max(run.stored_space.reach("train.warmup_steps"))
+        rungs, self._record_of = space.rungs(), record_of
+        self._spared = len(space.first_trials())
+        self._warmup_steps = max(space.reach("train.warmup_steps"))
         self._rungs = rungs
         self._known: set[int] = set()
         self._asha = rungs and ASHAScheduler(
             time_attr="progress",
             metric="best",
-            mode=run.objective.direction,
+            mode=direction,
             max_t=rungs[-1] * (1 + 1e-9),
             grace_period=rungs[0],
-            reduction_factor=run.stored_space.search.reduction_factor,
+            reduction_factor=space.search.reduction_factor,
             stop_last_trials=False,
         )
         for number, curve in curves.items():
@@ -287,7 +288,8 @@ def run_trials(search: Search, groups: WorkerGroups, writer: RunWriter, connecti
         progress.begin(SearchStatus(run.objective, search.total, earlier, epochs, stop.deadline, steps))
         try:
             with suppress(_OverdueError):
-                _fit(search, searcher, RunASHA(run, curves, searcher.record_of), recorder, groups, connection.scratch)
+                asha = RunASHA(space, run.objective.direction, curves, searcher.record_of)
+                _fit(search, searcher, asha, recorder, groups, connection.scratch)
         finally:
             writer.interrupt_running()
             writer.submit(lambda: run.files.journal.write_bytes(study.journal()))

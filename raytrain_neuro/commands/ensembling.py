@@ -68,11 +68,11 @@ def choose_ensemble(run: Run, deadline: float | None) -> str:
     # The winner's best seed was picked for its luck, so the bar is the mean of its seeds.
     bar = signed(mean_objectives(ranking)[ranking[0].original]) if ranking else -math.inf
     best = max(bar, signed(found[0]["scores"][name]) if found else bar)
-    # A choice that lacked time, or some of its members' weights, doesn't replace a better ensemble.
+    # A choice that may have lacked time, or some of its members' weights, doesn't replace a better ensemble.
     if (
         current
         and len(current["trials"]) <= most
-        and (time.monotonic() > end or set(current["trials"]) - {record.number for record, _, _ in loaded})
+        and (deadline or set(current["trials"]) - {record.number for record, _, _ in loaded})
         and signed(current["scores"][name]) > best
     ):
         return f"No ensemble beat the run's earlier one, of {len(current['trials'])} trials, so that one stays."

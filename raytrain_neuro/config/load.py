@@ -110,7 +110,10 @@ def _flattened(
     for layer, (origin, document) in zip(plain, layers, strict=True):
         if not isinstance(section := document.get(BUDGETED, {}), Mapping):
             raise InputError(f"{origin}: {BUDGETED} must hold `key: value` lines.")
-        found += [layer, *([_flat((origin, section), known, builder)] if budgeted and section else [])]
+        flat = _flat((origin, section), known, builder) if budgeted or not builder else (origin, {})
+        with _blaming(f"{origin}: {BUDGETED}"):  # A misspelt key mustn't wait for a budget to be noticed.
+            keys.flatten({} if builder else flat[1], known)
+        found += [layer, *[flat] * bool(budgeted and section)]
     return found
 
 

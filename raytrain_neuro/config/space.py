@@ -294,11 +294,10 @@ class Space:
 
     def first_rung(self) -> float:
         """The share of its planned steps before which no trial is pruned: past any trial's warm-up and burn-in."""
-        reach = self.reach
         if not self.has_task or "train.warmup" not in self.values:
             return self.search.first_rung
-        warmup = max(reach("train.warmup")) if "onecycle" in reach("train.lr_schedule") else 0.0
-        burn_in = max(reach("train.burn_in")) / min(reach("train.epochs"))
+        warmup = max(self.reach("train.warmup")) if "onecycle" in self.reach("train.lr_schedule") else 0.0
+        burn_in = max(self.reach("train.burn_in")) / min(self.reach("train.epochs"))
         return max(self.search.first_rung, warmup + 1e-9, burn_in + 1e-9)
 
     def rungs(self) -> list[float]:

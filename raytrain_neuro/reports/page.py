@@ -24,7 +24,8 @@ from raytrain_neuro.reports import overview
 from raytrain_neuro.reports.methods import methods_paragraph
 from raytrain_neuro.reports.overview import Results, TextTable, score_text, setting_text
 from raytrain_neuro.runs.migration import read_evaluation
-from raytrain_neuro.runs.records import CEILING, TrialRecord
+from raytrain_neuro.runs.ranking import families
+from raytrain_neuro.runs.records import CEILING
 from raytrain_neuro.runs.run import Snapshot, score_family
 
 # More time is worth trying if the later half of the trials raised the score by this share.
@@ -199,10 +200,7 @@ def _families(run: Snapshot) -> TextTable:
     if not (ensemble := run.ensemble) or "without" not in ensemble:
         return TextTable()
     name, rows, weights = run.objective.score_name, [], dict(zip(ensemble["trials"], ensemble["weights"], strict=True))
-    families: dict[str, list[TrialRecord]] = {}
-    for one in run.ranking():
-        families.setdefault(run.stored_space.family(one.params), []).append(one)
-    for family, trials in families.items():
+    for family, trials in families(run.ranking(), run.stored_space).items():
         share = sum(weights.get(one.number, 0) for one in trials) / sum(weights.values())
         # With the only family that it has, there is no ensemble to compare.
         without = ensemble["without"].get(family, None if share else ensemble["scores"][name])

@@ -57,13 +57,18 @@ def ranked(records: Iterable[TrialRecord], objective: Objective) -> list[TrialRe
     return ranking
 
 
+def families(ranking: Iterable[TrialRecord], space: Space) -> dict[str, list[TrialRecord]]:
+    found: dict[str, list[TrialRecord]] = {}
+    for one in ranking:
+        found.setdefault(space.family(one.params), []).append(one)
+    return found
+
+
 def candidates(ranking: Sequence[TrialRecord], space: Space) -> set[int]:
     """The trials that may join an ensemble, pruned or not: the best, and the best few of each family."""
-    families: dict[str, list[int]] = {}
-    for one in (kept := [one for one in ranking if one.checkpoints]):
-        families.setdefault(space.family(one.params), []).append(one.number)
-    best = {one.number for one in kept[: max(CANDIDATES, space.search.ensemble_size)]}
-    return best.union(*(numbers[:CANDIDATES_A_FAMILY] for numbers in families.values()))
+    kept = [one for one in ranking if one.checkpoints]
+    leaders = [one for trials in families(kept, space).values() for one in trials[:CANDIDATES_A_FAMILY]]
+    return {one.number for one in [*kept[: max(CANDIDATES, space.search.ensemble_size)], *leaders]}
 
 
 def widened(space: Space, records: Sequence[TrialRecord], objective: Objective) -> Space:

@@ -292,9 +292,12 @@ class Loop:
         stopping = validate and self.collective.any(self._stop_requested)[0]
         self.finished = stop or stopping or self.step == self.total_steps
         if self.finished and self.best_weights and self.config.train.restore_best:
-            self.model.load_state_dict(self.best_weights)
-            self._average.load()
+            self._restore_best()
         return row
+
+    def _restore_best(self) -> None:
+        self.model.load_state_dict(self.best_weights)
+        self._average.load()
 
     def standing(self, step: float, score: float) -> tuple[bool, float]:
         """Orders checkpoints. One from the burn-in only stands in until there is a later one."""
@@ -318,8 +321,7 @@ class Loop:
         self._rates.after("validation", row[self.monitor.name])
         verdict = self._stopping.observe(score, self.epoch, self.config.train)
         if verdict == "restore":
-            self.model.load_state_dict(self.best_weights)
-            self._average.load()
+            self._restore_best()
         return verdict == "stop"
 
     def state_dict(self) -> dict[str, Any]:

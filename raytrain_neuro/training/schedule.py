@@ -26,13 +26,9 @@ class Rates:
             for one in phases
             if one.scheduler
         ]
-        if not self._optimisers and (
-            config.lr_schedule != "constant" or config.plateau_patience or config.lr_decay_steps > 1
-        ):
-            raise InputError(
-                "The task has its own scheduler, so train.lr_schedule, train.plateau_patience and train.lr_decay_steps "
-                "have nothing to act on. Leave them out."
-            )
+        for key in () if self._optimisers else ("lr_schedule", "warmup_steps", "plateau_patience", "lr_decay_steps"):
+            if getattr(config, key) != TrainConfig.model_fields[key].default:
+                raise InputError(f"The task has its own scheduler, so train.{key} has nothing to act on. Leave it out.")
 
     def after(self, interval: Literal["step", "epoch", "validation"], *score: float) -> None:
         """Step the task's own schedulers."""

@@ -21,7 +21,7 @@ def remembered(run):
 
 
 def asha(run):
-    scheduler = RunASHA(run, remembered(run)[1], {})
+    scheduler = RunASHA(run.stored_space, run.objective.direction, remembered(run)[1], {})
     return lambda number, progress, error: scheduler.decide(number, {"progress": progress, "best": error})
 
 
@@ -113,3 +113,14 @@ def test_no_rung_but_the_first_comes_near_a_trials_end(tmp_path, overrides, rung
     decision, points = asha(run), [step / 10 for step in range(1, 11)]
     stops = [point for point in points if (decision(0, point, 0.0), decision(1, point, 9.0))[1] == "STOP"]
     assert stops == pytest.approx(rungs)
+
+
+def test_a_result_that_passes_several_rungs_is_compared_at_the_last_and_none_during_the_warm_up():
+    space = load_space(TOY, {"search.first_rung": 0.1, "train.warmup_steps": 5})
+    decide = RunASHA(space, "min", {}, {}).decide
+    assert decide(1, {"progress": 0.35, "step": 9, "best": 1.0}) == "CONTINUE"
+    assert decide(2, {"progress": 0.35, "step": 4, "best": 9.0}) == "CONTINUE"
+    assert decide(3, {"progress": 0.35, "step": 9, "best": 9.0}) == "STOP"
+    # Its later and better score doesn't count at the first rung, where trial 4 is the best.
+    assert decide(1, {"progress": 0.4, "step": 10, "best": 0.1}) == "CONTINUE"
+    assert decide(4, {"progress": 0.1, "step": 9, "best": 0.9}) == "CONTINUE"

@@ -2,6 +2,8 @@
 
 import itertools
 import shutil
+import time
+from collections import Counter
 
 import pytest
 
@@ -129,3 +131,10 @@ def test_a_users_file_in_a_run_is_neither_read_nor_deleted(tmp_path, name):
     assert run.best_model()
     remove_ensemble(run)
     assert file.read_bytes() == b"mine" and run.ensemble is None
+
+
+def test_a_hurried_choice_replaces_no_better_ensemble(run, monkeypatch):
+    choose_ensemble(run, None)
+    best = run.ensemble
+    monkeypatch.setattr("raytrain_neuro.commands.ensembling.select", lambda *_: Counter([0]))
+    assert "that one stays" in choose_ensemble(run, time.monotonic() + 500) and run.ensemble == best

@@ -123,3 +123,11 @@ def test_any_text_parses_or_is_refused_clearly(text):
         parse_yaml(text, "file")
     except InputError as error:
         assert str(error).startswith("file")
+
+
+def test_settings_for_a_time_budget_apply_with_one_and_are_checked_without(tmp_path):
+    (file := tmp_path / "space.yaml").write_text("extends: mtm\nwith_time_budget: {train.epochs: 77}\n")
+    assert [load_space(file, one).values["train.epochs"] for one in ({}, {"search.time_budget": 9})] == [30, 77]
+    file.write_text("extends: mtm\nwith_time_budget: {train.epoch: 77}\n")
+    with pytest.raises(InputError, match=r"with_time_budget.*train\.epochs"):
+        load_space(file)

@@ -104,9 +104,10 @@ def test_any_scheduler_runs_as_at_home_and_resumes(cache, name):
     assert same_weights(resumed.run().model.state_dict(), whole.model.state_dict())
 
 
-def test_our_schedule_is_refused_beside_a_scheduler(cache):
-    with pytest.raises(InputError, match="has its own scheduler"):
-        make_loop(cache, SPACE, {"model.scheduler": "cosine", "train.lr_schedule": "onecycle"}, DATA)
+@pytest.mark.parametrize(("key", "value"), [("train.lr_schedule", "onecycle"), ("train.warmup_steps", 5)])
+def test_our_schedule_is_refused_beside_a_scheduler(cache, key, value):
+    with pytest.raises(InputError, match=f"has its own scheduler, so {key}"):
+        make_loop(cache, SPACE, {"model.scheduler": "cosine", key: value}, DATA)
 
 
 def test_the_example_is_cross_validated_and_predicts_counts_of_any_length(tmp_path):
