@@ -22,8 +22,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from raytrain_neuro.data.seeds import keyed_generator
 from raytrain_neuro.data.spikes import LEAST_VARIANCE
+from raytrain_neuro.decoding.chance import Chance
 from raytrain_neuro.runs.records import TrialRecord
-from raytrain_neuro.tasks.decode.baselines import Chance
 from raytrain_neuro.tasks.decode.task import DecodeTask
 from tests import simulated
 from tests.local_run import local_evaluation, local_run, new_run

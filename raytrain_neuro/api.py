@@ -14,6 +14,7 @@ from raytrain_neuro.search.progress import Progress, progress_for
 
 if TYPE_CHECKING:
     from raytrain_neuro.data.spikes import Recording
+    from raytrain_neuro.runs.breakdown import Breakdown
     from raytrain_neuro.runs.evaluation import Evaluation
     from raytrain_neuro.runs.run import Run
 
@@ -121,6 +122,9 @@ def evaluate(
     *,
     seeds: int | None = None,
     folds: int | None = None,
+    by: str | Sequence[str] | None = None,
+    window: float | None = None,
+    units: int | None = None,
     independent_rows: bool = False,
     runner_up: bool = False,
     data: Any = None,
@@ -128,31 +132,39 @@ def evaluate(
     trusted: bool = False,
     progress: bool | Progress = True,
     **compute: Unpack[ComputeOptions],
-) -> "Evaluation":
+) -> "Evaluation | Breakdown":
     """Retrain a run's winner on fresh seeds, and score it and the baselines on the test split.
 
     Args:
         seeds: By default 5. For each fold it is 1, or 2 if the run has an ensemble,
             and their average is scored too.
         folds: Cross-validate over all the data instead.
+        by: Compares linear decoders instead: by "region", "time", "units" or a trial column, or by each of a list.
+            There are then 5 `folds` by default, and `seeds` is the number of random draws of units (3).
+        window, units: The seconds in a window of time, and the number of units from each region.
         independent_rows: Declares that the rows of a plain `Task` may be tested on whichever others are trained on.
         overrides: `data.targets`, to report how well the outputs of masked modelling decode them.
         runner_up: Do the same for the second-best trial.
         data: The run's recordings, if they have moved and its cache is gone.
     """
+    from raytrain_neuro.commands.breakdown import DRAWS, FOLDS, BreakdownCommand
     from raytrain_neuro.commands.evaluate import EvaluateCommand
     from raytrain_neuro.runs.run import opened
 
     check_count("--seeds", seeds)
     check_count("--folds", folds, 2)
+    check_count("--units", units)
+    for name, value, kind in (("window", window, "time"), ("units", units, "region")):
+        if value is not None and kind not in as_list(by):
+            raise InputError(f"--{name} is for --by {kind}.")
     found = opened(run, trusted=trusted)
     if damage := found.damage():
         raise InputError(" ".join(damage))
-    seeds = seeds or (5 if not folds else 2 if found.ensemble else 1)
     with progress_for(progress) as reporter:
-        return EvaluateCommand(
-            found, seeds, folds, runner_up, independent_rows, data, overrides or {}, Compute(**compute), reporter
-        ).run()
+        options = runner_up, independent_rows, data, overrides or {}, Compute(**compute), reporter
+        if kinds := list(dict.fromkeys(map(str, as_list(by)))):
+            return BreakdownCommand(found, seeds or DRAWS, folds or FOLDS, *options, kinds, window, units).run()
+        return EvaluateCommand(found, seeds or (5 if not folds else 2 if found.ensemble else 1), folds, *options).run()
 
 
 def predict(
@@ -163,7 +175,11 @@ def predict(
     overrides: Mapping[str, Any] | None = None,
     format: str = "npz",
     ensemble: bool = True,
+    baseline: str | None = None,
     trusted: bool = False,
+    device: str = "auto",
+    concurrent: int | None = None,
+    address: str | None = None,
 ) -> list[Any]:
     """Write the model's outputs for every sample or bin, and return each session's .npz and .parquet file.
 
@@ -175,12 +191,16 @@ def predict(
         overrides: Keys that say how to read the files, such as `data.sample_rate`.
         format: "nwb" writes one NWB file for each session instead.
         ensemble: False uses the best single model, even if the run has an ensemble.
+        baseline: Uses the baseline of this name instead, such as "Kalman filter".
+        concurrent, address: Either has Ray predict several sessions at a time.
     """
     from raytrain_neuro.commands.predict import PredictCommand
     from raytrain_neuro.runs.run import opened
 
     with naming_urls():
-        return PredictCommand(opened(run, trusted=trusted), data, overrides or {}, format).write(out, ensemble=ensemble)
+        command = PredictCommand(opened(run, trusted=trusted), data, overrides or {}, format)
+        compute = Compute(device=device, concurrent=concurrent, address=address)
+        return command.write(out, compute, ensemble=ensemble, baseline=baseline)
 
 
 def report(run: "Run | PathLike", *, trusted: bool = False) -> Path | str:

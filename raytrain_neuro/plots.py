@@ -17,13 +17,14 @@ from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter, StrMeth
 
 from raytrain_neuro.config.space import Dimension
 from raytrain_neuro.data.session import Session
-from raytrain_neuro.data.storage import PathLike
+from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.data.store import SessionData, Store
 from raytrain_neuro.figures import style
+from raytrain_neuro.figures.posterior import posterior_figure
 from raytrain_neuro.figures.predictions import TaskFigure
 from raytrain_neuro.figures.style import NothingToPlotError, add_legend, label, new_figure, styled
 from raytrain_neuro.inference.samples import Samples
-from raytrain_neuro.messages import InputError, brief, suggest
+from raytrain_neuro.messages import InputError, brief, describe, suggest
 from raytrain_neuro.runs.compare import opened_for_comparison
 from raytrain_neuro.runs.records import CEILING, TrialRecord
 from raytrain_neuro.runs.run import Run, Snapshot, score_family
@@ -222,6 +223,17 @@ def predictions(run: Run | PathLike, session: str | None = None, kind: str | Non
     if kind is not None and kind not in figures:
         raise InputError(f"This run has no figure {kind!r}. {suggest(str(kind), figures)}")
     return figures[kind or next(iter(figures))].draw()
+
+
+@styled()
+def posterior(file: PathLike, target: str | None = None, start: float | None = None, seconds: float = 30.0) -> Figure:
+    """A decoded signal from a .npz file of `predict`: its posterior or its interval, and any true values."""
+    try:
+        arrays = np.load(Storage.of(file).download())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file} isn't a .npz file that predict wrote ({describe(error)}).") from None
+    with arrays:
+        return posterior_figure(arrays, target, start, seconds)
 
 
 def task_figures(run: Snapshot, session: str | None = None) -> dict[str, TaskFigure]:

@@ -3,6 +3,7 @@
 from raytrain_neuro.cluster.compute import Compute
 from raytrain_neuro.cluster.sessions import without_duplicates
 from raytrain_neuro.cluster.worker import Trial
+from raytrain_neuro.commands.breakdown import BreakdownCommand, fit_subset
 from raytrain_neuro.commands.creation import new_spec
 from raytrain_neuro.commands.request import EarlierRuns, Request
 from raytrain_neuro.commands.resolution import resolve
@@ -17,6 +18,7 @@ from raytrain_neuro.commands.scoring import (
 )
 from raytrain_neuro.data.folders import local_data
 from raytrain_neuro.data.storage import Storage
+from raytrain_neuro.data.store import Store
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.runs.ancestors import lineage_for_folds
 from raytrain_neuro.runs.folder import RunFolder, write_json
@@ -24,6 +26,7 @@ from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.runs.run import last_checkpoint
 from raytrain_neuro.runs.spec import RunSpec, write_run
 from raytrain_neuro.runs.writer import RunWriter
+from raytrain_neuro.search.progress import Progress
 from raytrain_neuro.training.exam import CPU
 from raytrain_neuro.training.preparation import local_store
 
@@ -117,6 +120,26 @@ def local_evaluation(run, trial, seeds, folds=None, data=()):
 
     document = evaluation_document(run, [(trial, child)], seeds, score_baselines_on_test(spec, store), scored)
     return child, write_summary(run, document)
+
+
+def local_breakdown(run, by, data, *, folds=5, draws=2, window=None, units=None, fitted=None):
+    """What `evaluate --by` does. `fitted` gets each job that wasn't stored."""
+    command = BreakdownCommand(run, draws, folds, False, False, data, {}, Compute(), Progress(), [by], window, units)
+    command._check()
+    entries, sessions = [], len(run.record.sessions)
+    for fold in range(folds):
+        config = run.space.config({"data.folds": folds, "data.fold": fold} | command.settings(by))
+        store = local_store(run.space.task_class, config, data, run.files.cache.local, lineage=lineage_for_folds(run))
+        entries += store.folders
+
+    def fit(jobs, *arguments):
+        for number, (place, subset) in enumerate(jobs):
+            yield number, fit_subset(spec, Store(entries[place::sessions]), CPU, subset, *arguments)
+            if fitted is not None:
+                fitted.append(subset)
+
+    spec = RunSpec.of(run)
+    return command.document(by, list(map(Storage.of, entries)), fit)
 
 
 def local_run(out, space, trials=({},), *, baselines=False, keep_all=True, **options):

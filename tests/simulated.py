@@ -138,3 +138,13 @@ NULLS_FOR_AN_LSTM = {
     "a bump in trials of any length": bump_in_each_trial,
     "a bump after each pause": lambda random: bump_in_each_trial(random, continuous=True),
 }
+
+
+def one_place(random, effect=0.8, trials=200, in_blocks=False):
+    """Three regions drift alike. The label shows only in B, from 0.2 to 0.3 s, and only in context x."""
+    labels, contexts = coins(random, trials), np.array(["x", "y"])[coins(random, trials, 0.3)]
+    labels = blocks(random, trials, 2, 8) if in_blocks else labels
+    log_rates = drift(random, trials)[:, None].repeat(8, 1)
+    log_rates[:, 4:6, 4:8] += (tuned(labels, effect)[:, 4:8] * np.where(contexts == "x", 1, 0)[:, None])[:, None]
+    session = {"counts": random.poisson(2 * np.exp(log_rates)), "bin_size": 0.05, "regions": np.repeat([*"ABC"], 4)}
+    return session | {"trials/label": labels, "trials/context": contexts}

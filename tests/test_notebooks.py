@@ -78,6 +78,21 @@ def test_nwb_to_decoding(real_data, tmp_path):
 
 @pytest.mark.ray
 @pytest.mark.drill
+def test_where_and_when(real_data, tmp_path):
+    outputs = execute("where_and_when", tmp_path, DATA=real_data / "steinmetz2019/cori*")
+    assert pictures(outputs) == 1 and "VISp" in outputs[-1]["data"]["text/plain"]
+
+
+@pytest.mark.ray
+@pytest.mark.drill
+def test_wake_to_sleep(real_data, tmp_path):
+    assert (
+        pictures(execute("wake_to_sleep", tmp_path, NWB=real_data / "head-direction/A2929-200711.nwb", STEPS=100)) == 3
+    )
+
+
+@pytest.mark.ray
+@pytest.mark.drill
 def test_cebra_knn(real_data, tmp_path):
     outputs = execute("cebra_knn", tmp_path, TESTS.parent / "examples", DATA=real_data / "ratgps", TRIALS=2, STEPS=50)
     assert pictures(outputs) == 1 and "".join(one.get("text", "") for one in outputs).count("completed") >= 2

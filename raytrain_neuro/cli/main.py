@@ -125,6 +125,13 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command("evaluate", "retrain the winner on fresh seeds and score the test split", on_run=True)
     evaluate.add_argument("--seeds", type=int, metavar="N", help="how many (default 5, or 1 or 2 a fold)")
     evaluate.add_argument("--folds", type=int, metavar="K", help="cross-validate over all the data instead")
+    evaluate.add_argument(
+        "--by", nargs="+", action="extend", metavar="WHAT", help="compare region, time, units or a trial column"
+    )
+    evaluate.add_argument(
+        "--window", type=float, metavar="SECONDS", help="for --by time (default: a quarter of a trial)"
+    )
+    evaluate.add_argument("--units", type=int, metavar="N", help="for --by region, how many units from each")
     _set(evaluate, "data.targets=NAME also reports how well the model's outputs decode it")
     evaluate.add_argument("--independent-rows", action="store_true", help="let --folds split a plain Task's rows")
     evaluate.add_argument("--runner-up", action="store_true", help="evaluate the second-best trial too")
@@ -150,6 +157,10 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", metavar="DIR", help="default: RUN/predictions")
     predict.add_argument("--format", choices=FORMATS, default="npz", help="default: npz, with a Parquet table")
     predict.add_argument("--no-ensemble", dest="ensemble", action="store_false", help="use the best single model")
+    predict.add_argument("--baseline", metavar="NAME", help="use this baseline instead, such as kalman")
+    predict.add_argument("--device", choices=["auto", "cpu", "gpu"], default="auto", help="default: a GPU, if any")
+    predict.add_argument("--concurrent", type=int, metavar="N", help="sessions at a time, through Ray (default 1)")
+    predict.add_argument("--address", metavar="HOST:PORT", help="spread the sessions over this Ray cluster")
     _set(predict)
 
     command("report", "write RUN/report.html, and the trials as CSV and Parquet", on_run=True)

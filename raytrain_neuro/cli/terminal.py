@@ -22,6 +22,7 @@ from raytrain_neuro.search.progress import PlainProgress, Progress, SearchStatus
 
 if TYPE_CHECKING:
     from raytrain_neuro.reports.overview import TextTable
+    from raytrain_neuro.runs.breakdown import Breakdown
     from raytrain_neuro.runs.evaluation import Evaluation
     from raytrain_neuro.runs.run import Run
 
@@ -96,7 +97,7 @@ class LiveProgress(Progress):
         return table
 
 
-def show(result: "Run | Evaluation", console: Console) -> None:
+def show(result: "Run | Evaluation | Breakdown", console: Console) -> None:
     from raytrain_neuro.reports.overview import closing_output  # It imports torch.
 
     show_parts(closing_output(result), console)

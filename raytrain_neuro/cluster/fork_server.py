@@ -56,7 +56,7 @@ class _Worker(socketserver.StreamRequestHandler):
     def handle(self) -> None:
         sys.argv, variables, folder = json.loads(self.rfile.readline())
         self.wfile.write(b"\n")
-        self.server.socket.close()
+        self.server.socket.close()  # type: ignore[attr-defined]
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(variables)

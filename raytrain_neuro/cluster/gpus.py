@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from raytrain_neuro.messages import RunError, describe, is_out_of_memory
+from raytrain_neuro.messages import InputError, RunError, describe, is_out_of_memory
 
 if TYPE_CHECKING:
     import torch
@@ -51,6 +51,17 @@ def unusable_gpu() -> str | None:
         f"torch {torch.__version__} can't use the {name}, with driver {driver} ({cause}). {remedy}. "
         "To train without it, add --device cpu."
     )
+
+
+def local_device(wanted: str) -> "torch.device":
+    """For work in this process. `wanted` is auto, cpu or gpu."""
+    import torch
+
+    if wanted != "cpu" and (problem := unusable_gpu()):
+        raise InputError(problem)
+    if wanted == "gpu" and not torch.cuda.is_available():
+        raise InputError(f"--device gpu: torch {torch.__version__} finds no GPU. It needs a CUDA build and a driver.")
+    return torch.device(0) if wanted != "cpu" and torch.cuda.is_available() else torch.device("cpu")
 
 
 def connect_ranks(device: "torch.device") -> None:

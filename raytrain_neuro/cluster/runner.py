@@ -1,6 +1,7 @@
 """What `tune` and `evaluate` have a cluster do: hold the data, train trials, and call functions beside them."""
 
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -35,13 +36,28 @@ def _call_beside_driver(function: Callable[..., Any], spec: RunSpec, folders: Se
     return function(spec, Store(folders))
 
 
+def _own_device() -> torch.device:
+    torch.set_num_threads(1)
+    return torch.device(0) if ray.get_gpu_ids() and torch.cuda.is_available() else CPU
+
+
 # By default Ray starts a process for each task that has a GPU.
 @ray.remote(max_calls=0)
 def _call_on_device(function: Callable[..., Any], spec: RunSpec, data: SharedData, *arguments: Any) -> Any:
-    torch.set_num_threads(1)
-    return function(
-        spec, data.store(), torch.device(0) if ray.get_gpu_ids() and torch.cuda.is_available() else CPU, *arguments
-    )
+    return function(spec, data.store(), _own_device(), *arguments)
+
+
+@ray.remote(max_calls=0)
+def _call_on_sessions(function: Callable[..., Any], spec: RunSpec, data: SharedData, places: Any, *more: Any) -> Any:
+    return function(spec, replace(data, folders=[data.folders[one] for one in places]).store(), _own_device(), *more)
+
+
+@ray.remote(max_calls=0)
+def _stream(function: Callable[..., Iterator[Any]], spec: RunSpec, data: SharedData, *arguments: Any) -> Iterator[Any]:
+    try:
+        yield from function(spec, data.store(), _own_device(), *arguments)
+    finally:
+        data.delete_copies()
 
 
 # This one's process does end, so that no trial finds a CUDA context in its way.
@@ -160,6 +176,31 @@ class Runner:
         """Start `function(spec, store, device, ...)` on any node, with a trial's share of a GPU."""
         task = _call_on_device.options(num_gpus=self.plan.gpus, runtime_env=self._connection.runtime_env)
         return RemoteCall(task.remote(function, self._shared(spec), self._data, *arguments))
+
+    def on_sessions(
+        self, function: Callable[..., Any], spec: RunSpec, jobs: Sequence[Sequence[Any]]
+    ) -> Iterator[tuple[int, Any]]:
+        """Each job's place and result, as they end. A job is the places of its sessions, and then its arguments."""
+        task, left = _call_on_sessions.options(runtime_env=self._connection.runtime_env), list(enumerate(jobs))[::-1]
+        running: dict[Any, int] = {}
+        try:
+            while left or running:
+                while left and len(running) < self.plan.concurrent:
+                    place, job = left.pop()
+                    running[task.remote(function, self._shared(spec), self._data, *job)] = place
+                for ended in ray.wait(list(running), timeout=0.5)[0]:
+                    yield running.pop(ended), RemoteCall(ended).result()
+        finally:
+            for reference in running:
+                ray.cancel(reference)
+
+    def streamed(
+        self, function: Callable[..., Iterator[Any]], spec: RunSpec, store: Store, *arguments: Any
+    ) -> Iterator[Any]:
+        """Start the generator `function(spec, store, device, ...)` on any node, for sessions of its own."""
+        data = SharedData.of(store, -1, datasets.on_the_driver(self._connection), f"blocks-{uuid.uuid4().hex}")
+        task = _stream.options(num_gpus=self.plan.gpus, runtime_env=self._connection.runtime_env)
+        return (RemoteCall(one).result() for one in task.remote(function, self._shared(spec), data, *arguments))
 
     def run_trials(self, spec: RunSpec, search: Search, writer: RunWriter) -> None:
         self._groups.pool.configure.remote([self._shared(spec), self._data], self.plan.threads)

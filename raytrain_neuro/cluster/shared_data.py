@@ -99,6 +99,10 @@ class SharedData:
     def store(self) -> Store:
         return Store(self.folders, FetchedBlocks(self))
 
+    def delete_copies(self) -> None:
+        """Those on this node."""
+        shutil.rmtree(_copies_folder(self.copies), ignore_errors=True)
+
 
 def _copies_folder(name: str) -> Path:
     return Path(ray.get_runtime_context().get_temp_dir()) / name

@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 
 from raytrain_neuro.cluster.environment import LOOPBACK
-from raytrain_neuro.cluster.gpus import connect_ranks, unusable_gpu
+from raytrain_neuro.cluster.gpus import connect_ranks, local_device
 from raytrain_neuro.config.load import load_space
-from raytrain_neuro.messages import InputError, RunError, count, describe, printable, size
+from raytrain_neuro.messages import RunError, count, describe, printable, size
 from raytrain_neuro.tasks import BUILT_IN
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.exam import CPU
@@ -36,11 +36,7 @@ NOISE_KEYS = ("dropout", "unit_dropout", "bin_dropout")
 
 def check_machine(device_name: str, *, as_json: bool) -> None:
     """Print each task's results as they come, or all as JSON at the end. Raises RunError if any has a problem."""
-    if device_name != "cpu" and (problem := unusable_gpu()):
-        raise InputError(problem)
-    if device_name == "gpu" and not torch.cuda.is_available():
-        raise InputError(f"--device gpu: torch {torch.__version__} finds no GPU. It needs a CUDA build and a driver.")
-    device = torch.device(0) if device_name != "cpu" and torch.cuda.is_available() else CPU
+    device = local_device(device_name)
     name, tasks = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU", {}
     if not as_json:
         print(f"Checking torch {torch.__version__} on {name}, which takes a few minutes.", flush=True)

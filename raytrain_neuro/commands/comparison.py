@@ -1,14 +1,15 @@
 """Turns test results into the evaluation's document: the scores, the test against chance, and the paired gains."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.decoding.estimates import targets_of
+from raytrain_neuro.decoding.estimates import SCORE_KINDS, targets_of
 from raytrain_neuro.decoding.held_out import SessionResult
-from raytrain_neuro.decoding.null_test import CHANCE, LEVEL, SHIFTED_SPIKES, ShiftTest, TimedEstimates
+from raytrain_neuro.decoding.null_test import CHANCE, LEVEL, SHIFTED_SPIKES, Null, ShiftTest, TimedEstimates, p_value
 from raytrain_neuro.decoding.timeline import timelines
 from raytrain_neuro.messages import count, listed
 from raytrain_neuro.metrics import confidence
@@ -26,6 +27,13 @@ def _spreads(scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
         name: {"mean": float(np.mean(one)), "sd": float(np.std(one, ddof=1)) if len(one) > 1 else None, "values": one}
         for name, one in values.items()
     }
+
+
+def pooled_coverage(results: Iterable[SessionResult]) -> dict[str, np.ndarray]:
+    sums: dict[str, np.ndarray] = {}
+    for name, one in (pair for result in results for pair in result.coverage.items()):
+        sums[name] = sums.get(name, 0) + one
+    return sums
 
 
 class _Scored:
@@ -103,6 +111,8 @@ class Comparison:
             for n, one in zip(names, self._scores, strict=True)
             if n in scored[0].overall
         }
+        sums = pooled_coverage(one for model in models for name, one in model.items() if name not in self._left_out)
+        intervals = {name: {"coverage": hits / n, "width": width / n} for name, (n, hits, width) in sums.items() if n}
         return {
             "scores": _spreads([one.overall for one in scored]),
             "by_session": {s: _spreads([one.by_session[s] for one in scored]) for s in scored[0].by_session},
@@ -110,7 +120,33 @@ class Comparison:
             "other_gains": gains,
             "null": null,
             "blocks": self._stored_blocks(scored),
-        }
+        } | ({"intervals": intervals} if intervals else {})
+
+    @property
+    def usable(self) -> list[Session]:
+        """The sessions that can support a claim."""
+        return [session for session in self._task.sessions if session.id in self._subjects and not self._flaw]
+
+    def by_target(self, models: Sequence[Results], chance: Results) -> Iterator[tuple[dict[str, Any], Null]]:
+        """For decoders of some of the sessions: each target's usual score as their mean, and its test's draws."""
+        assert self._null
+        scored, guess, targets = (
+            list(map(self._scored, models)),
+            self._scored(chance),
+            targets_of(self._task.sessions[0]),
+        )
+        for target, one in targets.items():
+            score = next(name for name, kind in SCORE_KINDS.items() if kind == one.kind)
+            name = f"{score}_{target}" if len(targets) > 1 else score
+            if blocks := _mean_blocks(scored, name):
+                ours, theirs = (
+                    confidence.estimate(each, self._subjects, folds=self._folds)
+                    for each in (blocks, _mean_blocks([guess], name))
+                )
+                null, (low, high) = self._null.null(target, self._mean_estimates(models)), ours.interval or (None, None)
+                row = {"target": target, "score": score, "mean": ours.mean, "low": low, "high": high}
+                row |= {"chance": theirs.mean, "p_value": p_value(*null, folds=self._folds), "sessions": len(blocks)}
+                yield row, null
 
     def _stored_blocks(self, models: Sequence[_Scored]) -> dict[str, list[float]]:
         """The objective's pseudo-values, from which `compare` pairs this model with another run's."""

@@ -19,6 +19,7 @@ from raytrain_neuro.runs.records import TrialRecord
 from raytrain_neuro.runs.run import Run
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.checkpoint import Weights
+from raytrain_neuro.training.exam import CPU
 from raytrain_neuro.training.task import Task
 
 # Past its deadline by this much, even the leaders' plain mean is given up.
@@ -41,7 +42,7 @@ def remove_ensemble(run: Run) -> None:
     run.files.manifest.remove(run.files.ensemble, run.files.ensemble_weights)
 
 
-def choose_ensemble(run: Run, deadline: float | None) -> str:
+def choose_ensemble(run: Run, deadline: float | None, device: torch.device = CPU) -> str:
     """Store the best ensemble, if it beats the winner, and say what was done. `deadline` is by `time.monotonic`.
 
     The one that the run has is delivered until then.
@@ -60,7 +61,7 @@ def choose_ensemble(run: Run, deadline: float | None) -> str:
     found: tuple[dict[str, Any], list[dict[str, Any]]] | None = None
     try:
         with torch.random.fork_rng(devices=[]):
-            found = _selected(run, loaded, end) if len(loaded) > 1 and most > 1 else None
+            found = _selected(run, loaded, end, device) if len(loaded) > 1 and most > 1 else None
     except InputError as error:
         return f"There is no ensemble, because {error}."
     except TimeoutError:
@@ -93,7 +94,9 @@ def _loaded(run: Run, ranking: Sequence[TrialRecord], members: Sequence[int]) ->
             warn(f"Trial {record.number} is left out of the ensemble. {error}")
 
 
-def _selected(run: Run, loaded: Sequence[Candidate], end: float) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
+def _selected(
+    run: Run, loaded: Sequence[Candidate], end: float, device: torch.device
+) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
     """What ensemble.json and ensemble.safetensors would hold, unless one trial alone is best."""
     store, name, started = run.store(), run.objective.score_name, time.monotonic()
     networks = [(task, weights) for _, task, weights in loaded]
@@ -103,7 +106,7 @@ def _selected(run: Run, loaded: Sequence[Candidate], end: float) -> tuple[dict[s
             raise TimeoutError
 
     averages = what_to_average(networks, store, "val")
-    stored = StoredPredictions(networks[0][0], store, averages)
+    stored = StoredPredictions(networks[0][0], store, averages, device)
     for network in networks:
         check_time()
         if len(stored) < FEWEST_CANDIDATES or time.monotonic() < started + PREDICTING_SHARE * (end - started):
@@ -120,6 +123,7 @@ def _selected(run: Run, loaded: Sequence[Candidate], end: float) -> tuple[dict[s
         return None
     records, weights = {one: loaded[one][0] for one in sorted(chosen)}, [chosen[one] for one in sorted(chosen)]
     predictor = Predictor.of([networks[one] for one in records], averages, weights)
+    predictor.module.to(device)
     scores = predictor.exam(store, "val").score(predictor.module, check_time)
     about: dict[str, Any] = {"trials": [one.number for one in records.values()], "weights": weights}
     about |= {"seconds": sum(one.seconds for one in records.values()), "averages": averages}

@@ -146,7 +146,7 @@ class EvaluateCommand:
         )
 
     def _prepared(
-        self, sources: Sequence[Source] | None, connection: Connection
+        self, sources: Sequence[Source] | None, connection: Connection, settings: Mapping[str, Any] | None = None
     ) -> tuple[list[Storage], list[Storage]]:
         """The sessions' cache entries, for each fold in turn, and those of them that are still to be uploaded."""
         from raytrain_neuro.cluster.datasets import prepare_sessions
@@ -158,7 +158,7 @@ class EvaluateCommand:
             return run.cache_entries(), []
         cache, entries, unstored = Storage.of(self.compute.cache_dir or run.files.cache), [], []
         for fold in range(folds or 1):
-            space = run.space.pinned({"data.folds": folds, "data.fold": fold} if folds else {})
+            space = run.space.pinned({"data.folds": folds, "data.fold": fold, **(settings or {})} if folds else {})
             made, new = prepare_sessions(space, run.files.source_files(), sources, cache, connection)
             entries += in_run_order(run, made, fold=bool(folds))
             unstored += new

@@ -1,16 +1,23 @@
-"""Carries out `predict`: one session at a time, from its files to its outputs. This needs no Ray."""
+"""Carries out `predict`: each session from its files to its outputs. Ray is needed only for several at a time."""
 
 import json
 import re
 import shlex
-import tempfile
-from collections.abc import Iterator, Mapping
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import torch
 
+from raytrain_neuro.cluster.compute import Compute
+from raytrain_neuro.cluster.connection import connected
+from raytrain_neuro.cluster.gpus import local_device
 from raytrain_neuro.commands.request import FORMATS
 from raytrain_neuro.commands.resolution import earlier_data
 from raytrain_neuro.config.load import with_overrides
@@ -22,6 +29,8 @@ from raytrain_neuro.data.source import Source, check_unique_ids
 from raytrain_neuro.data.spikes import refuse_unused
 from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.data.store import SessionData, Store
+from raytrain_neuro.decoding.estimates import targets_of
+from raytrain_neuro.decoding.uncertainty import with_features
 from raytrain_neuro.inference.files import (
     Outputs,
     TrialMeans,
@@ -37,6 +46,11 @@ from raytrain_neuro.messages import InputError, listed, suggest, warn
 from raytrain_neuro.runs.migration import settings_to_predict
 from raytrain_neuro.runs.migration.prepared import sessions_with_intervals
 from raytrain_neuro.runs.run import Run
+from raytrain_neuro.runs.spec import RunSpec
+from raytrain_neuro.search.progress import progress_for
+from raytrain_neuro.search.stopping import Stop
+from raytrain_neuro.training import checkpoint
+from raytrain_neuro.training.outputs import Rows
 from raytrain_neuro.training.preparation import prepare
 
 CACHE_BYTES = 64 << 20
@@ -54,33 +68,91 @@ class PredictCommand:
             raise InputError("--format nwb is for models of spikes, whose outputs have times.")
         self._known = {session.id: session for session in sessions_with_intervals(run)}
 
-    def write(self, out: PathLike | None, *, ensemble: bool) -> list[Path | str]:
+    def write(
+        self, out: PathLike | None, compute: Compute, *, ensemble: bool, baseline: str | None
+    ) -> list[Path | str]:
         run, known = self._run, self._known
         folder = run.files.path / "predictions" if out is None else Storage.of(out)
         if folder.exists() and not folder.is_dir():
             raise InputError(f"--out: {folder} is a file. Give a folder.")
+        on_ray = bool(compute.address) or (compute.concurrent or 1) > 1
+        if baseline is not None and (on_ray or compute.device == "gpu" or not ensemble):
+            raise InputError(
+                "--baseline is fitted here on the CPU. Leave out the flags of the cluster and the ensemble."
+            )
         paths: list[Path | str] = []
-        with _only_open_remedies(self._space):
-            sources, predictor, skipped = self._sources(), run.predictor(ensemble=ensemble), 0
+        with _only_open_remedies(self._space), ExitStack() as stack:
+            sources, skipped = self._sources(), 0
+            predictor = run.predictor(
+                ensemble=ensemble, baseline=baseline, intervals=(intervals := self._has_intervals())
+            )
             strangers = [source.id for source in sources if source.id not in known]
             if strangers and all(one.unit_ids and predictor.session_modules(one) for one in known.values()):
                 raise unknown_session(run, strangers[0])
+            scratch = Path(
+                stack.enter_context(TemporaryDirectory(prefix="raytrain-neuro-", ignore_cleanup_errors=True))
+            )
+            start, ahead = partial(session_outputs, predictor), 0
+            if on_ray:
+                start, ahead = stack.enter_context(self._on_ray(compute, len(sources), scratch, ensemble, intervals))
+            elif baseline is None:
+                predictor.module.to(local_device(compute.device))
+            started: deque[Callable[[], list[Path | str]]] = deque()
             for source, stem in zip(sources, file_stems([source.id for source in sources]), strict=True):
-                with tempfile.TemporaryDirectory(prefix="raytrain-neuro-", ignore_cleanup_errors=True) as scratch:
-                    try:
-                        data = self._prepared(source, Path(scratch))
-                    except InputError as error:
-                        if not self._space.values.get(SKIP_KEY) or (skipped := skipped + 1) == len(sources):
-                            raise
-                        warn(f"Skipped {error}")
-                        continue
-                    try:
-                        paths += self._write_session(predictor, source, data, folder / stem, Path(scratch))
-                    except LookupError as error:
-                        if source.id in known:
-                            raise
-                        raise unknown_session(run, source.id) from error  # The task looked for its own part.
-        return paths
+                try:
+                    data = self._prepared(source, scratch / stem)
+                except InputError as error:
+                    if not self._space.values.get(SKIP_KEY) or (skipped := skipped + 1) == len(sources):
+                        raise
+                    warn(f"Skipped {error}")
+                    continue
+                with self._known_to_task(source):
+                    match = self._match(predictor, data)
+                    writing = (predictor, source, data, match, start(data, match), folder / stem, scratch / stem)
+                    started.append(partial(self._write_session, *writing))
+                while len(started) > ahead:
+                    paths += started.popleft()()
+            return paths + [path for write in started for path in write()]
+
+    def _has_intervals(self) -> bool:
+        run, task = self._run, self._run.task({})
+        targets = targets_of(task.sessions[0]) if task.output_layout(task.sessions[0]).decodes_targets else {}
+        if (wanted := any(not target.classes for target in targets.values())) and not run.prepared():
+            warn(f"There are no intervals: they are calibrated on the prepared data of {run.folder}, which is gone.")
+        return wanted and bool(run.prepared())
+
+    @contextmanager
+    def _on_ray(
+        self, compute: Compute, sessions: int, scratch: Path, ensemble: bool, intervals: bool
+    ) -> Iterator[tuple[Any, int]]:
+        """What starts a session's outputs on the cluster, and how many may be under way. Files are read here."""
+        with progress_for(True) as progress, connected(Storage.of(scratch / ".log"), compute, Stop(), progress) as ray:
+            from raytrain_neuro.cluster.nodes import check_nodes  # These import Ray, which waits for its environment.
+            from raytrain_neuro.cluster.runner import Runner
+
+            check_nodes()
+            runner, spec = Runner(ray, compute, sessions, independent=True), RunSpec.of(self._run)
+            members = checkpoint.dumps(self._run.members(ensemble=ensemble))
+
+            def start(data: SessionData, match: Match) -> Iterator[Rows]:
+                return runner.streamed(_remote_outputs, spec, Store([data.folder]), members, intervals, match)
+
+            yield start, runner.plan.concurrent - 1
+
+    @contextmanager
+    def _known_to_task(self, source: Source) -> Iterator[None]:
+        try:
+            yield
+        except LookupError as error:
+            if source.id in self._known:
+                raise
+            raise unknown_session(self._run, source.id) from error  # The task looked for its own part.
+
+    def _match(self, predictor: Predictor, data: SessionData) -> Match:
+        match = Match.of(predictor.task, data.session)
+        if match.units is not None and not self._space.values.get("data.same_units"):
+            match.check_units(predictor.session_modules(match.session), data.session)
+        return match
 
     def _sources(self) -> list[Source]:
         run, data = self._run, self._data
@@ -117,21 +189,29 @@ class PredictCommand:
         return data
 
     def _write_session(
-        self, predictor: Predictor, source: Source, data: SessionData, stem: Storage, scratch: Path
+        self,
+        predictor: Predictor,
+        source: Source,
+        data: SessionData,
+        match: Match,
+        outputs: Iterator[Rows],
+        stem: Storage,
+        scratch: Path,
     ) -> list[Path | str]:
         """No file appears unless all the outputs were made."""
-        match, mark = Match.of(predictor.task, data.session), mark_of(self._run, data.session)
-        if match.units is not None and not self._space.values.get("data.same_units"):
-            match.check_units(predictor.session_modules(match.session), data.session)
-        layout = predictor.task.output_layout(match.session)
+        mark = mark_of(self._run, data.session)
+        with self._known_to_task(source):
+            layout = predictor.task.output_layout(match.session)
         both = layout.by_trial and layout.by_bin
         suffixes = ["nwb"] if self._format == "nwb" else ["npz", "parquet", *(["trials.parquet"] if both else [])]
         files = [stem.parent / f"{stem.name}.{suffix}" for suffix in suffixes]
         for file in files:
             check_free(file, mark)
         means = TrialMeans(layout, data.session.spikes.trial_count, data.session.bin_size)
-        batches = map(means.without, session_outputs(predictor, data, match))
-        bins = Outputs((layout.finish(rows) if layout.by_bin else {} for rows in batches), scratch)
+        with self._known_to_task(source):
+            bins = Outputs(
+                (layout.finish(rows) if layout.by_bin else {} for rows in map(means.without, outputs)), scratch
+            )
         trials = means.rows() if layout.by_trial else {}
         with ExitStack() as stack:
             first, *tables = (stack.enter_context(file.writing()) for file in files)
@@ -144,7 +224,17 @@ class PredictCommand:
                 groups = [*([bins.groups()] if layout.by_bin else []), iter([trials])]
                 for table, rows in zip(tables, groups, strict=False):
                     write_table(table, rows, layout, mark)
+        shutil.rmtree(scratch, ignore_errors=True)
         return [file.public for file in files]
+
+
+def _remote_outputs(
+    spec: RunSpec, store: Store, device: torch.device, members: bytes, intervals: bool, match: Match
+) -> Iterator[Rows]:
+    networks, *averaging = checkpoint.loads(members)
+    predictor = Predictor.of([(spec.task(params), weights) for params, weights in networks], *averaging)
+    predictor.module.to(device)
+    return session_outputs(with_features(predictor) if intervals else predictor, store[0], match)
 
 
 def _reading_space(run: Run, overrides: Mapping[str, Any], *, own_data: bool) -> Space:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from raytrain_neuro.commands.comparison import Comparison, Results
+from raytrain_neuro.commands.comparison import Comparison, Results, pooled_coverage
 from raytrain_neuro.config.space import Dimension
 from raytrain_neuro.data.seeds import keyed_seed
 from raytrain_neuro.data.session import Session, Split
@@ -16,6 +16,7 @@ from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import SessionData, Store, prefetch
 from raytrain_neuro.decoding.held_out import SessionResult, decoded_result
+from raytrain_neuro.decoding.uncertainty import coverage_sums
 from raytrain_neuro.inference.predictor import Predictor, what_to_average
 from raytrain_neuro.messages import InputError, RunError
 from raytrain_neuro.metrics.confidence import block_count
@@ -104,7 +105,11 @@ def score_on_test(spec: RunSpec, store: Store, device: torch.device, members: Se
         return {}
     predictor = Predictor.of(networks, averages, [share for _, _, share in members])
     predictor.module.to(device)
-    return model_results(predictor, data, spec.record.folds)
+    results = model_results(predictor, data, spec.record.folds)
+    for one in data:
+        if one.session.id in results and predictor.task.output_layout(one.session).decodes_targets:
+            results[one.session.id] = replace(results[one.session.id], coverage=coverage_sums(predictor, one))
+    return results
 
 
 def each_fold(spec: RunSpec, store: Store) -> list[tuple[Task, Store]]:
@@ -126,7 +131,7 @@ def over_folds(folds: Sequence[Results]) -> Results:
             for name in each[0].estimates
         }
         blocks, shifted = [b for one in each for b in one.blocks], [b for one in each for b in one.shifted]
-        joined[session] = SessionResult(blocks, estimates, shifted)
+        joined[session] = SessionResult(blocks, estimates, shifted, pooled_coverage(each))
     return joined
 
 

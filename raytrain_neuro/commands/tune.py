@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from raytrain_neuro.cluster.compute import Compute
 from raytrain_neuro.cluster.connection import Connection, connected
+from raytrain_neuro.cluster.gpus import local_device
 from raytrain_neuro.cluster.private_ray import PrivateRay
 from raytrain_neuro.cluster.sessions import as_in_a_task, checked_sources, try_to_prepare
 from raytrain_neuro.commands.creation import new_spec, resumed_spec
@@ -51,7 +52,7 @@ class TuneCommand:
         self._request, self._destination, self._compute, self._progress = request, destination, compute, progress
         self._folder = RunFolder(destination.folder(request, progress))
         self._command = request.command(self._folder.path, compute, destination.log_to)
-        self._resume = shlex.join([*self._command, "--resume"])
+        self._resume, self._own_gpus = shlex.join([*self._command, "--resume"]), False
 
     def run(self, private: PrivateRay | None = None) -> Run:
         folder, progress, log = self._folder, self._progress, self._folder.logs / "ray.log"
@@ -140,6 +141,7 @@ class TuneCommand:
         callbacks = [*self._destination.callbacks, *(logger_for(name, folder) for name in self._destination.log_to)]
         trials = resumed.remaining_trials(resolved.trials) if resumed else resolved.trials or sys.maxsize
         runner = Runner(connection, compute, trials)
+        self._own_gpus = connection.kind == "private" and runner.plan.gpus > 0  # A cluster's are Ray's to give out.
         if sources is None:
             check_nodes()
             entries, unstored = resolved.earlier.cache_entries() if resolved.earlier else [], list[Storage]()
@@ -191,7 +193,7 @@ class TuneCommand:
                     end = stop.deadline and stop.deadline + ENSEMBLE_SHARE * (
                         self._resolved.space.search.time_budget or 0
                     )
-                    progress.notice(choose_ensemble(run, end))
+                    progress.notice(choose_ensemble(run, end, local_device("auto" if self._own_gpus else "cpu")))
                 elif self._ensembling:
                     progress.notice("The prepared data was deleted meanwhile, so no ensemble is chosen.")
                 elif not run.stored_space.search.ensemble:

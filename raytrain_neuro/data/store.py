@@ -64,7 +64,7 @@ class SessionData:
 
     def __init__(self, folder: Path, manifest: Manifest, cache: BlockCache) -> None:
         self.session = manifest.session
-        self._folder = folder
+        self.folder = folder
         self.cache = cache
         self.block_paths = {split: [str(folder / block.file) for block in manifest.blocks[split]] for split in SPLITS}
         self.bytes = {split: sum(block.bytes for block in manifest.blocks[split]) for split in SPLITS}
@@ -77,7 +77,7 @@ class SessionData:
 
     def statistics(self) -> dict[str, np.ndarray]:
         """What the task's `statistics` estimated from the training split."""
-        return safetensors.numpy.load(self.cache.files.read_bytes(self._folder / STATISTICS))
+        return safetensors.numpy.load(self.cache.files.read_bytes(self.folder / STATISTICS))
 
     def gather(self, split: Split, rows: np.ndarray, offsets: np.ndarray) -> dict[str, np.ndarray]:
         """Each column as a fresh array (rows, ...). Timed columns give a window from each offset."""

@@ -5,7 +5,7 @@ it gives for spikes from another time is taken off the estimates that go to the 
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -42,11 +42,13 @@ class SessionResult:
     Attributes:
         blocks: What the metrics saw in each block of consecutive samples.
         shifted: The same for a decoder's outputs with the spikes shifted in time, where those count as chance.
+        coverage: By target, the `coverage_sums` of a decoder's intervals.
     """
 
     blocks: Sequence[MetricState]
     estimates: TimedEstimates = field(default_factory=dict)
     shifted: Sequence[MetricState] = ()
+    coverage: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 def _spike_shifts(data: SessionData, rows: TargetRows) -> list[Adapter]:
@@ -66,17 +68,15 @@ def _spike_shifts(data: SessionData, rows: TargetRows) -> list[Adapter]:
     return [partial(shift, int(len(counts) * number * 0.618034)) for number in range(1, SPIKE_SHIFTS + 1)]
 
 
-def _spans(rows: TargetRows) -> np.ndarray:
-    return np.column_stack([rows.firsts, rows.firsts + rows.bins])
-
-
-def decoded_result(predictor: Predictor, data: SessionData, blocks: int) -> SessionResult:
-    """Of a decoder or one of its baselines."""
-    targets, rows = targets_of(data.session), TargetRows.of(data, "test")
+def decoded_result(
+    predictor: Predictor, data: SessionData, blocks: int, rows: TargetRows | None = None
+) -> SessionResult:
+    """Of a decoder or one of its baselines, on the test split or on some of its `rows`."""
+    targets, rows = targets_of(data.session), rows or TargetRows.of(data, "test")
 
     def decode(adapt: Adapter | None = None) -> Rows:
         keys = {name: output_name(name, target) for name, target in targets.items()}
-        made = predictor.by_bin(data, "test", _spans(rows), adapt=adapt)
+        made = predictor.by_bin(data, "test", rows.spans, adapt=adapt)
         found = joined((bins, {name: one[key] for name, key in keys.items()}) for bins, one in made)
         for name in (name for name, target in targets.items() if target.per_trial):  # The mean over a trial's bins.
             found[name] = (np.add.reduceat(found[name], rows.offsets) / rows.bins[:, None]).repeat(rows.bins, 0)
@@ -168,7 +168,7 @@ def _probe(predictor: Predictor, data: SessionData, name: str, timeline: Timelin
             truths = np.where(kept[:, None], truths, np.nan)
         recorded, labels = windows(np.ones(len(truths))), windows(truths, np.nan)
         labels = labels[:, 0] if target.per_trial else labels
-        made = joined(predictor.by_bin(data, split, _spans(own), adapt=adapt))
+        made = joined(predictor.by_bin(data, split, own.spans, adapt=adapt))
         found = (key for key in inputs if key in made)
         activity = {key: made[key] if key in LATENT_OUTPUTS else np.sqrt(made[key], dtype=float) for key in found}
         return {inputs[key]: Examples(windows(one), recorded, labels) for key, one in activity.items()}

@@ -1,7 +1,7 @@
 """Ridge and logistic regression on smoothed activity, with their settings chosen on validation data."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -11,9 +11,11 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
+from raytrain_neuro.data.session import Session, Split
 from raytrain_neuro.data.spikes import Target
-from raytrain_neuro.decoding.estimates import scores_of
-from raytrain_neuro.models.statistics import climb, gaussian, principal_axes, smooth
+from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.decoding.estimates import encoded, scores_of, targets_of
+from raytrain_neuro.models.statistics import climb, even_sample, gaussian, principal_axes, smooth
 
 # From (windows, bins, features) and (windows, bins) of 1 where recorded, to a target's estimates.
 Fit = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -28,7 +30,7 @@ PENALTIES = (1e4, 1e3, 1e2, 30, 10, 3, 1, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-4)
 LOGISTIC_CURVATURE = 0.2
 # A climb ends where a step adds less than this to D².
 LEAST_GAIN = 3e-4
-MOST_AVERAGED = 6
+MOST_AVERAGED, FEWEST_EXAMPLES = 6, 3
 MOST_FEATURES, MOST_ROWS, MOST_LOGISTIC_ROWS, MOST_LOGISTIC_FEATURES = 100, 10_000, 3000, 300
 
 
@@ -45,6 +47,21 @@ class Examples:
         values = self.activity[self.recorded > 0]
         variance = values.var(0, correction=0)
         return values.mean(0), (variance + 0.5 * variance.mean()).clamp_min(1e-12).rsqrt()
+
+
+def examples_of(rows: Mapping[str, np.ndarray], session: Session) -> dict[str, Examples]:
+    """By target, some windows with the square roots of their counts."""
+    roots = torch.from_numpy(rows["counts"].astype(np.float32)).sqrt_()
+    recorded = torch.from_numpy(rows["recorded"]).float() if "recorded" in rows else roots.new_ones(roots.shape[:2])
+    return {
+        name: Examples(roots, recorded, encoded(target, torch.from_numpy(rows[name]).float()))
+        for name, target in targets_of(session).items()
+    }
+
+
+def spike_examples(data: SessionData, split: Split) -> dict[str, Examples]:
+    """Of a sample of the split. Empty if the split is."""
+    return examples_of(rows, data.session) if (rows := even_sample(data, split)) else {}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Says which sessions can support a claim, and tests a decoder on those against circular shifts (Harris 2020)."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,6 +52,7 @@ BLOCK_TIMES = 2
 
 SHIFTED_SPIKES = "From a signal's decoded values we first subtracted the network's output for time-shifted spikes. "
 HARRIS = "Harris KD (2020). Nonsense correlations in neuroscience. bioRxiv 2020.11.29.402719."
+WESTFALL_YOUNG = "Westfall PH, Young SS (1993). Resampling-Based Multiple Testing. Wiley."
 
 
 @dataclass(frozen=True)
@@ -106,23 +107,51 @@ def shifted_correlations(truths: np.ndarray, places: np.ndarray, estimates: np.n
     return ShiftedCorrelations(correlations[usable].round(9), usable / len(correlations))
 
 
-def shift_p_value(groups: Sequence[Sequence[ShiftedCorrelations]], *, folds: bool = False) -> float:
-    """One-sided. The sessions of a group have the same true values, so they are shifted together."""
+# A statistic, and its value under each draw of shifts.
+Null = tuple[float, np.ndarray]
+
+
+def _null(groups: Iterable[Sequence[ShiftedCorrelations]]) -> Null:
+    """The sessions of a group have the same true values, so they are shifted together. A group may be empty."""
     observed, null = 0.0, np.zeros(DRAWS)
-    for number, group in enumerate(groups):
+    for number, group in ((number, group) for number, group in enumerate(groups) if group):
         # Evenly over the shifts and in a random order, so that one session's p-value has no sampling error.
         drawn = group[0].shifts[keyed_generator("shifts", number).permutation(DRAWS) * len(group[0].shifts) // DRAWS]
         for one in group:
             scores = (one.correlations - one.correlations.mean()) / max(one.correlations.std(), 1e-9)
             observed, null = observed + scores[0], null + scores[np.searchsorted(one.shifts, drawn) % len(scores)]
+    return observed, null
 
-    def above(threshold: float) -> float:
-        return float((1 + np.sum(null >= threshold - 1e-9)) / (1 + DRAWS))
 
+def _above(null: np.ndarray, threshold: float) -> float:
+    return float((1 + np.sum(null >= threshold - 1e-9)) / (1 + DRAWS))
+
+
+def p_value(observed: float, null: np.ndarray, *, folds: bool = False) -> float:
+    """One-sided."""
     if not folds:
-        return above(observed)
+        return _above(null, observed)
     # Both are right for a normal null. The first isn't held up by the smallest shifts, nor the second by few shifts.
-    return min(float(ndtr(ndtri(above(observed)) / FOLDS_SPREAD)), above(observed / FOLDS_SPREAD))
+    return min(float(ndtr(ndtri(_above(null, observed)) / FOLDS_SPREAD)), _above(null, observed / FOLDS_SPREAD))
+
+
+def shift_p_value(groups: Iterable[Sequence[ShiftedCorrelations]], *, folds: bool = False) -> float:
+    return p_value(*_null(groups), folds=folds)
+
+
+def corrected_p_values(nulls: Sequence[Null], *, folds: bool = False) -> list[float]:
+    """For tests under the same draws: how often the largest of those that are no stronger reaches each one."""
+    scaled = [(observed / (spread := max(null.std(), 1e-9)), null / spread) for observed, null in nulls]
+    order, largest, found = (
+        np.argsort([observed for observed, _ in scaled]),
+        np.full(DRAWS, -np.inf),
+        np.ones(len(nulls)),
+    )
+    for place in order:
+        largest = np.maximum(largest, scaled[place][1])
+        found[place] = _above(largest, scaled[place][0] / (FOLDS_SPREAD if folds else 1))
+    found[order[::-1]] = np.maximum.accumulate(found[order[::-1]])
+    return list(map(float, found))
 
 
 class _TargetSeries:
@@ -240,13 +269,20 @@ class ShiftTest:
                     tested = (one := series[name]).timeline[one.timeline.splits == TEST]
                     ours[self._groups[session]].append(one.shifted(*estimates[session][name]))
                     perfect[self._groups[session]].append(one.shifted(tested.times, np.nan_to_num(tested.values)))
-            p_value, least = (
+            reached, least = (
                 min(1, len(self._targets) * shift_p_value(list(one.values()), folds=self._folds))
                 for one in (ours, perfect)
             )
             correlation = float(np.mean([one.correlations[0] for group in ours.values() for one in group]))
-            found[name] = {"correlation": correlation, "p_value": p_value, "least_p_value": least}
+            found[name] = {"correlation": correlation, "p_value": reached, "least_p_value": least}
         return found
+
+    def null(self, name: str, estimates: Mapping[str, TimedEstimates]) -> Null:
+        """For one target. A session gets the same shifts, whichever others have estimates."""
+        groups: dict[object, list[ShiftedCorrelations]] = {group: [] for group in self._groups.values()}
+        for session in (session for session in self._series if session in estimates):
+            groups[self._groups[session]].append(self._series[session][name].shifted(*estimates[session][name]))
+        return _null(groups.values())
 
     def targets_of(self, score: str) -> list[str]:
         return [name for name, target in self._targets.items() if SCORE_KINDS.get(score, target.kind) == target.kind]

@@ -56,6 +56,11 @@ class TargetRows:
         """Each bin's place in its row."""
         return np.arange(self.bins.sum()) - self.offsets.repeat(self.bins)
 
+    @property
+    def spans(self) -> np.ndarray:
+        """(rows, 2) each row's first bin in the split, and the one after its last."""
+        return np.column_stack([self.firsts, self.firsts + self.bins])
+
     def truths(self, name: str) -> np.ndarray:
         stored = self.stored[name]
         return stored if len(stored) == self.bins.sum() else stored[self.firsts.repeat(self.bins) + self.places()]

@@ -18,7 +18,7 @@ from raytrain_neuro.inference.matching import model_counts
 from raytrain_neuro.messages import InputError, describe, suggest
 from raytrain_neuro.metrics.sums import SessionMetrics
 from raytrain_neuro.training.checkpoint import Weights
-from raytrain_neuro.training.device import weight_type
+from raytrain_neuro.training.device import full_precision, weight_type
 from raytrain_neuro.training.exam import CPU, Exam, exam_key
 from raytrain_neuro.training.outputs import Rows
 from raytrain_neuro.training.plugins import Transforms
@@ -71,7 +71,8 @@ class Predictor:
         return self._known[str(name)]
 
     def session_modules(self, session: Session) -> list[nn.Module]:
-        return [part for member in members_of(self.module) for part in self.task.session_modules(member, session)]
+        networks = [] if self.module is None else members_of(self.module)
+        return [part for member in networks for part in self.task.session_modules(member, session)]
 
     @property
     def placement(self) -> tuple[torch.device, torch.dtype]:
@@ -83,10 +84,11 @@ class Predictor:
         device, dtype = self.placement
         return Exam(self.task, data, split, device=device, dtype=dtype)
 
-    def for_batch(self, batch: Batch) -> Rows:
+    def for_batch(self, batch: Batch, online: Any = None) -> Rows:
         """Of a batch that has been through `exam.transforms`."""
-        with torch.no_grad():
-            return {name: values.cpu().numpy() for name, values in self.task.predict(self.module, batch).items()}
+        with torch.no_grad(), full_precision(batch.device):
+            outputs = self.task.predict(online or self.module, batch)
+        return {name: values.cpu().numpy() for name, values in outputs.items()}
 
     def by_sample(
         self, data: "SessionData | _Arrays", split: Split, known: Session | None = None, adapt: Adapter | None = None
@@ -118,6 +120,7 @@ class Predictor:
         """Blended outputs for (spans, 2) bins of a split's rows laid end to end. Timed carried columns come too."""
         session, edges, columns = known or data.session, data.row_edges(split), data.session.columns
         layout, key = self.task.output_layout(session), exam_key(self.task, session, split)
+        online, window = self.task.online(self.module, session), session.window or 1
 
         def outputs(numbers: range, starts: np.ndarray, bins: int) -> tuple[Rows, Rows]:
             arrays, rows = data.gather_across(split, starts, bins), np.searchsorted(edges, starts, side="right") - 1
@@ -128,14 +131,21 @@ class Predictor:
             exact = {name: values for name, values in carried.items() if columns[name].kind == "timed"}
             exact |= {CARRIED + name: batch[name].cpu().numpy().copy() for name in layout.carried}
             smooth: Rows = {}
-            for name, values in self.for_batch(self._transforms(batch)).items():
+            for name, values in self.for_batch(self._transforms(batch), online).items():
                 if values.shape[1:2] != (bins,):  # An output for the whole window is repeated for its bins.
                     exact[name] = np.broadcast_to(values[:, None], (len(values), bins, *values.shape[1:]))
                 else:
                     (smooth if values.dtype.kind == "f" else exact)[name] = values
             return smooth, exact
 
-        return blend(spans, session.window or 1, layout.warm_up, self.task.config.exam.batch_size, outputs)
+        def in_turn() -> Iterator[tuple[np.ndarray, Rows]]:
+            for first, end in spans.tolist():
+                online.reset()
+                for bins in np.split(np.arange(first, end), range(window, end - first, window)):
+                    smooth, exact = outputs(range(1), bins[:1], len(bins))
+                    yield bins, {name: values[0] for name, values in (exact | smooth).items()}
+
+        return in_turn() if online else blend(spans, window, layout.warm_up, self.task.config.exam.batch_size, outputs)
 
     def apply(self, session: str | None = None, **columns: Any) -> Rows:
         """The outputs that the `predict` command gives, for a session's columns in memory.

@@ -12,7 +12,7 @@ from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.inference.ensemble import Ensemble, averaged, each_tensor
 from raytrain_neuro.inference.predictor import Averages, Predictor
 from raytrain_neuro.training.checkpoint import Weights
-from raytrain_neuro.training.exam import Exam
+from raytrain_neuro.training.exam import CPU, Exam
 from raytrain_neuro.training.task import Task
 
 # A validation split with more values than this is thinned, so that choosing takes bounded time and memory.
@@ -31,10 +31,12 @@ class StoredPredictions:
     Candidates are numbered in the order that they are added.
     """
 
-    def __init__(self, task: Task, data: Sequence[SessionData], averages: Averages) -> None:
-        self._task, self._averages = copy.copy(task), averages
+    def __init__(self, task: Task, data: Sequence[SessionData], averages: Averages, device: torch.device = CPU) -> None:
+        self._task, self._averages, self._device = copy.copy(task), averages, device
         self._logs = averages == "outputs" and task.averaging == "log_mean_exp"
-        self._exam = Exam(self._task, data, "val", every=math.ceil(sum(map(_values, data)) / MOST_VALUES) or 1)
+        self._exam = Exam(
+            self._task, data, "val", device=device, every=math.ceil(sum(map(_values, data)) / MOST_VALUES) or 1
+        )
         self._networks: list[Any] = []
         self._outputs: list[list[Any]] = []
         self._scores: dict[frozenset[tuple[int, int]], dict[str, float]] = {}
@@ -43,7 +45,7 @@ class StoredPredictions:
         return len(self._outputs)
 
     def add(self, task: Task, weights: Weights) -> None:
-        network, made = Predictor.of([(task, weights)]).module, []
+        network, made = Predictor.of([(task, weights)]).module.to(self._device), []
 
         def stored(outputs: Any) -> Any:
             made.append(each_tensor([outputs], self._linear))

@@ -3,10 +3,12 @@
 import gc
 from pathlib import Path
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
+from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.messages import describe, warn
 from raytrain_neuro.runs.run import Run, Snapshot
 
@@ -37,15 +39,19 @@ def write_report(run: Run) -> None:
         warn(message)
 
 
+def write_csv(frame: pd.DataFrame, file: Storage) -> None:
+    harmless = frame.replace(FORMULA, r"'\1", regex=True)
+    harmless.columns = frame.columns.str.replace(FORMULA, r"'\1", regex=True)
+    with file.writing() as scratch:
+        pyarrow.csv.write_csv(pa.Table.from_pandas(harmless), scratch)
+
+
 def export_tables(run: Run) -> None:
     for name, frame in (("trials", run.trials), ("history", run.history)):
         # A column has one type, so choices such as [1, round] become text. So does a column with no values.
         kinds = {title: set(map(type, column.dropna())) for title, column in frame.items() if column.dtype == object}
         frame = frame.astype({title: "string" for title, types in kinds.items() if types != {bool}})
-        harmless = frame.replace(FORMULA, r"'\1", regex=True)
-        harmless.columns = frame.columns.str.replace(FORMULA, r"'\1", regex=True)
         csv, parquet = run.files.tables[name]
-        with csv.writing() as scratch:
-            pyarrow.csv.write_csv(pa.Table.from_pandas(harmless), scratch)
+        write_csv(frame, csv)
         with parquet.writing() as scratch:
             pyarrow.parquet.write_table(pa.Table.from_pandas(frame).replace_schema_metadata(), scratch)

@@ -25,6 +25,7 @@ USES: dict[Split, str] = {"train": "training", "val": "validation", "test": "tes
 CHOICES = {
     "sessions": "the sessions named {}",
     "epochs": "the time in the epochs {}",
+    "unit_filter": "the units with {}",
     "trial_filter": "the trials with {}",
     "quality": "the units labelled {}",
     "min_rate": "the units that fired at {} Hz or more in the training split",
@@ -87,7 +88,7 @@ def _choices(sessions: Sequence[Session], settings: Mapping[str, Any]) -> Iterat
     for key, words in CHOICES.items():
         if value := settings.get(f"data.{key}"):
             parts = [f"“{one}”" for one in value] if isinstance(value, list) else [str(value)]
-            chosen.append(words.format(_in_words(parts, "and" if key == "trial_filter" else "or")))
+            chosen.append(words.format(_in_words(parts, "and" if key.endswith("_filter") else "or")))
     if span := settings.get("data.time_range"):
         chosen.append(f"the time from {span[0]:g} to {span[1]:g} s")
     if (table := settings.get("data.intervals")) and table != "all":

@@ -7,6 +7,7 @@ from typing import Any
 
 from raytrain_neuro.data.session import SPLITS
 from raytrain_neuro.messages import brief, count, listed
+from raytrain_neuro.runs.breakdown import LABELS, Breakdown
 from raytrain_neuro.runs.evaluation import Evaluation
 from raytrain_neuro.runs.records import CEILING, TrialRecord
 from raytrain_neuro.runs.run import Run, Snapshot, score_family
@@ -88,8 +89,24 @@ def validation_table(run: Snapshot, heading: str = "model") -> TextTable:
     return TextTable([heading, *names], [[model, *map(score_text, map(row.get, names))] for model, row in models])
 
 
-def closing_output(result: Run | Evaluation) -> Iterator[TextTable | str]:
+def breakdown_table(document: Results) -> TextTable:
+    def cells(row: Results) -> list[Any]:
+        ends = "-" if row["low"] is None else f"{score_text(row['low'])} to {score_text(row['high'])}"
+        scores = [row["score"], score_text(row["mean"]), ends, score_text(row["chance"])]
+        return [*map(brief, map(row.get, names)), *scores, f"{row['p_value']:.2g}", f"{row['p_corrected']:.2g}"]
+
+    names = [name for name in (*LABELS, "sessions", "target") if any(name in row for row in document["rows"])]
+    header = [*names, "score", "mean", "95% interval", "chance", "p", "corrected p"]
+    return TextTable(header, list(map(cells, document["rows"])))
+
+
+def closing_output(result: Run | Evaluation | Breakdown) -> Iterator[TextTable | str]:
     """What `tune`, `train` and `evaluate` print as they end."""
+    if isinstance(result, Breakdown):
+        yield from map(breakdown_table, result.documents)
+        yield from (f"\n{text}" for text in (result.result, result.methods) if text)
+        yield f"\nResults, each with a .csv table and a .pdf figure: {', '.join(map(str, result.paths))}"
+        return
     if isinstance(result, Evaluation):
         yield f"\n{evaluation_title(result.document)}:"
         yield from evaluation_tables(result.document).values()
@@ -151,6 +168,11 @@ def evaluation_tables(results: Results) -> dict[str, TextTable]:
         for model, one in models.items()
         for target, test in one["null"].items()
     ]
+    intervals = [
+        [model, target, f"{each['coverage']:.1%}", brief(each["width"])]
+        for model, one in models.items()
+        for target, each in one.get("intervals", {}).items()
+    ]
     lost = [
         [one["trial"], seed["seed"], seed["status"], seed["cause"] or ""]
         for one in trials
@@ -161,6 +183,7 @@ def evaluation_tables(results: Results) -> dict[str, TextTable]:
         "scores": TextTable(["model", *names], scores),
         "null": TextTable(["model", "target", "correlation", "p, against circular shifts"], null),
         "gains": _gains(results, models),
+        "intervals": TextTable(["model", "target", "truth inside the 90% interval", "mean width"], intervals),
         "decoding": _decoding(results["decoding"]) if results.get("decoding") else TextTable(),
         "by_session": TextTable(["session", *["score"] * bool(beside), *everyone], by_session),
         "lost": TextTable(["trial", "seed left out of the means", "status", "cause"], lost),

@@ -23,6 +23,7 @@ from raytrain_neuro.messages import InputError, brief, count, describe, listed, 
 from raytrain_neuro.reports import overview
 from raytrain_neuro.reports.methods import methods_paragraph
 from raytrain_neuro.reports.overview import Results, TextTable, score_text, setting_text
+from raytrain_neuro.runs.breakdown import Breakdown, breakdown_files
 from raytrain_neuro.runs.migration import read_evaluation
 from raytrain_neuro.runs.ranking import families
 from raytrain_neuro.runs.records import CEILING
@@ -54,6 +55,7 @@ def render(run: Snapshot) -> str:
         won=won,
         overview=overview,
         evaluations=evaluations,
+        breakdowns=list(_breakdowns(run, test_cautions)),
         plot=lambda name: _picture(partial(getattr(plots, name), run)),
         task_figures=[(one, _picture(one.draw)) for one in _task_figures(run)],
         has_modes=not won or len(score_family(run.objective.score_name, run.winner().scores)) > 1,
@@ -90,6 +92,15 @@ def _picture(draw: Callable[[], Figure]) -> dict[str, Any]:
     except Exception as error:  # A lab's own task may raise anything, and the rest of the report still stands.
         return {"reason": f"It couldn't be drawn ({describe(error)})."}
     return {"svg": base64.b64encode(svg.getvalue()).decode(), "wide": figure.get_figwidth() > style.HALF}
+
+
+def _breakdowns(run: Snapshot, cautions: list[str]) -> Iterator[tuple[Results, dict[str, Any], TextTable]]:
+    for file in breakdown_files(run.files):
+        try:
+            (document,) = (result := Breakdown([file])).documents
+            yield document, _picture(result.figure), overview.breakdown_table(document)
+        except (ValueError, LookupError, TypeError) as error:
+            cautions.append(f"{file} is left out, because it is damaged ({describe(error)}).")
 
 
 def _task_figures(run: Snapshot) -> list[TaskFigure]:

@@ -13,6 +13,8 @@ from raytrain_neuro.config.own_code import importable, possible_references, refe
 from raytrain_neuro.config.space import Space
 from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.data.store import Store
+from raytrain_neuro.decoding.uncertainty import with_intervals
+from raytrain_neuro.inference.baselines import baseline_predictor
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.messages import DamagedRunError, InputError, RunError, warn
 from raytrain_neuro.runs.folder import RunFolder, TrialFolder, checksum, parsed, verified
@@ -159,13 +161,19 @@ class Run:
         predictor = self.predictor(ensemble=ensemble and not own)
         return predictor.task.fitted(predictor.module)
 
-    def predictor(self, *, ensemble: bool = True) -> Predictor:
-        """The same model with its task, which gives the outputs of the `predict` command for arrays."""
-        members = self.ensemble_members() if ensemble else []
-        if not members:
-            return Predictor.of([(self.task(self.winner().params), self.weights(self.winner()))])
-        about, networks = self.ensemble or {}, [(self.task(params), weights) for params, weights in members]
-        return Predictor.of(networks, about.get("averages", "outputs"), about["weights"])
+    def predictor(self, *, ensemble: bool = True, baseline: str | None = None, intervals: bool = False) -> Predictor:
+        """The same model with its task, which gives the outputs of the `predict` command for arrays.
+
+        Args:
+            baseline: The name of one to use instead. It is fitted to the prepared data.
+            intervals: Adds a decoder's, which are calibrated on the prepared data.
+        """
+        if intervals:
+            return with_intervals(self.predictor(ensemble=ensemble, baseline=baseline), self.store())
+        if baseline is not None:
+            return baseline_predictor(self.task({"train.precision": "float32"}), self.store(), baseline)
+        members, averages, weights = self.members(ensemble=ensemble)
+        return Predictor.of([(self.task(params), own) for params, own in members], averages, weights)
 
     def store(self) -> Store:
         """The prepared sessions, for a model's methods that score a split."""
@@ -174,6 +182,12 @@ class Run:
         return Store(folders)
 
     # What follows serves the package itself, and isn't part of the public surface.
+
+    def members(self, *, ensemble: bool) -> tuple[list[tuple[dict[str, Any], Weights]], Any, list[int]]:
+        """The delivered model's networks as their values and weights, what is averaged of them, and by how much."""
+        if ensemble and (about := self.ensemble):
+            return self.ensemble_members(), about.get("averages", "outputs"), about["weights"]
+        return [(self.winner().params, self.weights(self.winner()))], "outputs", [1]
 
     @property
     def best_settings(self) -> dict[str, Any]:

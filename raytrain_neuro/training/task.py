@@ -141,6 +141,10 @@ class Task(ABC, Generic[ConfigT]):
         """The model's outputs by name, each (samples, ...)."""
         raise InputError(f"{type(self).__name__} has no `predict` method.")
 
+    def online(self, model: Any, session: Session) -> Any:
+        """A model that keeps its state until its `reset()`. `predict` then gets that, and one window after another."""
+        return None
+
     @abstractmethod
     def metrics(self, session: Session) -> Metrics:
         """Fresh torchmetrics metrics for one session."""

@@ -136,7 +136,7 @@ class SpikeDataConfig(DataConfig):
     fixed_by_training: ClassVar[tuple[str, ...]] = (
         *DataConfig.fixed_by_training,
         *("min_rate", "targets", "target_kinds", "gap", "train_fraction", "folds", "fold"),
-        *("quality", "use_file_splits", "subjects"),
+        *("quality", "unit_filter", "use_file_splits", "subjects"),
     )
     # True where rows are for decoding: only labelled data is kept, and short rows are padded to a window.
     supervised: ClassVar[bool] = False
@@ -152,6 +152,7 @@ class SpikeDataConfig(DataConfig):
     intervals: str | None = None
     region_column: str | None = None
     quality: Names | None = None
+    unit_filter: Names | None = None
     min_rate: NonNegativeFloat = 0.0
 
     trial_filter: Names | None = None

@@ -40,7 +40,7 @@ class Recording:
     """One session. Times are in seconds, and intervals are (intervals, 2) arrays of start and end.
 
     Attributes:
-        units: A row a unit, under its id: `region`, `quality`, whether `data.quality` has `kept` it, its number of
+        units: A row a unit, under its id: `region`, `quality`, whether the settings have `kept` it, its number of
             `spikes`, and the file's other columns.
         observed: When spikes were being recorded, within any epochs and time range that were asked for.
         trials: `start`, `end` and the file's other columns, for the trials that were asked for. Empty if none.
@@ -300,7 +300,8 @@ def _trials(
 def _choose_trials(recording: Recording, name: str, table: pd.DataFrame | None, config: SpikeDataConfig) -> None:
     """Sets its `trials` and their `windows`."""
     if config.trial_filter:
-        recording.trials = selection.filtered(recording.trials, config.trial_filter, recording.notes)
+        kept = selection.meeting(recording.trials, config.trial_filter, "trial", recording.notes)[0]
+        recording.trials = recording.trials[kept]
     if config.align_to:
         events = recording.variables.events(name, recording.trials, config.align_to)
         recording.windows = recording.activity.snapped(

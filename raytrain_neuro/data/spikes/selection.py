@@ -1,6 +1,5 @@
 """Chooses data as an experimenter does: units by quality and rate, and trials by a column, an event or an epoch."""
 
-import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -13,16 +12,12 @@ from raytrain_neuro.data.files.text import folded, labels
 from raytrain_neuro.data.spikes import intervals
 from raytrain_neuro.data.spikes.config import DEFAULT_WINDOW, SpikeDataConfig
 from raytrain_neuro.data.spikes.contents import Contents, edges_of
+from raytrain_neuro.data.spikes.expressions import Expression, Operand
 from raytrain_neuro.data.spikes.names import NO_REGION, QUALITY_COLUMNS, first_of, region_column
 from raytrain_neuro.messages import InputError, suggest
 
 NOISE = ("noise", "artifact", "artefact")
 CURATED = ("group", "cluster_group")
-CONDITION = re.compile(r"\s*(?P<column>.+?)\s*(?:(?P<sign>[=!<>]=|[=<>])\s*(?P<value>.*?)\s*)?")
-NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)
-FILTER = "data.trial_filter"
-ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-TRUTHS = {"true": "1", "false": "0"}
 TAG_COLUMNS = ("tags", "tag", "label", "state", "epoch", "name")
 BOOKKEEPING = ("start", "end", "clock_zero")
 Tables = Mapping[str, Callable[[], pd.DataFrame]]
@@ -43,7 +38,11 @@ def unit_table(contents: Contents, spikes: np.ndarray, config: SpikeDataConfig) 
         },
         pd.Index(_unique_ids(labels(units.index), contents.notes), name="id"),
     )
-    return ours.join(units.drop(columns=ours.columns, errors="ignore").set_axis(ours.index))
+    table = ours.join(units.drop(columns=ours.columns, errors="ignore").set_axis(ours.index))
+    if config.unit_filter:
+        chosen = meeting(unit_columns(table[table.kept]), config.unit_filter, "unit", contents.notes)[0]
+        table.loc[table.kept, "kept"] = chosen
+    return table
 
 
 def quality_labels(units: pd.DataFrame) -> list[str]:
@@ -134,93 +133,38 @@ def cell_labels(cells: pd.Series) -> list[str]:
     return labels(cells.astype(object).where(cells.notna(), None))
 
 
-def _comparable(label: str) -> str:
-    """The same for 1, 1.0 and True, and for every spelling of a word."""
-    text = TRUTHS.get(folded(label), folded(label))
-    return f"{float(text):.6g}" if re.fullmatch(r"[+-]?(\d+\.\d*|\.\d+|\d{1,6})(e[+-]?\d+)?", text) else text
+def operand(cells: pd.Series) -> Operand:
+    """A table's column, whose cells may be lists of numbers."""
+    cells, name = cells.infer_objects(), str(cells.name)
+    cells = cells.astype(str).astype(float) if cells.dtype == np.float32 else cells  # Or 0.6 would be above 0.6.
+    if pd.api.types.is_numeric_dtype(cells):
+        return Operand(cells.to_numpy(np.float64, na_value=np.nan)[:, None], name)
+    if _is_flat(cells):
+        return Operand(np.array(cell_labels(cells), str)[:, None], name)
+    try:
+        return Operand(np.array(cells.tolist(), np.float64).reshape(len(cells), -1), name)
+    except ValueError:
+        raise InputError(f"{name} has lists that aren't equally many numbers.") from None
 
 
-def _texts(values: pd.Series) -> np.ndarray:
-    return np.array([_comparable(label) for label in cell_labels(values)])
-
-
-def _parts(condition: str) -> tuple[str, str, str]:
-    if not (parts := CONDITION.fullmatch(condition)):
-        raise InputError(f"{FILTER} has an empty condition. Write one such as `result = R`.")
-    return parts["column"].strip("`"), parts["sign"] or "", parts["value"] or ""
-
-
-def _other_column(trials: pd.DataFrame, condition: str) -> pd.Series | None:
-    """The column that the right side names. Quotes make it a value, and backticks a column."""
-    name, sign, value = _parts(condition)
-    if re.fullmatch("`.+`", value):
-        return column(trials, value[1:-1], FILTER)
-    names = trial_columns(trials) if sign not in ORDERS else list(trials)
-    if not re.fullmatch(r"[^\W\d][^|\"']*", value) or not (found := first_of(names, [value])):
-        return None
-    if _comparable(value) in _texts(column(trials, name, FILTER)):
-        raise InputError(
-            f"{FILTER}: {value} in {condition!r} is both a trial column and a value of {name}. "
-            f'Write `{value}` for the column, or "{value}" for the value.'
-        )
-    return trials[found]
-
-
-def named_values(condition: str) -> list[str]:
-    """What a condition may test a column for equality with."""
-    _, sign, value = _parts(condition)
-    return [one.strip().strip("\"'") for one in value.split("|")] if sign and sign not in ORDERS else []
-
-
-def absent_values(trials: pd.DataFrame, condition: str) -> list[str]:
-    """Those that a condition names and no trial has. Any column may have missing values, so "" is never one."""
-    if _other_column(trials, condition) is not None:
-        return []
-    found = {"", "nan", *_texts(column(trials, _parts(condition)[0], FILTER))}
-    return [value for value in named_values(condition) if _comparable(value) not in found]
-
-
-def _meets(trials: pd.DataFrame, condition: str) -> np.ndarray:
-    """Whether each trial meets "rewarded", "result = R", "side != left|none", "contrast >= 0.5" or "left > right"."""
-    name, sign, value = _parts(condition)
-    values, other = column(trials, name, FILTER), _other_column(trials, condition)
-    if sign in ORDERS:
-        if other is None and not NUMBER.fullmatch(value):
-            offer = suggest(value, trial_columns(trials))
-            raise InputError(f"{FILTER}: {value!r} in {condition!r} isn't a number or a trial column. {offer}")
-        return np.asarray(
-            ORDERS[sign](numbers(values, FILTER), float(value) if other is None else numbers(other, FILTER))
-        )
-    found = _texts(values)
-    if other is not None:
-        return np.asarray(((found == (theirs := _texts(other))) != (sign == "!=")) & (found != "") & (theirs != ""))
-    if not sign and not set(found) <= {"0", "1", ""}:
-        raise InputError(
-            f"{FILTER}: {values.name} isn't true or false. Say which of its values, as in {values.name}=1."
-        )
-    wanted = [_comparable(one) for one in named_values(condition) or ["1"]]
-    if pd.api.types.is_numeric_dtype(values):
-        wanted = ["" if one == "nan" else one for one in wanted]
-        if words := [one for one in wanted if one and not NUMBER.fullmatch(one)]:
-            raise InputError(
-                f"{FILTER}: {values.name} has numbers, and {words[0]!r} in {condition!r} isn't a number or a trial "
-                f"column. {suggest(words[0], trial_columns(trials))}"
-            )
-    return np.isin(found, wanted, invert=sign == "!=") & ((found != "") | ("" in wanted and sign != "!="))
-
-
-def filtered(trials: pd.DataFrame, conditions: list[str], notes: list[str]) -> pd.DataFrame:
-    kept = np.ones(len(trials), bool)
+def meeting(table: pd.DataFrame, conditions: list[str], row: str, notes: list[str]) -> tuple[np.ndarray, list[str]]:
+    """Which rows, each a "trial" or a "unit", meet all the conditions, and the values in those that no row has."""
+    key, kept, absent = f"data.{row}_filter", np.ones(len(table), bool), []
     for condition in conditions:
-        kept &= _meets(trials, condition)
+        expression = Expression(condition, list(table), lambda name: operand(table[name]), key, f"{row} column")
+        kept &= expression.truths(expression.evaluate())[:, 0] == 1
         if not kept.any():
-            name = _parts(condition)[0]
-            values = ", ".join(sorted(set(labels(column(trials, name, ""))))[:20])
-            raise InputError(f"no trial is left by {FILTER} at {condition!r}. {name} has the values {values}.")
-        if absent := absent_values(trials, condition):
-            notes.append(f"No trial has the value {absent[0]!r} that {condition!r} names.")
-    notes.append(f"{FILTER} keeps {kept.sum()} of {len(trials)} trials.")
-    return trials[kept]
+            values = ", ".join(sorted(set(cell_labels(table[name := expression.used[0]].explode())))[:20])
+            raise InputError(f"no {row} is left by {key} at {condition!r}. {name} has the values {values}.")
+        notes += [f"No {row} has the value {one!r} that {condition!r} names." for one in expression.absent[:1]]
+        absent += expression.absent
+    notes.append(f"{key} keeps {kept.sum()} of {len(table)} {row}s.")
+    return kept, absent
+
+
+def unit_columns(units: pd.DataFrame) -> pd.DataFrame:
+    """Those that a filter may name. The number of spikes includes the test split's, so data.min_rate is for that."""
+    return units.drop(columns=["kept", "spikes", "id"], errors="ignore").reset_index()
 
 
 def lie_far(events: np.ndarray, edges: np.ndarray) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,16 @@ from raytrain_neuro.data.source import reading
 from raytrain_neuro.data.spikes import intervals, signal_evidence
 from raytrain_neuro.data.spikes.clocks import Clock, Timing, ticks_of, timing_of
 from raytrain_neuro.data.spikes.config import Variable, check_declared_columns
-from raytrain_neuro.data.spikes.contents import MAX_LOADED_VALUES, MAX_SIGNAL_VALUES, Array, Lazy, Series
+from raytrain_neuro.data.spikes.contents import (
+    MAX_LOADED_VALUES,
+    MAX_SECONDS,
+    MAX_SIGNAL_VALUES,
+    Array,
+    Lazy,
+    Series,
+    Times,
+)
+from raytrain_neuro.data.spikes.expressions import Operand
 from raytrain_neuro.data.spikes.names import in_axis_order
 from raytrain_neuro.messages import InputError
 
@@ -143,6 +152,24 @@ class Signal:
         other = copy.copy(self)
         other._labels, other._meaning = labels, _Meaning(self._meaning.codes, angles)
         return other
+
+    def operand(self, times: np.ndarray | None = None) -> Operand:
+        """For an expression: its values in the order of time, or those at another signal's sorted `times`."""
+        if times is None:
+            values = self.overview(self._all_rows().stop + 1)[1]
+        else:
+            step = float(np.median(np.diff(times)))
+            values = self.resample(times - step / 2, step).reshape(len(times), -1)
+        periods = [self._meaning.angles.get(column, (0,))[0] for column in range(self.width)]
+        return Operand(values.astype(np.float64), self.name, self.columns, periods, self.unit)
+
+    def derived(self, name: str, evaluate: Callable[[np.ndarray, float], Operand]) -> "Signal":
+        """Another signal at this one's times. `evaluate` gets those, and the longest wait that is no gap."""
+        times, max_gap = self.overview(self._all_rows().stop + 1)[0], min(self._timing.max_gap, MAX_SECONDS)
+        made = evaluate(times, max_gap)
+        values, period = made.values[:, 0] if made.values.shape[1] == 1 else made.values, min(made.periods, default=0)
+        declared = Variable(time_unit="s", missing=[], period=period, by=[], max_gap=max_gap)
+        return Signal(Series(name, values, {"": Times(times, "s")}, made.unit, made.columns), declared=declared)
 
     def notes(self) -> list[str]:
         """What was found from the evidence. This raises any doubt about the signal."""

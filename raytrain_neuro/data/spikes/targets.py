@@ -1,4 +1,4 @@
-"""What is to be decoded: a signal or a trial column, as numbers with NaN where it is missing."""
+"""What is to be decoded: a signal, a trial column or an expression of either, with NaN where it is missing."""
 
 import math
 import re
@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from raytrain_neuro.data.files.text import folded
 from raytrain_neuro.data.spikes import intervals, selection
 from raytrain_neuro.data.spikes.config import SpikeDataConfig, TargetKind
+from raytrain_neuro.data.spikes.expressions import OPERATOR, Expression, Operand
 from raytrain_neuro.data.spikes.intervals import Segments
 from raytrain_neuro.data.spikes.names import first_of
 from raytrain_neuro.data.spikes.recording import Recording
@@ -114,6 +115,9 @@ def _read(recording: Recording, name: str, kind: TargetKind) -> TargetValues:
     # The prefixes tell a signal from a trial column of the same name.
     signal = recording.signals.get(name) or recording.signals.get(name.removeprefix("signals/"))
     column = first_of(selection.trial_columns(recording.trials), [name, name.removeprefix("trials/")])
+    derived = None if signal else derive(recording, name, or_column=bool(column))
+    if isinstance(derived, Signal):
+        signal, column = derived, None
     if signal and column:
         raise InputError(f"{name} is both a signal and a trial column. Write signals/{name} or trials/{name}.")
     if signal:
@@ -123,17 +127,67 @@ def _read(recording: Recording, name: str, kind: TargetKind) -> TargetValues:
         return TargetValues(
             target, signal.as_target(labels=target.kind == "class", period=target.period, lowest=target.lowest)
         )
-    if not column:
+    if not column and derived is None:
         recording.variables.explain_absence(name.removeprefix("signals/"))
         known = [*recording.signals, *selection.trial_columns(recording.trials)]
         offer = suggest(name, known) if known else "It has none: `inspect` lists them, and data.tables adds more."
         raise InputError(f"has no signal or trial column {name!r} for data.targets. {offer}")
     if recording.windows is None:
         raise InputError(f"its trials have no times, so {name} can't be placed. Set data.align_to.")
-    values = _cells(recording.trials[column], name)
+    values = derived if isinstance(derived, np.ndarray) else _cells(recording.trials[column], name)
     target = _describe(name, values, kind, per_trial=True)
     values = values.reshape(len(values), *target.shape)
     return TargetValues(target, _class_indices(values, target.classes) if target.classes else values.astype(np.float64))
+
+
+def derive(recording: Recording, text: str, *, or_column: bool = False) -> Signal | np.ndarray | None:
+    """The signal, or the value for each trial, that an expression gives. None for a plain name.
+
+    With `or_column`, text that is no expression is taken for a loose spelling of a trial column.
+    """
+    signals, columns = recording.signals, list(recording.trials)
+    homes = {name: ("trials", name) for name in columns} | {name: ("signals", name) for name in signals}
+    homes |= {
+        f"{home}/{name}": (home, name) for home, names in (("trials", columns), ("signals", signals)) for name in names
+    }
+    if (
+        text in homes
+        or not OPERATOR.search(text)
+        or (
+            re.fullmatch(r"\w+(/\w+)+", text) and not homes.keys() >= set(text.split("/"))  # A misspelt path.
+        )
+    ):
+        return None
+    loaded: dict[str, Operand] = {}
+
+    def load(name: str) -> Operand:
+        if name in signals and name in columns:
+            raise InputError(f"{name} is both a signal and a trial column. Write signals/{name} or trials/{name}.")
+        home, own = homes[name]
+        return (
+            loaded.get(name, Operand(np.zeros((1, 1))))
+            if home == "signals"
+            else selection.operand(recording.trials[own])
+        )
+
+    def on_signals(times: np.ndarray, max_gap: float) -> Operand:
+        for place, name in enumerate(expression.used):
+            loaded[name] = signals[homes[name][1]].operand(times if place else None)
+        return expression.evaluate(times, max_gap)
+
+    try:
+        expression = Expression(text, homes, load, "data.targets", "signal or trial column")
+        if len(kinds := {homes[name][0] for name in expression.used}) > 1:
+            raise InputError(f"data.targets: {text!r} mixes signals and trial columns. Use only one kind.")
+        if kinds == {"signals"}:
+            recording.notes += [note for name in expression.used for note in signals[homes[name][1]].notes()]
+            return signals[homes[expression.used[0]][1]].derived(text, on_signals)
+        values = expression.evaluate().values
+    except InputError:
+        if or_column:
+            return None
+        raise
+    return values[:, 0] if values.shape[1] == 1 else values
 
 
 def _cells(column: pd.Series, name: str) -> np.ndarray:

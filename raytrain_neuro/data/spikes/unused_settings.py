@@ -71,14 +71,14 @@ class _Session:
         return not self.contents.own_clocks or named is not None
 
     def regions(self) -> bool:
-        named = selection.unit_table(self.contents, np.zeros(len(self.contents.units)), self.config).region.any()
-        return bool(named) and self.applied("region_column", otherwise=True)
+        return bool(self.units.region.any()) and self.applied("region_column", otherwise=True)
 
-    def has_value(self, condition: str, value: str) -> bool:
-        if self.trials is None:
-            return True
-        selection.filtered(self.trials, [condition], [])  # Its error, where no trial is left, lists the values.
-        return value not in selection.absent_values(self.trials, condition)
+    @cached_property
+    def units(self) -> pd.DataFrame:
+        unfiltered = self.config.model_copy(update={"unit_filter": None})
+        return selection.unit_columns(
+            selection.unit_table(self.contents, np.zeros(len(self.contents.units)), unfiltered)
+        )
 
     def splits_follow(self, key: str) -> bool:
         """Whether another value gives other rows. Only a session that may ignore the key is laid out to see."""
@@ -97,7 +97,28 @@ class _Session:
         return any(splits(other) != own for other in others)
 
 
-Rule = tuple[Callable[[Any], bool], str]
+class _ValuesOccur:
+    """The rule that each value in a condition is in some session, and its message."""
+
+    def __init__(self, condition: str, row: str) -> None:
+        self._condition, self._row = condition, row
+        self._absent: list[str] | None = None
+
+    def __call__(self, session: _Session) -> bool:
+        if (table := session.trials if self._row == "trial" else session.units) is None:
+            return True
+        # Its error, where no row is left, lists the values.
+        absent = selection.meeting(table, [self._condition], self._row, [])[1]
+        self._absent = [one for one in absent if self._absent is None or one in self._absent]
+        return not self._absent
+
+    def __str__(self) -> str:
+        row, value = self._row, (self._absent or [""])[0]
+        problem = f"no {row} of any session has the value {value!r} that {self._condition!r} names"
+        return f"data.{row}_filter: {problem}. Correct or remove it."
+
+
+Rule = tuple[Callable[[Any], bool], Any]
 NO_EFFECT = "data.{} would have no effect: {}. Leave it out."
 OWN_SPLITS = "the files' own splits, or else data.folds, decide that. data.use_file_splits=false splits the files anew"
 RULES: dict[str, Rule] = {
@@ -144,10 +165,9 @@ def _checks(config: DataConfig, keys: Collection[str]) -> Iterator[Rule]:
     for name in (config.variables or ()) if any(key.partition(".")[0] == "variables" for key in keys) else ():
         problem = f"data.variables names {name!r}, which no session has as a table or a signal. `inspect` lists those."
         yield partial(_Session.has_variable, key=name), problem
-    for condition in (config.trial_filter or ()) if "trial_filter" in keys else ():
-        for value in selection.named_values(condition):
-            problem = f"data.trial_filter: no trial of any session has the value {value!r} that {condition!r} names."
-            yield partial(_Session.has_value, condition=condition, value=value), f"{problem} Correct or remove it."
+    for row in (row for row in ("trial", "unit") if f"{row}_filter" in keys):
+        for occur in (_ValuesOccur(condition, row) for condition in getattr(config, f"{row}_filter") or ()):
+            yield occur, occur
 
 
 def refuse_unused(sources: Sequence[Source], given: Collection[str], *, inherited: bool = False) -> None:

@@ -18,6 +18,7 @@ from raytrain_neuro.data.spikes import names, selection, table_roles
 from raytrain_neuro.data.spikes.clocks import Clock, Conversion, TimeExtent
 from raytrain_neuro.data.spikes.config import TICKS, Declaration, DoubtError, SpikeDataConfig, Variable, asking
 from raytrain_neuro.data.spikes.contents import Columns, Contents, Series, Times, edges_of
+from raytrain_neuro.data.spikes.expressions import OPERATOR
 from raytrain_neuro.data.spikes.signals import Signal
 from raytrain_neuro.messages import InputError, suggest
 
@@ -93,7 +94,11 @@ class Variables:
         """The values of the signals and tables that the settings depend on."""
         with suppress(InputError):  # Whatever needs the signals raises it again, and a prediction doesn't need them.
             for name in self._config.named_signals:
-                yield from self.signals[name].stored() if name in self.signals else ()
+                derived = name not in self.signals and OPERATOR.search(name)
+                for one in self.signals:
+                    yield from (
+                        self.signals[one].stored() if one == name or (derived and one.lower() in name.lower()) else ()
+                    )
         if table := names.first_of(self.tables, [self._config.intervals or self.usual or ""]):
             yield self.tables[table]().to_json(double_precision=15).encode()
         if self._config.epochs:

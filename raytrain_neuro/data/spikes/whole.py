@@ -20,6 +20,7 @@ from raytrain_neuro.data.spikes.intervals import Segments
 from raytrain_neuro.data.spikes.layout import ROW_BINS, Layout, lay_out, observed_pieces
 from raytrain_neuro.data.spikes.recording import Recording, load_recording
 from raytrain_neuro.data.spikes.signals import Signal
+from raytrain_neuro.data.spikes.targets import derive
 from raytrain_neuro.messages import InputError
 
 # A larger signal, such as raw voltage or video, is carried only if a setting names it.
@@ -144,6 +145,9 @@ def carried_signals(
         signals = list(recording.signals.values())
     except InputError as error:
         signals, faults = [], [error]
+    for name in config.targets or ():
+        with suppress(InputError):  # New data needn't have what was decoded.
+            signals += [one] if isinstance(one := derive(recording, name), Signal) else []
     for signal in signals:
         if signal.name in config.named_signals or (signal.width <= CARRIED_COLUMNS and signal.size <= CARRIED_VALUES):
             try:

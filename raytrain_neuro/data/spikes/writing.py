@@ -46,7 +46,9 @@ def write_session(source: Source, config: SpikeDataConfig, writer: SessionWriter
     fill = masked or config.supervised
     with reading(source):
         if writer.whole:
-            recording = load_recording(source, config.model_copy(update={"quality": None, "subjects": None}))
+            recording = load_recording(
+                source, config.model_copy(update=dict.fromkeys(["quality", "unit_filter", "subjects"]))
+            )
             layout = lay_out_whole(recording, config, writer, fill=fill)
             carried, fixed = carried_columns(layout, source, config, writer)
         else:

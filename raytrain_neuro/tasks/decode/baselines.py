@@ -1,19 +1,19 @@
-"""Classical decoders of one session, and the best guess without spikes. All are scored as the network is."""
+"""Classical decoders of one session, which are scored as the network is."""
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from raytrain_neuro.data.batch import Batch
-from raytrain_neuro.data.spikes import Target
-from raytrain_neuro.data.splits import TRAIN, VAL
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.decoding.estimates import Estimates, targets_of
+from raytrain_neuro.decoding.chance import Chance
+from raytrain_neuro.decoding.estimates import Estimates, decoded, targets_of
 from raytrain_neuro.decoding.linear import (
+    FEWEST_EXAMPLES,
     MOST_AVERAGED,
     MOST_FEATURES,
     MOST_ROWS,
@@ -21,12 +21,11 @@ from raytrain_neuro.decoding.linear import (
     Fit,
     complete_rows,
     fit_linear,
+    spike_examples,
 )
 from raytrain_neuro.decoding.null_test import CHANCE
-from raytrain_neuro.decoding.timeline import Sampling, TargetRows, Timeline, timelines
 from raytrain_neuro.models.statistics import gaussian, smooth
 from raytrain_neuro.tasks.decode.layers import cluster_centres
-from raytrain_neuro.tasks.decode.model import spike_examples
 
 # Seconds by which the spikes lead the target.
 LAGS = (0.04, 0.08, 0.12, 0.2, 0.32, 0.5)
@@ -37,15 +36,9 @@ FIELD_WIDTHS = (0.018, 0.035, 0.07, 0.14, 0.28, 0.56, 1.1)
 STEP_WIDTHS = (0.02, 0.035, 0.06, 0.1, 0.17, 0.3, 0.5, 1.0)
 PLACES, BINS_A_PLACE = 400, 8
 TINY = 1e-12  # Denormal probabilities would be slow.
-NEIGHBOURS = (1, 4, 16, 64, 256)
-
-# Neighbours replace the mean only if they leave at most this share of its validation error, which luck seldom does.
-CLEARLY_LESS = 0.8
-
 MOST_KALMAN_COLUMNS, MOST_BAYESIAN_COLUMNS = 24, 3
-FEWEST_EXAMPLES = 3
+GRID_POINTS = 50
 Matrices = tuple[torch.Tensor, ...]
-Guess = Callable[..., np.ndarray]
 
 
 def _regress(inputs: torch.Tensor, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -135,9 +128,10 @@ def markov_posteriors(
 
 
 def fit_bayesian(problem: DecodingProblem) -> Fit:
-    """Poisson units with smoothed tuning curves, and the occupancy as the prior. It gives the posterior's mean.
+    """Poisson units with smoothed tuning curves, and the occupancy as the prior.
 
-    It either pools spikes over a window, or links the bins by a random walk of the target: the continuity constraint.
+    Its fit gives the posterior's mean of the target, or of a function of it that comes as a third argument. It
+    either pools spikes over a window, or links the bins by a random walk of the target: the continuity constraint.
     """
     train = problem.train
     truths = complete_rows(train.truths, train.truths, 5 * MOST_ROWS)[0]
@@ -154,7 +148,14 @@ def fit_bayesian(problem: DecodingProblem) -> Fit:
         return (near @ counts + counts.mean(0) + 1 / len(counts)) / (near.sum(1, keepdim=True) + 1)
 
     def estimates(
-        lag: int, width: float, discount: float, sigma: float, step: float, roots: torch.Tensor, recorded: torch.Tensor
+        lag: int,
+        width: float,
+        discount: float,
+        sigma: float,
+        step: float,
+        roots: torch.Tensor,
+        recorded: torch.Tensor,
+        of: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> torch.Tensor:
         rates, bins = tuning_curves(lag, width), roots.shape[1]
         weights = gaussian(torch.arange(bins), bins, sigma, causal=problem.causal)
@@ -166,7 +167,7 @@ def fit_bayesian(problem: DecodingProblem) -> Fit:
         else:
             moves = normalize((-0.5 * apart / step**2).clamp_min(-20).exp() * prior.sqrt(), p=1, dim=1)
             posterior = markov_posteriors(likelihoods, prior, moves, causal=problem.causal)
-        return posterior @ places * scale + centre
+        return posterior @ of(places * scale + centre) if of else posterior @ places * scale + centre
 
     shared = (_lags(problem), FIELD_WIDTHS, DISCOUNTS[:-2])
     pooled = problem.tried(estimates, *shared, problem.time_scales(), [math.inf])
@@ -174,65 +175,41 @@ def fit_bayesian(problem: DecodingProblem) -> Fit:
     return problem.mean_of_best([*pooled[: MOST_AVERAGED // 2], *linked[: MOST_AVERAGED // 2]])
 
 
-def _neighbours(train: Timeline, by: str, count: int) -> Guess:
-    """The mean of the `count` training samples on each side that are nearest `by` their `times` or their `bins`."""
-    order = np.argsort(getattr(train, by), kind="stable")
-    places, values = getattr(train, by)[order], train.values[order].astype(np.float64)
-    sums, known = (np.pad(np.cumsum(one, 0), ((1, 0), (0, 0))) for one in (np.nan_to_num(values), np.isfinite(values)))
+class BayesianDecoder:
+    """It also gives (bins, columns, points) `posterior/TARGET`, for each column over its row of `grid/TARGET`."""
 
-    def guess(**wanted: np.ndarray) -> np.ndarray:
-        low = (np.searchsorted(places, wanted[by], "left") - count).clip(0)
-        high = (np.searchsorted(places, wanted[by], "right") + count).clip(max=len(places))
-        # A tenth of a sample at the mean keeps a class's probability above zero.
-        prior = 0.1 * sums[-1] / known[-1].clip(1)
-        return np.asarray((sums[high] - sums[low] + prior) / (known[high] - known[low] + 0.1))
+    def __init__(self, problems: dict[str, DecodingProblem]) -> None:
+        self._targets = {name: problem.target for name, problem in problems.items()}
+        self._fits: dict[str, Any] = {name: fit_bayesian(problem) for name, problem in problems.items()}
+        self.about = {}
+        for name, problem in problems.items():
+            values, target = self._values(name, problem.train.truths.flatten(0, 1)), problem.target
+            low, high = np.nanmin(values, 0), np.nanmax(values, 0) + 1e-3
+            if target.period:
+                low = np.full(target.columns, target.lowest + target.period / GRID_POINTS / 2)
+                high = low + target.period * (1 - 1 / GRID_POINTS)
+            self.about[f"grid/{name}"] = np.linspace(low, high, GRID_POINTS, axis=1)
 
-    return guess
+    def _values(self, name: str, estimates: torch.Tensor) -> np.ndarray:
+        key = f"decoded/{name}"
+        return decoded(self._targets, {key: estimates.numpy()})[key].reshape(len(estimates), -1)
 
+    def _with_shares(self, name: str, places: torch.Tensor) -> torch.Tensor:
+        """Each place, and its shares of the two grid points beside it."""
+        grid = self.about[f"grid/{name}"]
+        apart = np.abs(self._values(name, places)[..., None] - grid) / np.diff(grid)[:, :1]
+        shares = normalize(torch.from_numpy((1 - apart).clip(1e-9)).float(), p=1, dim=2)
+        return torch.hstack([places, shares.flatten(1)])
 
-def _best_guess(timeline: Timeline, sampling: Sampling) -> tuple[Guess, np.ndarray]:
-    """It, and the mean of the training samples."""
-    train, val = timeline[timeline.splits == TRAIN], timeline[timeline.splits == VAL]
-    orders = ["times", "bins"] if sampling.by_trial and np.ptp(train.bins) else ["times"]
-    mean = _neighbours(train, "times", len(train.times))
-
-    def error(guess: Guess) -> float:
-        return float(np.nansum(np.square(guess(times=val.times, bins=val.bins) - val.values)))
-
-    best = min((_neighbours(train, by, count) for by in orders for count in NEIGHBOURS), key=error)
-    return best if error(best) < CLEARLY_LESS * error(mean) else mean, mean(times=np.zeros(1))
-
-
-class Chance:
-    """The best guess that uses no spike: all that a recording's order and its trials' lengths give away.
-
-    For a signal within trials, each guess is a whole time course.
-    """
-
-    def __init__(self, data: SessionData) -> None:
-        self._targets = targets_of(data.session)
-        self._samplings = {name: Sampling(data.session, target) for name, target in self._targets.items()}
-        known = timelines(data, ("train", "val"))
-        self._guesses = {name: _best_guess(known[name], one) for name, one in self._samplings.items()}
-        self._bins = {one: TargetRows.of(data, one).bins for one in ("val", "test") if data.session.rows[one]}
-
-    def __call__(self, batch: Batch) -> Estimates:
-        return {name: torch.from_numpy(self._guess(name, one, batch)).float() for name, one in self._targets.items()}
-
-    def _guess(self, name: str, target: Target, batch: Batch) -> np.ndarray:
-        sampling, (guess, mean), starts = self._samplings[name], self._guesses[name], batch["start"].numpy()
-        bins = self._bins[batch.split][batch.indices.rows]
-        places = batch.indices.offsets[:, None] + np.arange(batch["counts"].shape[1])
-        if sampling.by_trial:
-            values = guess(times=starts, bins=bins).reshape(len(batch), sampling.points, -1)
-            points = (places * sampling.points // bins[:, None]).clip(max=sampling.points - 1)
-            values = values[:, 0] if target.per_trial else values[np.arange(len(batch))[:, None], points]
-        else:
-            values = guess(times=starts[:, None] + places * sampling.bin_size)
-        if target.classes:  # Classes weigh the same in the scores.
-            values = (values + 1e-9) / (mean.reshape(sampling.points, -1).mean(0) + 1e-9)
-            return np.asarray(values / values.sum(-1, keepdims=True))
-        return values
+    def __call__(self, counts: torch.Tensor, recorded: torch.Tensor, _: object) -> Estimates:
+        found: Estimates = {}
+        for name, fit in self._fits.items():
+            both, width = (
+                fit(counts.float().sqrt(), recorded.float(), partial(self._with_shares, name)),
+                self._targets[name].width,
+            )
+            found |= {name: both[..., :width], f"posterior/{name}": both[..., width:].unflatten(2, (-1, GRID_POINTS))}
+        return found
 
 
 def decoding_baselines(data: SessionData, *, causal: bool) -> dict[str, Callable[..., Estimates]]:
@@ -241,9 +218,10 @@ def decoding_baselines(data: SessionData, *, causal: bool) -> dict[str, Callable
     if any(one.truths.isfinite().all(-1).sum() < FEWEST_EXAMPLES for one in train.values()):
         return {CHANCE: Chance(data)}
     val, size = spike_examples(data, "val") or train, data.session.bin_size
+    problems = {name: DecodingProblem(target, train[name], val[name], size, causal) for name, target in targets.items()}
 
     def fitted(method: Callable[[DecodingProblem], Fit]) -> Callable[..., Estimates]:
-        fits = {name: method(DecodingProblem(targets[name], train[name], val[name], size, causal)) for name in targets}
+        fits = {name: method(problem) for name, problem in problems.items()}
         return lambda counts, recorded, _: {name: fits[name](counts.float().sqrt(), recorded.float()) for name in fits}
 
     linear = sorted({"logistic regression" if target.classes else "ridge" for target in targets.values()})
@@ -253,5 +231,5 @@ def decoding_baselines(data: SessionData, *, causal: bool) -> dict[str, Callable
         if widest <= MOST_KALMAN_COLUMNS and (data.session.window or 1) > 2:
             models["Kalman filter"] = fitted(fit_kalman)
         if widest <= MOST_BAYESIAN_COLUMNS:
-            models["Bayesian decoder"] = fitted(fit_bayesian)
+            models["Bayesian decoder"] = BayesianDecoder(problems)
     return models | {CHANCE: Chance(data)}

@@ -49,8 +49,30 @@ class Recurrent(nn.Module):
         cut = F.pad(steps, (0, 0, 0, -length % chunks)).reshape(windows * chunks, -1, width)
         return self.lstm(cut)[0].reshape(windows, -1, self.features)[:, :length]
 
+    def memory_shape(self, context: int) -> tuple[int, ...]:
+        return 2, self.lstm.num_layers, self.features
 
-class Convolutional(nn.Module):
+    def continued(self, steps: torch.Tensor, memory: torch.Tensor, context: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """A causal body's features for the next (steps, width), and its new memory, which starts as zeros."""
+        if len(steps) > 1:
+            features, states = self.lstm(steps, tuple(memory))
+            return features, torch.stack(states)
+        layers = []  # For one step, the fused kernel takes longer to set up than to run.
+        for states, weights in zip(memory[:, :, None].unbind(1), self.lstm.all_weights, strict=True):
+            steps, cell = torch.lstm_cell(steps, states.unbind(), *weights)
+            layers.append(torch.cat([steps, cell]))
+        return steps, torch.stack(layers, 1)
+
+
+class _FiniteReach(nn.Module):
+    """Its memory is its latest inputs, with a last column that is 1 once there was such a step."""
+
+    def continued(self, steps: torch.Tensor, memory: torch.Tensor, context: int) -> tuple[torch.Tensor, torch.Tensor]:
+        every = torch.cat([memory, F.pad(steps, (0, 1), value=1.0)])
+        return self(every[None, :, :-1], context, every[:, -1:])[0, len(memory) :], every[len(steps) :]
+
+
+class Convolutional(_FiniteReach):
     """Residual convolutions whose dilations double until they span the context. `layers` repeats them."""
 
     def __init__(self, config: DecoderConfig) -> None:
@@ -62,11 +84,17 @@ class Convolutional(nn.Module):
             nn.Linear(3 * config.width, config.width) for _ in range(config.layers * self._dilations)
         )
 
-    def forward(self, steps: torch.Tensor, context: int) -> torch.Tensor:
-        for number, block in enumerate(self.blocks):
-            # Bins longer than the stride make the context fewer steps than was planned for.
-            dilation = min(2 ** (number % self._dilations), max(1, context // 4))
-            seen = _neighbours(F.layer_norm(steps, steps.shape[2:]), dilation, self._config.causal)
+    def _each_dilation(self, context: int) -> list[int]:
+        """Bins longer than the stride make the context fewer steps than was planned for."""
+        return [min(2 ** (number % self._dilations), max(1, context // 4)) for number in range(len(self.blocks))]
+
+    def memory_shape(self, context: int) -> tuple[int, ...]:
+        return max(1, 2 * sum(self._each_dilation(context))), self.features + 1
+
+    def forward(self, steps: torch.Tensor, context: int, real: torch.Tensor | None = None) -> torch.Tensor:
+        for block, dilation in zip(self.blocks, self._each_dilation(context), strict=True):
+            normed = F.layer_norm(steps, steps.shape[2:])
+            seen = _neighbours(normed if real is None else normed * real, dilation, self._config.causal)
             steps = steps + dropped(F.gelu(block(seen)), self._config.dropout * self.training)
         return steps
 
@@ -88,7 +116,7 @@ class _AttentionLayer(nn.Module):
         return steps + dropped(self.feedforward(steps), self._config.dropout * self.training)
 
 
-class Transformer(nn.Module):
+class Transformer(_FiniteReach):
     """Attention within the context, with a learned bias for each relative place, so that any length will do."""
 
     def __init__(self, config: DecoderConfig) -> None:
@@ -99,12 +127,16 @@ class Transformer(nn.Module):
         self.bias = nn.Parameter(-slopes * torch.arange(-RELATIVE_PLACES, RELATIVE_PLACES + 1).abs())
         self.layers = nn.ModuleList(_AttentionLayer(config) for _ in range(config.layers))
 
-    def forward(self, steps: torch.Tensor, context: int) -> torch.Tensor:
+    def memory_shape(self, context: int) -> tuple[int, ...]:
+        return max(context, self._config.layers) + 2, self.features + 1
+
+    def forward(self, steps: torch.Tensor, context: int, real: torch.Tensor | None = None) -> torch.Tensor:
         config, length = self._config, steps.shape[1]
         places = torch.arange(length, device=steps.device)
         ahead = places - places[:, None]
         reach = max(1, context // config.layers)
         barred = (ahead > 0) | (ahead < -reach) if config.causal else ahead.abs() > (reach + 1) // 2
+        barred = barred if real is None else barred | ((real.T == 0) & (ahead != 0))
         relative = ahead.clamp(-RELATIVE_PLACES, RELATIVE_PLACES) + RELATIVE_PLACES
         bias = self.bias[:, relative].masked_fill(barred, -math.inf)
         steps = steps + F.gelu(self.stem(_neighbours(steps, 1, config.causal)))
@@ -185,6 +217,11 @@ class TargetHead(nn.Module):
             weighted = features * self.time_weights[: features.shape[1]] * recorded
             raw = self.linear(weighted.sum(1) / recorded.sum(1))
         return (raw.index_select(-1, of.places) if self._kind == "class" else raw).to(up.dtype)
+
+    def of_steps(self, features: torch.Tensor, of: TargetScale) -> torch.Tensor:
+        """A signal's estimates at the steps themselves."""
+        raw = self.linear(features)
+        return self.estimate(raw.index_select(-1, of.places) if self._kind == "class" else raw, of)
 
     def estimate(self, raw: torch.Tensor, of: TargetScale) -> torch.Tensor:
         if self._kind == "class":

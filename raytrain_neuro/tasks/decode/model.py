@@ -11,15 +11,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from raytrain_neuro.data.batch import to_device
-from raytrain_neuro.data.session import Session, Split
+from raytrain_neuro.data.session import Session
 from raytrain_neuro.data.spikes import Label
 from raytrain_neuro.data.store import SessionData
-from raytrain_neuro.decoding.estimates import Estimates, encoded, targets_of
-from raytrain_neuro.decoding.linear import Examples, f_ratios
+from raytrain_neuro.decoding.estimates import Estimates, targets_of
+from raytrain_neuro.decoding.linear import f_ratios, spike_examples
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.models.masked_batch import Mask, MaskedBatch, square_roots
 from raytrain_neuro.models.mtm import MtmModel, MtmModelConfig, dropped
-from raytrain_neuro.models.statistics import even_sample, gaussian, input_statistics
+from raytrain_neuro.models.statistics import gaussian, input_statistics
 from raytrain_neuro.tasks.decode.config import DecodeConfig, EncoderConfig
 from raytrain_neuro.tasks.decode.layers import TargetHead, TargetScale, build_body
 
@@ -28,18 +28,22 @@ UNFREEZING = (0.2, 0.6)
 MOST_EXAMPLES, TRIAL_PARTS = 2000, 4
 
 
+def smoothing_of(stride: int, sigma: float, *, causal: bool) -> tuple[float, float]:
+    """The width, so that no bin falls between two steps, and the gain that restores white noise's variance."""
+    sigma = math.sqrt(sigma**2 + (stride > 1) * stride**2 / (3 if causal else 12))
+    return sigma, math.sqrt(max(1, sigma * math.sqrt(math.pi) * (1 if causal else 2)))
+
+
 @lru_cache(maxsize=64)
 def _resampling(
     bins: int, stride: int, sigma: float, causal: bool, device: torch.device, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor, float]:
-    """(steps, bins) smoothing, (bins, steps) interpolation, and the gain that restores white noise's variance."""
+    """(steps, bins) smoothing, (bins, steps) interpolation, and the smoothing's gain."""
     steps, times = torch.arange(-(-bins // stride)), torch.arange(bins)[:, None]
     centres = (steps * stride + (0 if causal else (stride - 1) / 2)).double()
-    # Widened, so that no bin falls between two steps.
-    sigma = math.sqrt(sigma**2 + (stride > 1) * stride**2 / (3 if causal else 12))
+    sigma, gain = smoothing_of(stride, sigma, causal=causal)
     down = gaussian(centres, bins, sigma, causal=causal)
     up = (times // stride == steps).double() if causal else (1 - (times - centres).abs() / stride).clamp_min(0)
-    gain = math.sqrt(max(1, sigma * math.sqrt(math.pi) * (1 if causal else 2)))
     down, up = (to_device(one.to(dtype).numpy(), device) for one in (down, up / up.sum(1, keepdim=True)))
     return down, up, gain
 
@@ -95,7 +99,7 @@ class DecoderModel(nn.Module):
         self.names = list(targets)
         self.encoder = None if config.encoder.model is None else MtmEncoder(config.encoder, sessions)
         self.body = build_body(config.model, whole_windows=any(target.per_trial for target in targets.values()))
-        steps = max(-(-(session.window or 1) // self._stride(session)) for session in sessions)
+        steps = max(-(-(session.window or 1) // self.stride(session)) for session in sessions)
         self.heads = nn.ModuleList(
             TargetHead(target, len(labels), self.body.features, steps, config.model)
             for target, labels in zip(targets.values(), classes, strict=True)
@@ -106,8 +110,13 @@ class DecoderModel(nn.Module):
             for session, size in zip(sessions, inputs, strict=True)
         )
 
-    def _stride(self, session: Session) -> int:
+    def stride(self, session: Session) -> int:
+        """In bins."""
         return max(1, round(self.config.stride / session.bin_size))
+
+    def context(self, session: Session) -> int:
+        """In steps."""
+        return max(1, round(self.config.context / (self.stride(session) * session.bin_size)))
 
     def parts(self, session: int) -> SessionLayers:
         return cast(SessionLayers, self.sessions[session])
@@ -138,8 +147,8 @@ class DecoderModel(nn.Module):
     def _outputs(
         self, counts: torch.Tensor, recorded: torch.Tensor, session: Session
     ) -> list[tuple[TargetHead, torch.Tensor, TargetScale]]:
-        config, parts, stride = self.config, self.parts(session.index), self._stride(session)
-        sigma, context = config.smoothing / session.bin_size, config.context / (stride * session.bin_size)
+        config, parts, stride = self.config, self.parts(session.index), self.stride(session)
+        sigma = config.smoothing / session.bin_size
         down, up, gain = _resampling(counts.shape[1], stride, sigma, config.causal, counts.device, counts.dtype)
         recorded = recorded[..., None]
         weights = down @ recorded
@@ -154,22 +163,10 @@ class DecoderModel(nn.Module):
             steps = (roots - weights * parts.centre) * (gain * parts.scale)
             steps = dropped(steps, config.unit_dropout * self.training)
         steps = F.dropout(steps, config.bin_dropout, self.training)
-        features = self.body(parts.linear(steps), max(1, round(context)))
+        features = self.body(parts.linear(steps), self.context(session))
         features = dropped(features, config.dropout * self.training)
         pairs = zip(self.heads, parts.targets, strict=True)
         return [(head, head(features, weights, up, scale), scale) for head, scale in pairs]  # type: ignore[misc]
-
-
-def spike_examples(data: SessionData, split: Split) -> dict[str, Examples]:
-    """By target, a sample of the split with the square roots of its counts. Empty if the split is."""
-    if not (rows := even_sample(data, split)):
-        return {}
-    roots = torch.from_numpy(rows["counts"].astype(np.float32)).sqrt_()
-    recorded = torch.from_numpy(rows["recorded"]).float() if "recorded" in rows else roots.new_ones(roots.shape[:2])
-    return {
-        name: Examples(roots, recorded, encoded(target, torch.from_numpy(rows[name]).float()))
-        for name, target in targets_of(data.session).items()
-    }
 
 
 def _relevance(roots: torch.Tensor, truths: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,7 @@ from raytrain_neuro.decoding.linear import (
     best_scale,
     features_of,
     scaling_of,
+    spike_examples,
     standardised,
 )
 from raytrain_neuro.inference.ensemble import members_of
@@ -34,7 +35,6 @@ from raytrain_neuro.models.estimators import (
     tags_of,
 )
 from raytrain_neuro.tasks.decode.config import DecodeConfig
-from raytrain_neuro.tasks.decode.model import spike_examples
 from raytrain_neuro.tasks.decode.own_network import OwnModelTask
 from raytrain_neuro.training.outputs import Methods
 from raytrain_neuro.training.plugins import Plugin

@@ -16,6 +16,7 @@ from raytrain_neuro.data.session_writer import SessionWriter
 from raytrain_neuro.data.source import Source
 from raytrain_neuro.data.spikes import Target, find_sources, write_session
 from raytrain_neuro.data.store import SessionData
+from raytrain_neuro.decoding.chance import Chance
 from raytrain_neuro.decoding.estimates import (
     SCORE_KINDS,
     Estimates,
@@ -27,13 +28,15 @@ from raytrain_neuro.decoding.estimates import (
     targets_of,
 )
 from raytrain_neuro.figures.predictions import TaskFigure
+from raytrain_neuro.inference.ensemble import members_of
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.inference.samples import Samples
 from raytrain_neuro.messages import InputError
 from raytrain_neuro.models.mtm import MtmModelConfig
-from raytrain_neuro.tasks.decode.baselines import Chance, decoding_baselines
+from raytrain_neuro.tasks.decode.baselines import decoding_baselines
 from raytrain_neuro.tasks.decode.config import DecodeConfig
 from raytrain_neuro.tasks.decode.model import DecoderModel, decoder_statistics
+from raytrain_neuro.tasks.decode.online import OnlineDecoder
 from raytrain_neuro.tasks.decode.reporting import decoding_figures, decoding_methods
 from raytrain_neuro.training.config import Direction
 from raytrain_neuro.training.outputs import Methods, OutputLayout
@@ -61,6 +64,8 @@ def _estimates(model: Callable[..., Estimates], batch: Batch) -> Estimates:
     if isinstance(model, Chance):
         return model(batch)
     counts = batch["counts"].to(batch.dtype)
+    if isinstance(model, OnlineDecoder):
+        return {name: one[None] for name, one in model.estimates(counts[0]).items()}
     recorded = batch["recorded"].to(batch.dtype) if "recorded" in batch.tensors else counts.new_ones(counts.shape[:2])
     if padding := (batch.session.window or 1) - counts.shape[1]:
         counts, recorded = F.pad(counts, (0, 0, 0, padding)), F.pad(recorded, (0, padding))
@@ -221,9 +226,15 @@ class DecodeTask(SpikeTask[DecodeConfig]):
         targets, bins = self._targets[batch.session.id], batch["counts"].shape[1]
         outputs = {}
         for name, one in _estimates(model, batch).items():
-            by_bin = one[:, None].expand(-1, bins, -1) if targets[name].per_trial else one[:, :bins]
-            outputs[output_name(name, targets[name])] = by_bin
+            by_bin = one[:, None].expand(-1, bins, -1) if name in targets and targets[name].per_trial else one[:, :bins]
+            outputs[output_name(name, targets[name]) if name in targets else name] = by_bin
         return outputs
+
+    def online(self, model: Any, session: Session) -> OnlineDecoder | None:
+        members, signals = members_of(model), not any(target.per_trial for target in self.targets.values())
+        if self.config.model.causal and signals and all(type(one) is DecoderModel for one in members):
+            return OnlineDecoder(members, getattr(model, "weights", [1]), session)
+        return None
 
     def output_layout(self, session: Session) -> OutputLayout:
         targets, layout = self._targets[session.id], super().output_layout(session)
@@ -264,3 +275,9 @@ class DecodePredictor(Predictor):
                 A model of a trial's value reads as many of each trial's first bins as it was trained on.
         """
         return self.apply(session, counts=counts)
+
+    def online(self, session: str | None = None) -> OnlineDecoder:
+        """A new decoder that takes one bin at a time, and keeps its state."""
+        if not (decoder := self.task.online(self.module, self.session(session))):
+            raise InputError("Only a decoder of signals that was trained with model.causal=true can run online.")
+        return decoder

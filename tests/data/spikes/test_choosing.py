@@ -38,6 +38,12 @@ def nwb(tmp_path_factory):
         ("`contrast` = `delay`", [3]),
         ("cue_time > delay", range(1, 19)),
         ("cue_time != nan", range(1, 19)),
+        ("side = none or (rewarded and 0.2 < contrast <= 0.6)", [2, 4, 5, 6, 8, 11, 14, 17]),
+        ("side in [left, 'none'] and not contrast * 10 >= 4 + 0", [0, 2, 3]),
+        (
+            "abs(cue_time - start - 0.3137) < 1e-3 and Side not in [right]",
+            [one for one in range(2, 19) if one % 3 != 1],
+        ),
     ],
 )
 def test_trials_by_their_columns(nwb, conditions, kept):
@@ -52,7 +58,7 @@ def test_trials_by_their_columns(nwb, conditions, kept):
         ({"trial_filter": "reward"}, "Did you mean rewarded?"),
         ({"trial_filter": "side = up"}, "has the values Left, none, right"),
         ({"trial_filter": "side"}, "isn't true or false"),
-        ({"trial_filter": "side > 1"}, "needs a number for each trial"),
+        ({"trial_filter": "side > 1"}, "needs a number for each row"),
         ({"trial_filter": "contrast > high"}, "isn't a number"),
         ({"trial_filter": "contrast != dealy"}, "Did you mean delay?"),
         ({"trial_filter": "side != lfet"}, "no trial of any session has the value 'lfet'"),

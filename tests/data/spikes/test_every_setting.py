@@ -38,6 +38,7 @@ CASES = {
     "intervals": {"intervals": "stimuli"},
     "region_column": {"region_column": "layer"},
     "quality": {"quality": "good"},
+    "unit_filter": {"unit_filter": "id != 1"},
     "min_rate": {"min_rate": 8.5},
     "trial_filter": {"trial_filter": "left != right"},
     "epochs": {"epochs": "wake"},
