@@ -165,7 +165,8 @@ class BreakdownCommand(EvaluateCommand):
             f"We cross-validated L2-penalised linear decoders in {self.folds} folds of consecutive data, with settings "
             f"chosen on a separate validation split. {how}",
             f"Scores are means over {count(self.seeds, 'draw')}." * any(subset.units for subset in chosen),
-            f"The 95% intervals are for {about['intervals_for']}. Chance is the best guess that sees no spikes.",
+            "Each subject weighed the same. The figure's 95% intervals are for more data from the same sessions, by a "
+            "jackknife over blocks. Chance is the best guess that sees no spikes.",
             *about["methods"][1:],
             f"Over the {len(rows)} comparisons, p-values were corrected by the step-down maximum statistic (Westfall "
             "and Young 1993).",

@@ -19,6 +19,7 @@ from raytrain_neuro.training.task import Task
 
 # By session.
 Results = dict[str, SessionResult]
+SCORE_RANGES = {"r2": (-np.inf, 1), "circular_error": (0, 180), "balanced_accuracy": (0, 1)}
 
 
 def _spreads(scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
@@ -143,8 +144,11 @@ class Comparison:
                     confidence.estimate(each, self._subjects, folds=self._folds)
                     for each in (blocks, _mean_blocks([guess], name))
                 )
-                null, (low, high) = self._null.null(target, self._mean_estimates(models)), ours.interval or (None, None)
-                row = {"target": target, "score": score, "mean": ours.mean, "low": low, "high": high}
+                null = self._null.null(target, self._mean_estimates(models))
+                row: dict[str, Any] = {"target": target, "score": score, "mean": ours.mean}
+                for prefix, ends in (("", ours.interval), ("within_", ours.within)):
+                    low, high = np.clip(ends, *SCORE_RANGES[score]).tolist() if ends else (None, None)
+                    row |= {f"{prefix}low": low, f"{prefix}high": high}
                 row |= {"chance": theirs.mean, "p_value": p_value(*null, folds=self._folds), "sessions": len(blocks)}
                 yield row, null
 

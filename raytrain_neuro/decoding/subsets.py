@@ -75,7 +75,9 @@ def by_region(sessions: Sequence[Session], units: int | None) -> Comparisons:
         raise InputError(f"--units: the largest region of any session has {count(max(sizes.values()), 'unit')}.")
     small = sorted({region for _, region in sizes} - {*kept})
     text = f"Each region was decoded from random draws of {count(units, 'unit')}, in the sessions that had as many."
-    return [Subset(region, units) for region in kept], text + f" None had in {listed(small, 30)}." * bool(small)
+    return [Subset(region, units) for region in kept], text + f" Too few were recorded in {listed(small, 30)}." * bool(
+        small
+    )
 
 
 def by_units(sessions: Sequence[Session]) -> Comparisons:

@@ -13,6 +13,8 @@ from raytrain_neuro.figures import style
 from raytrain_neuro.figures.style import label
 
 LEVEL = 0.05
+# A region may have one animal or two, and an interval over those says little.
+INTERVAL = "95% interval, for these sessions"
 SCORES = {"balanced_accuracy": "balanced accuracy", "r2": "R²", "circular_error": "mean error (degrees)"}
 
 
@@ -53,18 +55,16 @@ def breakdown_figure(table: pd.DataFrame, events: Mapping[str, str], why_empty: 
 def _scores(axes: Axes, places: np.ndarray, rows: pd.DataFrame, *, joined: bool = True) -> None:
     found, means = (rows.p_corrected < LEVEL).to_numpy(), rows["mean"].to_numpy()
     if joined:
-        axes.fill_between(places, rows.low, rows.high, color=style.WINNER, alpha=0.15, lw=0, label="95% interval")
+        axes.fill_between(
+            places, rows.within_low, rows.within_high, color=style.WINNER, alpha=0.15, lw=0, label=INTERVAL
+        )
         axes.plot(places, means, color=style.WINNER, linewidth=1.4)
     else:
-        axes.vlines(places, rows.low, rows.high, color=style.COMPLETED, linewidth=1.6, label="95% interval")
+        axes.vlines(places, rows.within_low, rows.within_high, color=style.COMPLETED, linewidth=1.6, label=INTERVAL)
     chance: dict[str, Any] = {"linestyle": (0, (4, 3))} if joined else {"linestyle": "", "marker": "_", "markersize": 9}
     axes.plot(places, rows.chance, color=style.MUTED, linewidth=1.1, label="chance", **chance)
     for chosen, face, name in ((found, style.WINNER, f"corrected p < {LEVEL}"), (~found, "white", "not significant")):
         axes.plot(places[chosen], means[chosen], "o", color=style.WINNER, mfc=face, markersize=5, label=name)
-    # An interval over two subjects can be wider than any score, and mustn't flatten the rest.
-    ends, span = axes.get_ylim(), np.r_[means, rows.chance]
-    room = 0.75 * np.ptp(span) + 0.05 * np.abs(span).max()
-    axes.set_ylim(max(ends[0], span.min() - room), min(ends[1], span.max() + room))
 
 
 def _conditions(axes: Axes, rows: pd.DataFrame, column: str, score: str) -> None:
@@ -73,7 +73,9 @@ def _conditions(axes: Axes, rows: pd.DataFrame, column: str, score: str) -> None
     axes.figure.colorbar(picture, ax=axes, label=score)
     for one in rows.to_dict("records"):
         text = f"{one['mean']:.2f}{'*' * (one['p_corrected'] < LEVEL)}"
-        text += f"\n{one['low']:.2f} to {one['high']:.2f}\nchance {one['chance']:.2f}" * (max(means.shape) <= 4)
+        text += f"\n{one['within_low']:.2f} to {one['within_high']:.2f}\nchance {one['chance']:.2f}" * (
+            max(means.shape) <= 4
+        )
         place = means.columns.tolist().index(one["tested_on"]), means.index.tolist().index(one["trained_on"])
         axes.text(*place, text, ha="center", va="center", size=8)
     axes.set_xticks(range(means.shape[1]), [label(one, 14) for one in means.columns])

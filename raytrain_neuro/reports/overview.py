@@ -91,12 +91,12 @@ def validation_table(run: Snapshot, heading: str = "model") -> TextTable:
 
 def breakdown_table(document: Results) -> TextTable:
     def cells(row: Results) -> list[Any]:
-        ends = "-" if row["low"] is None else f"{score_text(row['low'])} to {score_text(row['high'])}"
-        scores = [row["score"], score_text(row["mean"]), ends, score_text(row["chance"])]
+        ends = [" to ".join(score_text(row[kind + end]) for end in ("low", "high")) for kind in ("within_", "")]
+        scores = [row["score"], score_text(row["mean"]), *ends, score_text(row["chance"])]
         return [*map(brief, map(row.get, names)), *scores, f"{row['p_value']:.2g}", f"{row['p_corrected']:.2g}"]
 
     names = [name for name in (*LABELS, "sessions", "target") if any(name in row for row in document["rows"])]
-    header = [*names, "score", "mean", "95% interval", "chance", "p", "corrected p"]
+    header = [*names, "score", "mean", "95% for these sessions", "95% for others", "chance", "p", "corrected p"]
     return TextTable(header, list(map(cells, document["rows"])))
 
 

@@ -12,7 +12,19 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LABELS = ("region", "units", "time", "start", "end", "trained_on", "tested_on")
-RESULTS = ("target", "score", "mean", "low", "high", "chance", "p_value", "p_corrected", "sessions")
+RESULTS = (
+    "target",
+    "score",
+    "mean",
+    "low",
+    "high",
+    "within_low",
+    "within_high",
+    "chance",
+    "p_value",
+    "p_corrected",
+    "sessions",
+)
 
 
 def breakdown_file(folder: RunFolder, by: str) -> Storage:
@@ -38,7 +50,7 @@ class Breakdown:
 
         rows = [{"by": one["by"], **row} for one in self.documents for row in one["rows"]]
         labels = [name for name in LABELS if any(name in row for row in rows)]
-        return pd.DataFrame(rows, columns=["by", *labels, *RESULTS]).astype({"low": float, "high": float})
+        return pd.DataFrame(rows, columns=["by", *labels, *RESULTS]).astype(dict.fromkeys(RESULTS[3:7], float))
 
     @property
     def result(self) -> str:

@@ -26,6 +26,7 @@ from raytrain_neuro.messages import InterruptedRun
 from raytrain_neuro.runs.evaluation import Evaluation
 from raytrain_neuro.search.stopping import Stop
 from scripts.fault_drill import run_drill, send
+from tests import simulated
 from tests.averaged_toy import SIGNAL_VARIABLE
 from tests.cluster.live import alive, family, is_mid_trial, kill, records, running, wait_for, without_cluster
 from tests.cluster.servers import SECRET, Cluster
@@ -430,3 +431,19 @@ def test_a_lightning_space_file_runs_as_a_job_on_two_nodes(cluster, s3, real_dat
         output = job.communicate(timeout=400)[0]
     assert job.returncode == 0 and "on 2 nodes" in output, output
     assert type(load_run(f"{s3.url}/lightning", trusted=True).best_model()).__name__ == "LitDecoder"
+
+
+def test_regions_are_compared_and_sessions_predicted_on_the_cluster_as_they_are_here(cluster, tmp_path):
+    data = {name: simulated.one_place(np.random.default_rng(seed), 1.5, 100) for seed, name in enumerate("ab")}
+    run = local_run(tmp_path / "by", tiny("decode"), data=data, overrides={"data.targets": "label"})
+    table = raytrain_neuro.evaluate(run, by="region", folds=2, seeds=1, data=data, progress=False).table
+    assert table.query("p_corrected < 0.05").region.tolist() == ["B"] and set(table.sessions) == {2}
+
+    data = {"a": behaviour.running(), "b": behaviour.running(1)}
+    run = local_run(tmp_path / "predict", tiny("decode"), data=data, overrides={"data.targets": "position"})
+    here, there = (
+        raytrain_neuro.predict(run, data=data, out=tmp_path / str(one), concurrent=one)[::2] for one in (1, 2)
+    )
+    for ours, theirs in zip(map(np.load, here), map(np.load, there), strict=True):
+        np.testing.assert_allclose(ours["low/position"], theirs["low/position"], rtol=1e-5)
+    assert_nothing_is_left(cluster)
