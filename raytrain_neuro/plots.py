@@ -24,7 +24,7 @@ from raytrain_neuro.figures.posterior import posterior_figure
 from raytrain_neuro.figures.predictions import TaskFigure
 from raytrain_neuro.figures.style import NothingToPlotError, add_legend, label, new_figure, styled
 from raytrain_neuro.inference.samples import Samples
-from raytrain_neuro.messages import InputError, brief, describe, suggest
+from raytrain_neuro.messages import InputError, brief, suggest
 from raytrain_neuro.runs.compare import opened_for_comparison
 from raytrain_neuro.runs.records import CEILING, TrialRecord
 from raytrain_neuro.runs.run import Run, Snapshot, score_family
@@ -230,8 +230,8 @@ def posterior(file: PathLike, target: str | None = None, start: float | None = N
     """A decoded signal from a .npz file of `predict`: its posterior or its interval, and any true values."""
     try:
         arrays = np.load(Storage.of(file).download())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{file} isn't a .npz file that predict wrote ({describe(error)}).") from None
+    except (OSError, ValueError):
+        raise InputError(f"{file} isn't a .npz file that predict wrote.") from None
     with arrays:
         return posterior_figure(arrays, target, start, seconds)
 

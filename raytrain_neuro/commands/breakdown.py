@@ -25,7 +25,7 @@ from raytrain_neuro.decoding import subsets
 from raytrain_neuro.decoding.held_out import SessionResult
 from raytrain_neuro.decoding.null_test import WESTFALL_YOUNG, corrected_p_values
 from raytrain_neuro.decoding.subsets import Subset
-from raytrain_neuro.messages import InputError, InterruptedRun, count, suggest
+from raytrain_neuro.messages import InputError, InterruptedRun, count, listed, suggest
 from raytrain_neuro.metrics.confidence import block_count
 from raytrain_neuro.metrics.sums import MetricState
 from raytrain_neuro.reports import write_csv, write_report
@@ -150,17 +150,21 @@ class BreakdownCommand(EvaluateCommand):
             file(left[place]).write_bytes(content)
             self.progress.doing(f"cross-validating, {done} of {len(jobs)} done")
         rows, nulls, offset = [], [], (run.stored_space.values.get("data.align_window") or [0])[0]
+        lacking: list[str] = []
         for subset in chosen:
             models: list[Results] = [{} for _ in range(1 + self.seeds)]
             for job in (job for job in jobs if job[1] == subset):
                 for model, (sums, estimates) in zip(models, checkpoint.load(file(job)), strict=False):
                     model[sessions[job[0]].id] = SessionResult(list(map(MetricState, sums)), estimates)
+            lacking += [] if models[0] else [", ".join(f"{key} {one}" for key, one in _labels(subset, offset).items())]
             for row, null in comparison.by_target(models[1:], models[0]) if models[0] else ():
                 rows.append(_labels(subset, offset) | row)
                 nulls.append(null)
         for row, corrected in zip(rows, corrected_p_values(nulls, folds=True), strict=True):
             row["p_corrected"] = max(corrected, row["p_value"])
         about = comparison.document({"null": {}})
+        if lacking and jobs:
+            about["result"] = f"{about['result']} Too few values vary to decode: {listed(lacking, 8, '; ')}.".strip()
         methods = [
             f"We cross-validated L2-penalised linear decoders in {self.folds} folds of consecutive data, with settings "
             f"chosen on a separate validation split. {how}",

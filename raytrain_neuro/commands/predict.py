@@ -54,6 +54,7 @@ from raytrain_neuro.training.outputs import Rows
 from raytrain_neuro.training.preparation import prepare
 
 CACHE_BYTES = 64 << 20
+ONE_MACHINE = Compute()
 
 
 class PredictCommand:
@@ -69,10 +70,14 @@ class PredictCommand:
         self._known = {session.id: session for session in sessions_with_intervals(run)}
 
     def write(
-        self, out: PathLike | None, compute: Compute, *, ensemble: bool, baseline: str | None
+        self, out: PathLike | None, compute: Compute = ONE_MACHINE, *, ensemble: bool, baseline: str | None = None
     ) -> list[Path | str]:
         run, known = self._run, self._known
-        folder = run.files.path / "predictions" if out is None else Storage.of(out)
+        self._baseline = baseline and baseline.lower()
+        usual = run.files.path / "predictions"
+        folder = (
+            Storage.of(out) if out is not None else usual / file_stems([self._baseline])[0] if self._baseline else usual
+        )
         if folder.exists() and not folder.is_dir():
             raise InputError(f"--out: {folder} is a file. Give a folder.")
         on_ray = bool(compute.address) or (compute.concurrent or 1) > 1
@@ -199,7 +204,7 @@ class PredictCommand:
         scratch: Path,
     ) -> list[Path | str]:
         """No file appears unless all the outputs were made."""
-        mark = mark_of(self._run, data.session)
+        mark = mark_of(self._run, data.session, self._baseline)
         with self._known_to_task(source):
             layout = predictor.task.output_layout(match.session)
         both = layout.by_trial and layout.by_bin
@@ -274,6 +279,7 @@ def unknown_session(run: Run, name: str) -> InputError:
     )
 
 
-def mark_of(run: Run, session: Session) -> bytes:
-    """Stored in each file, to say which run and recording it came from."""
-    return json.dumps({"run": run.record.created, "data": session.digest}).encode()
+def mark_of(run: Run, session: Session, baseline: str | None = None) -> bytes:
+    """Stored in each file, to say which run, recording and model it came from."""
+    model = {"baseline": baseline} if baseline else {}
+    return json.dumps({"run": run.record.created, "data": session.digest} | model).encode()

@@ -1,11 +1,13 @@
 """The chance baseline: what a decoder can guess without spikes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
 from raytrain_neuro.data.batch import Batch
+from raytrain_neuro.data.session import Split
 from raytrain_neuro.data.spikes import Target
 from raytrain_neuro.data.splits import TRAIN, VAL
 from raytrain_neuro.data.store import SessionData
@@ -53,10 +55,10 @@ class Chance:
     For a signal within trials, each guess is a whole time course.
     """
 
-    def __init__(self, data: SessionData) -> None:
+    def __init__(self, data: SessionData, chosen: Callable[[Split], Any] = lambda _: slice(None)) -> None:
         self._targets = targets_of(data.session)
         self._samplings = {name: Sampling(data.session, target) for name, target in self._targets.items()}
-        known = timelines(data, ("train", "val"))
+        known = timelines(data, ("train", "val"), chosen)
         self._guesses = {name: _best_guess(known[name], one) for name, one in self._samplings.items()}
         self._bins = {one: TargetRows.of(data, one).bins for one in ("val", "test") if data.session.rows[one]}
 

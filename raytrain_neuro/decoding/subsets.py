@@ -29,6 +29,11 @@ MOST_CONDITIONS, MOST_WINDOWS = 6, 200
 WINDOW_SHARE, SMALL_REGIONS = 0.25, 0.25
 
 
+def _conditions(cells: np.ndarray) -> list[str]:
+    """A file may have had a number in single precision."""
+    return labels([float(f"{one:.7g}") for one in cells.ravel()] if cells.dtype.kind == "f" else cells)
+
+
 @dataclass(frozen=True)
 class Subset:
     """What one decoder sees. None is all.
@@ -59,7 +64,7 @@ class Subset:
 
     def has(self, cells: dict[str, np.ndarray], split: Split) -> np.ndarray | slice:
         condition = self.tested_on if split == "test" else self.trained_on
-        return np.array(labels(cells[self.column])) == condition if self.column else slice(None)
+        return np.array(_conditions(cells[self.column])) == condition if self.column else slice(None)
 
 
 # Each gives the subsets to compare, and a sentence on how they were chosen.
@@ -107,7 +112,7 @@ def by_column(sessions: Sequence[SessionData], column: str) -> Comparisons:
     if lacking := [data.session.id for data in sessions if column not in data.session.columns]:
         raise InputError(f"--by: session {lacking[0]} has no trial column {column!r}.")
     cells = [data.columns("train", {column})[column] for data in sessions]
-    conditions = sorted({label for one in cells for label in labels(one)} - {""})
+    conditions = sorted({label for one in cells for label in _conditions(one)} - {""})
     if not 2 <= len(conditions) <= MOST_CONDITIONS or any(one.ndim > 1 for one in cells):
         raise InputError(f"--by needs 2 to {MOST_CONDITIONS} conditions, and {column} has {len(conditions)}.")
     pairs = itertools.product(conditions, repeat=2)
@@ -132,16 +137,25 @@ def subset_results(task: Task, data: SessionData, subset: Subset, draws: int, bl
     session, bins = data.session, subset.bins(data.session)
     if not all(session.rows.values()):
         return
-    rows = TargetRows.of(data, "test")[subset.has(data.columns("test", {subset.column or ""}), "test")]
+
+    def rows_of(split: Split) -> np.ndarray | slice:
+        return subset.has(data.columns(split, {subset.column or ""}), split)
+
+    rows = TargetRows.of(data, "test")[rows_of("test")]
     splits: tuple[Split, ...] = ("train", "val")
     samples = {split: even_sample(data, split) for split in splits}
+    # In a condition with one class, any guess of it is perfect.
+    for name, split in itertools.product(targets_of(session), ("train", "test")):
+        values = samples["train"][name][subset.has(samples["train"], split)]  # type: ignore[arg-type]
+        if np.isfinite(values).sum() < FEWEST_EXAMPLES or np.nanmin(values) == np.nanmax(values):
+            return
     for split, sample in samples.items():
         chosen = {name: values[subset.has(sample, split)] for name, values in sample.items()}
         samples[split] = chosen | {name: chosen[name][:, bins] for name in ("counts", "recorded")}
     if not len(rows.bins) or len(samples["train"]["counts"]) < FEWEST_EXAMPLES:
         return
     samples["val"] = samples["val"] if len(samples["val"]["counts"]) else samples["train"]
-    yield decoded_result(Predictor(task, Chance(data)), data, blocks, rows)
+    yield decoded_result(Predictor(task, Chance(data, rows_of)), data, blocks, rows)
     candidates, causal = subset.candidates(session), bool(task.output_layout(session).warm_up)
     for draw in range(draws):
         if not draw or (subset.units or len(candidates)) < len(candidates):

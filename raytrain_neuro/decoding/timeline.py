@@ -1,8 +1,8 @@
 """A session's targets in the order of time, across its splits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -110,8 +110,12 @@ class Timeline:
         return every[np.unique(every.times.round(5), return_index=True)[1]]
 
 
-def timelines(data: SessionData, splits: Sequence[Split] = SPLITS) -> dict[str, Timeline]:
-    rows, found = {SPLITS.index(one): TargetRows.of(data, one) for one in splits if data.session.rows[one]}, {}
+def timelines(
+    data: SessionData, splits: Sequence[Split] = SPLITS, chosen: Callable[[Split], Any] = lambda _: slice(None)
+) -> dict[str, Timeline]:
+    """`chosen` picks among a split's rows."""
+    every = {SPLITS.index(one): TargetRows.of(data, one)[chosen(one)] for one in splits if data.session.rows[one]}
+    rows, found = {split: one for split, one in every.items() if len(one.bins)}, {}
     for name, target in targets_of(data.session).items():
         sampling, parts = Sampling(data.session, target), []
         for split, own in rows.items():

@@ -22,6 +22,7 @@ from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.decoding.estimates import targets_of
 from raytrain_neuro.decoding.timeline import TargetRows
 from raytrain_neuro.inference.predictor import Predictor, joined
+from raytrain_neuro.messages import warn
 from raytrain_neuro.models.statistics import gaussian
 from raytrain_neuro.training.outputs import OutputLayout, Rows
 
@@ -199,7 +200,14 @@ def coverage_sums(predictor: Predictor, data: SessionData) -> dict[str, np.ndarr
 def with_intervals(predictor: Predictor, sessions: Sequence[SessionData]) -> Predictor:
     """It also gives `low/TARGET` and `high/TARGET`. Each session is calibrated when it is first asked for."""
     inner, prepared = with_features(predictor), {data.session.id: data for data in sessions}
-    task, fitted = copy.copy(inner.task), cache(lambda session: calibrations(inner, prepared[session]))
+    task = copy.copy(inner.task)
+
+    @cache
+    def fitted(session: str) -> dict[str, Calibration]:
+        found = calibrations(inner, prepared[session])
+        for name in _numeric(prepared[session].session).keys() - found.keys():
+            warn(f"{session}: {name} gets no intervals, since those need {FEWEST_VALUES} validation trials or bins.")
+        return found
 
     def finish(session: Session, layout: OutputLayout, rows: Rows) -> Rows:
         finished = layout.finish({name: one for name, one in rows.items() if not name.startswith(FEATURES)})

@@ -16,8 +16,10 @@ def posterior_figure(
 ) -> Figure:
     names = [name.removeprefix("decoded/") for name in arrays if name.startswith("decoded/")]
     names = [name for name in names if "bin" in arrays and len(arrays[f"decoded/{name}"]) == len(arrays["bin"])]
-    if (target := target or next(iter(names), "")) not in names:
-        raise InputError(f"The file has no decoded signal {target!r}. {suggest(target, names) if names else ''}")
+    if not names:
+        raise InputError("The file has no decoded signal. A trial's value has no course over time to draw.")
+    if (target := target or names[0]) not in names:
+        raise InputError(f"The file has no decoded signal {target!r}. {suggest(target, names)}")
     times = arrays["time"]
     start, size = times[0] if start is None else start, np.median(np.diff(times))
     if not (shown := (times >= start) & (times < start + seconds)).any():

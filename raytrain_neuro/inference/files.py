@@ -139,7 +139,7 @@ def check_free(path: Storage, mark: bytes) -> None:
     """Only the same run's predictions for the same recording may be replaced."""
     if (path.exists() or path.local.is_symlink()) and _mark_in(path) != mark:
         raise InputError(
-            f"{path} exists, and isn't this run's prediction for the same data. Move it, or give another --out."
+            f"{path} exists, and isn't this model's prediction for the same data. Move it, or give another --out."
         )
 
 

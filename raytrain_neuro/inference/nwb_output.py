@@ -111,6 +111,8 @@ def _add_series(module: pynwb.ProcessingModule, bins: Outputs, layout: OutputLay
             about += f" Each value is a place in {labels.tolist()}."
         elif name in layout.own_names:
             about += f" The columns are {list(layout.own_names[name])}."
+        elif (grid := layout.about.get(name.replace("posterior/", "grid/", 1))) is not None:
+            about += f" For each column, its points are {grid.tolist()}."
         data = pynwb.H5DataIO(values, compression="gzip", compression_opts=1)
         unit = layout.units.get(name) or "a.u."
         module.add(series := pynwb.TimeSeries(name=_name(name), data=data, unit=unit, description=about, **clock))

@@ -89,3 +89,18 @@ def test_the_correction_is_sidaks_for_independent_tests_and_nothing_for_the_same
 def test_what_cannot_be_compared_is_refused_before_ray_starts(run, options, words):
     with pytest.raises(InputError, match=words):
         evaluate(run, **options, progress=False)
+
+
+def test_chance_knows_the_condition_as_the_decoder_does_and_one_class_is_not_decoded(tmp_path):
+    random = np.random.default_rng(0)
+    group = simulated.coins(random)
+    session = simulated.trials(random, 3 * group + random.normal(size=200))
+    data = {"s": session | {"trials/group": np.float32(0.1) * group, "trials/hit": group * simulated.coins(random)}}
+    run = local_run(tmp_path / "a", behaviour.SPACE, data=data, overrides={"data.targets": "label"})
+    same = [
+        row for row in local_breakdown(run, "group", data, folds=2)["rows"] if row["trained_on"] == row["tested_on"]
+    ]
+    assert [row["tested_on"] for row in same] == ["0", "0.1"] and all(abs(row["chance"]) < 0.3 for row in same)
+    run = local_run(tmp_path / "b", behaviour.SPACE, data=data, overrides={"data.targets": "hit"})
+    document = local_breakdown(run, "group", data, folds=2)
+    assert len(document["rows"]) == 1 and "trained_on 0, tested_on 0.1" in document["result"]

@@ -20,6 +20,7 @@ KEYWORDS = ("and", "or", "not", "in")
 CONSTANTS = {"true": 1.0, "false": 0.0, "nan": np.nan, "inf": np.inf, "pi": np.pi}
 # What text is compared with needs no quotes: it runs to the next |, `and`, `or` or closing bracket.
 VALUE = re.compile(rf"\s*({QUOTED}|`[^`]+`|(?:(?!\s+(?:and|or)\s)[^|()]|\([^()]*\))*)\s*(\|?)", re.IGNORECASE)
+LIST = re.compile(rf"(not\s+)?in\s*[\[(]((?:{QUOTED}|\([^()]*\)|[^\]()'\"])*)[\])]", re.IGNORECASE)
 ARITHMETIC: dict[type, np.ufunc] = {ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply}
 ARITHMETIC |= {ast.Div: np.divide, ast.Pow: np.power, ast.Mod: np.mod}
 ORDERS: dict[type, np.ufunc] = {ast.Lt: np.less, ast.LtE: np.less_equal, ast.Gt: np.greater, ast.GtE: np.greater_equal}
@@ -116,6 +117,13 @@ class Expression:
                     values.append(self._value(value[1].strip(), left))
                     place, more = value.end(), value[2]
                 before = f"{'!=' if word == '!=' else '=='} {' | '.join(values)}"
+            elif (
+                isinstance(last, str)
+                and (items := LIST.match(text, found.start(1)))
+                and (left := self._load(last)).is_text
+            ):
+                values, place = [one.strip() for one in re.findall(rf"\s*(?:{QUOTED})|[^,]+", items[2])], items.end()
+                before = f"{'not ' * bool(items[1])}in [{', '.join(self._value(one, left) for one in values if one)}]"
             elif re.fullmatch(NUMBER, word, re.IGNORECASE):
                 before = self._symbol(Operand(np.array([[float(word)]]), word))
             elif word.lower() in KEYWORDS or (word.lower() in FUNCTIONS and text[place:].lstrip().startswith("(")):
@@ -140,9 +148,9 @@ class Expression:
             )
         return self._symbol(name)
 
-    def evaluate(self, times: np.ndarray | None = None, max_gap: float = np.inf) -> Operand:
-        """`times` are the rows' seconds, for a derivative, which isn't taken across more than `max_gap` of them."""
-        self._times, self._max_gap = times, max_gap
+    def evaluate(self, waits: np.ndarray | None = None) -> Operand:
+        """`waits` are the seconds from each row to the next, with NaN where no derivative may be taken across."""
+        self._waits = waits
         with np.errstate(all="ignore"):
             result = self._of(self._tree, DEEPEST)
         if not self.used:
@@ -155,6 +163,8 @@ class Expression:
 
     def truths(self, operand: Operand) -> np.ndarray:
         values = _comparable(operand.values) if operand.is_text else operand.values
+        if len(operand.values) == 1 and not operand.is_text and operand.name not in (*self.used, Operand.name):
+            raise self._error(f"has {operand.name} by itself", "For several values, write them as in `choice = -1|1`.")
         if operand.is_text and np.isin(values, ["0", "1", ""]).all():
             return np.where(values == "", np.nan, values == "1")
         if operand.is_text and len(values) == 1:
@@ -193,11 +203,11 @@ class Expression:
                 return self._load(part) if isinstance(part := self._parts[int(symbol[1:])], str) else part
             case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, inner):
                 values, negative = self._numbers(operand := of(inner)), isinstance(sign, ast.USub)
-                return Operand(-values if negative else values, "-" * negative + operand.name)
+                return Operand(-values if negative else values, "-" * negative + operand.name, periods=operand.periods)
             case ast.UnaryOp(ast.Not(), inner):
                 return Operand(1 - self.truths(of(inner)))
             case ast.BinOp(left, sign, right) if type(sign) in ARITHMETIC:
-                return Operand(ARITHMETIC[type(sign)](*self._paired(of(left), of(right))))
+                return self._calculated(of(left), ARITHMETIC[type(sign)], of(right))
             case ast.BoolOp(sign, parts):
                 return _joined([self.truths(of(part)) for part in parts], either=isinstance(sign, ast.Or))
             case ast.Compare(first, signs, rest) if not any(isinstance(one, ast.Is | ast.IsNot) for one in signs):
@@ -214,6 +224,19 @@ class Expression:
         if len({left.values.shape[1], right.values.shape[1]} - {1}) > 1:
             raise self._error(f"combines {left.values.shape[1]} columns with {right.values.shape[1]}")
         return self._numbers(left), self._numbers(right)
+
+    def _calculated(self, left: Operand, operation: np.ufunc, right: Operand) -> Operand:
+        """An angle stays one when something is added to it, and when a constant scales it."""
+        values, periods = operation(*self._paired(left, right)), np.zeros(0)
+        angle, other = (left, right) if any(left.periods) else (right, left)
+        if any(angle.periods) and operation in (np.add, np.subtract):
+            periods = np.array(angle.periods)
+        elif any(angle.periods) and other.values.size == 1 and (constant := abs(self._numbers(other).item())):
+            if operation is np.multiply or (operation is np.divide and angle is left):
+                periods = operation(angle.periods, constant)
+            elif operation is np.mod and angle is left and np.allclose(angle.periods, constant):
+                periods = np.array(angle.periods)
+        return Operand(values, periods=np.broadcast_to(periods, values.shape[1]).tolist() if len(periods) else ())
 
     def _compared(self, left: Operand, sign: ast.cmpop, options: list[Operand]) -> np.ndarray:
         if type(sign) in ORDERS and len(options) == 1:
@@ -252,6 +275,9 @@ class Expression:
 
     def _called(self, function: str, operand: Operand) -> Operand:
         values = self._numbers(operand)
+        if any(operand.periods) and function != "derivative":  # A difference of angles is the shorter way round.
+            turns = np.array(operand.periods)
+            values = np.where(turns > 0, (values + turns / 2) % turns - turns / 2, values)
         if function == "norm":
             return Operand(np.linalg.norm(values, axis=1, keepdims=True), unit=operand.unit)
         if function == "angle":
@@ -260,12 +286,11 @@ class Expression:
             return Operand(np.arctan2(values[:, 1:], values[:, :1]), periods=[2 * np.pi], unit="rad")
         if function != "derivative":
             return Operand(getattr(np, function)(values), columns=operand.columns)
-        if self._times is None or len(values) < 3:
+        if self._waits is None or len(values) < 3:
             raise self._error("takes a derivative, which only a signal has")
-        steps, waits = np.diff(values, axis=0), np.diff(self._times)[:, None]
+        steps, waits = np.diff(values, axis=0), self._waits[:, None]
         for column, period in enumerate(operand.periods):
             steps[:, column] = (steps[:, column] + period / 2) % period - period / 2 if period else steps[:, column]
-        waits = np.where(waits <= self._max_gap, waits, np.nan)
         slopes = np.pad((steps[1:] + steps[:-1]) / (waits[1:] + waits[:-1]), ((1, 1), (0, 0)), constant_values=np.nan)
         return Operand(slopes, columns=operand.columns, unit=operand.unit and f"{operand.unit}/s")
 

@@ -173,7 +173,11 @@ def derive(recording: Recording, text: str, *, or_column: bool = False) -> Signa
     def on_signals(times: np.ndarray, max_gap: float) -> Operand:
         for place, name in enumerate(expression.used):
             loaded[name] = signals[homes[name][1]].operand(times if place else None)
-        return expression.evaluate(times, max_gap)
+        # Trials with clocks of their own only seem to follow each other.
+        trials = np.searchsorted(recording.variables.trial_starts() - 1e-9, times)
+        return expression.evaluate(
+            np.where((np.diff(times) <= max_gap) & (np.diff(trials) == 0), np.diff(times), np.nan)
+        )
 
     try:
         expression = Expression(text, homes, load, "data.targets", "signal or trial column")

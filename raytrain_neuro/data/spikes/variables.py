@@ -162,6 +162,11 @@ class Variables:
                 return seconds
             raise
 
+    def trial_starts(self) -> np.ndarray:
+        """Of all the file's trials, if each has a clock of its own."""
+        own = self._contents.trials
+        return np.sort(own["start"].to_numpy()) if own is not None and self._contents.own_clocks else np.zeros(0)
+
     def _trial_clock(self) -> Clock:
         assert self._contents.trials is not None
         edges = edges_of(self._contents.trials) - self._contents.trials[["clock_zero"]].to_numpy()

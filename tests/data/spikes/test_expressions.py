@@ -70,6 +70,7 @@ def test_nothing_runs_as_code(text):
         ("stim type = face-happy|dot (large)", [0, 2]),
         ("(stim_type != no go) and size (deg) > 1", [2]),
         ("stim type = ''", [3]),
+        ("stim type not in (face-happy, 'dot (large)', VISp2/3, NOT) or id < 0", [1]),
         ("not size (deg) > 1", [0]),
         ("size (deg) > 2 or id = 12345679", [1, 2]),
         ("norm(place) = 5 and place[0] < 4", [0]),
@@ -116,3 +117,23 @@ def test_derived_signals_of_real_recordings_agree_with_the_files_own(real_data):
     assert derived(reaching, "angle(cursor/vel)")[1].target.kind == "angle"
     turning = derived(real_data / "head-direction", "derivative(ry)")[1]
     assert turning.target.kind == "continuous" and np.nanmax(np.abs(turning.values.values)) < 200  # A wrap gives 377.
+    degrees = derived(real_data / "head-direction", "180 - ry * 180 / pi")[1].target
+    assert (degrees.kind, degrees.period) == ("angle", pytest.approx(360))
+    assert np.nanmax(np.abs(derived(real_data / "head-direction", "derivative(-2 * ry)")[1].values.values)) < 400
+
+
+def test_no_derivative_is_taken_from_one_trial_into_the_next():
+    ramps = np.arange(20)[:, None] * 0.02 + np.random.default_rng(0).normal(size=(60, 1, 2))
+    slopes = np.array(
+        [row.columns["derivative(pos)"] for row in prepare(session(pos=ramps), targets="derivative(pos)").rows]
+    )
+    assert np.isnan(slopes[:, [0, -1]]).all() and slopes[:, 1:-1] == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("condition", "words"),
+    [("left = -1 or 1", "has 1 by itself"), ("side not in [left]", "both a trial column and a value")],
+)
+def test_a_condition_that_reads_two_ways_is_refused(condition, words):
+    with pytest.raises(InputError, match=words):
+        meeting(pd.DataFrame({"side": ["left", "right"], "left": [-1, 0]}), [condition], "trial", [])

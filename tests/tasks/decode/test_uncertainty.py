@@ -73,6 +73,8 @@ def test_a_baseline_predicts_what_it_was_scored_on(tmp_path, task, baseline):
     predictor, own = run.predictor(baseline=baseline), run.task({})
     (model,) = (one for name, one in own.baselines(run.store()[0]).items() if baseline.lower() in name.lower())
     batch = next((exam := predictor.exam(run.store(), "val")).batches("s", exam.samples("s")))
+    with pytest.raises(InputError, match="this model's prediction"):
+        predict(run, data=data, baseline=baseline, out=predict(run, data=data)[0].parent)
     with np.load(predict(run, data=data, baseline=baseline)[0]) as written:
         for output, values in own.predict(model, batch).items():
             np.testing.assert_allclose(predictor.for_batch(batch)[output], values, rtol=1e-4, atol=1e-5)
