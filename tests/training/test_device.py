@@ -1,10 +1,15 @@
 """What would go wrong on a GPU, found without one."""
 
+import numpy as np
 import pytest
 import torch
 
+from raytrain_neuro import predict
+from raytrain_neuro.commands.ensembling import choose_ensemble
 from raytrain_neuro.data import batch as on_device
+from tests.local_run import local_run
 from tests.loops import make_loop, tiny
+from tests.tasks.decode import behaviour
 from tests.training.pretend_device import DEVICE, OnDevice, PretendDevice
 
 CASES = {
@@ -80,3 +85,17 @@ def test_scores_ignore_a_lower_precision_that_training_allows(cache):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert seen == {"ieee"}
+
+
+@pytest.mark.parametrize(("task", "settings"), [("mtm", {}), ("decode", {"model.causal": True})])
+def test_an_ensemble_is_chosen_and_predicts_on_a_device(tmp_path, monkeypatch, task, settings):
+    settings = settings | ({"data.targets": "position"} if task == "decode" else {})
+    data, rates = {"s": behaviour.running(bins=800)}, [{"train.base_lr": rate} for rate in (1.3e-3, 1.4e-3)]
+    run = local_run(tmp_path, tiny(task), rates, data=data, overrides=settings)
+    said, expected = choose_ensemble(run, None), dict(np.load(predict(run, data=data)[0]))
+    monkeypatch.setattr("raytrain_neuro.commands.predict.local_device", lambda _: DEVICE)
+    with PretendDevice() as device:
+        assert choose_ensemble(run, None, DEVICE)[:20] == said[:20] and device.waits
+        found = dict(np.load(predict(run, data=data)[0]))
+    name = "rates" if task == "mtm" else "high/position"
+    np.testing.assert_allclose(found[name], expected[name], rtol=1e-3)
