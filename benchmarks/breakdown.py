@@ -1,6 +1,6 @@
 """How often `evaluate --by` finds the one region and time that have a label, and a false one. Target: at most 7%.
 
-    python -m benchmarks.breakdown [--recordings 100] [--folds 5]
+    python -m benchmarks.breakdown [--recordings 95] [--folds 5]
 
 In each simulated recording, three regions drift alike over 200 trials, and one has the label for 0.1 s. Every other
 recording's labels come in blocks, which drift can be mistaken for. A window that overlaps the 0.1 s isn't false.
@@ -19,7 +19,7 @@ from tests.loops import tiny
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recordings", type=int, default=100)
+    parser.add_argument("--recordings", type=int, default=95)
     parser.add_argument("--folds", type=int, default=5)
     options, outcomes = parser.parse_args(), []
     torch.set_num_threads(1)

@@ -198,9 +198,9 @@ def predict(
     from raytrain_neuro.runs.run import opened
 
     with naming_urls():
-        command = PredictCommand(opened(run, trusted=trusted), data, overrides or {}, format)
+        command = PredictCommand(opened(run, trusted=trusted), data, overrides or {}, format, baseline)
         compute = Compute(device=device, concurrent=concurrent, address=address)
-        return command.write(out, compute, ensemble=ensemble, baseline=baseline)
+        return command.write(out, compute, ensemble=ensemble)
 
 
 def report(run: "Run | PathLike", *, trusted: bool = False) -> Path | str:

@@ -1,7 +1,8 @@
 """Starts a private Ray's workers by forking one process that has imported torch and Ray.
 
 Ray Train and Tune start seven processes for a trial, and each would spend seconds, and its own memory, on imports. Ray
-runs this file in Python's place, by `py_executable`, so at the top it imports only what is quick.
+runs this file in Python's place, by `py_executable`, which it marks as experimental. So at the top this
+imports only what is quick.
 """
 
 import importlib

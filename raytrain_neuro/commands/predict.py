@@ -60,37 +60,34 @@ ONE_MACHINE = Compute()
 class PredictCommand:
     """Its arguments are those of `raytrain_neuro.predict`."""
 
-    def __init__(self, run: Run, data: Any, overrides: Mapping[str, Any], file_format: str) -> None:
+    def __init__(
+        self, run: Run, data: Any, overrides: Mapping[str, Any], file_format: str, baseline: str | None = None
+    ) -> None:
         self._run, self._data, self._overrides, self._format = run, data, overrides, file_format
-        self._space = _reading_space(run, overrides, own_data=data is None)
+        self._space, self._baseline = (
+            _reading_space(run, overrides, own_data=data is None),
+            baseline and baseline.lower(),
+        )
         if file_format not in FORMATS:
             raise InputError(f"--format must be {' or '.join(FORMATS)}, not {file_format!r}.")
         if file_format == "nwb" and not all(session.bin_size for session in run.record.sessions):
             raise InputError("--format nwb is for models of spikes, whose outputs have times.")
         self._known = {session.id: session for session in sessions_with_intervals(run)}
 
-    def write(
-        self, out: PathLike | None, compute: Compute = ONE_MACHINE, *, ensemble: bool, baseline: str | None = None
-    ) -> list[Path | str]:
-        run, known = self._run, self._known
-        self._baseline = baseline and baseline.lower()
-        usual = run.files.path / "predictions"
-        folder = (
-            Storage.of(out) if out is not None else usual / file_stems([self._baseline])[0] if self._baseline else usual
-        )
+    def write(self, out: PathLike | None, compute: Compute = ONE_MACHINE, *, ensemble: bool) -> list[Path | str]:
+        run, known, baseline = self._run, self._known, self._baseline
+        folder = run.files.path / "predictions" if out is None else Storage.of(out)
+        if baseline and out is None:
+            folder /= file_stems([baseline])[0]
         if folder.exists() and not folder.is_dir():
             raise InputError(f"--out: {folder} is a file. Give a folder.")
         on_ray = bool(compute.address) or (compute.concurrent or 1) > 1
         if baseline is not None and (on_ray or compute.device == "gpu" or not ensemble):
-            raise InputError(
-                "--baseline is fitted here on the CPU. Leave out the flags of the cluster and the ensemble."
-            )
+            raise InputError("--baseline is fitted here, on the CPU. Leave out the flags of clusters and ensembles.")
         paths: list[Path | str] = []
         with _only_open_remedies(self._space), ExitStack() as stack:
-            sources, skipped = self._sources(), 0
-            predictor = run.predictor(
-                ensemble=ensemble, baseline=baseline, intervals=(intervals := self._has_intervals())
-            )
+            sources, skipped, intervals = self._sources(), 0, self._has_intervals()
+            predictor = run.predictor(ensemble=ensemble, baseline=baseline, intervals=intervals)
             strangers = [source.id for source in sources if source.id not in known]
             if strangers and all(one.unit_ids and predictor.session_modules(one) for one in known.values()):
                 raise unknown_session(run, strangers[0])

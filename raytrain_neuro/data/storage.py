@@ -25,7 +25,8 @@ T = TypeVar("T")
 SCHEMES = ("s3", "gs")
 REQUEST_SECONDS = 10
 PARALLEL_REQUESTS = 16
-PART_BYTES, PART_ATTEMPTS = 8 << 20, 3
+PART_BYTES, PART_ATTEMPTS, READ_ATTEMPTS = 8 << 20, 3, 20
+REPLACED = "it was replaced while it was being read"
 
 
 @dataclass(frozen=True)
@@ -136,8 +137,20 @@ class Storage:
 
     def read_bytes(self) -> bytes:
         # From an object store, a stream would take a request for each 256 kB.
-        with self._using("read") as filesystem, filesystem.open_input_file(self.path) as file:
-            return b"".join(self._parts(file)) if self.scheme else file.read()
+        with self._using("read") as filesystem:
+            for _ in range(READ_ATTEMPTS):
+                with filesystem.open_input_file(self.path) as file:
+                    content = b"".join(self._parts(file)) if self.scheme else file.read()
+                    if not self._was_replaced(filesystem, file):
+                        return content
+            raise OSError(REPLACED)
+
+    def _was_replaced(self, filesystem: Any, file: Any) -> bool:
+        """An object's size and its content come in separate requests, so a newer one may have been cut short."""
+        if not self.scheme:
+            return False
+        with filesystem.open_input_file(self.path) as now:
+            return bool((now.size(), now.metadata()) != (file.size(), file.metadata()))
 
     def _parts(self, file: Any) -> Iterator[bytes]:
         """An object's content in order. A few parts are fetched at once, and one that fails is tried again."""
@@ -200,11 +213,15 @@ class Storage:
     def _download_file(self, entry: fs.FileInfo) -> None:
         local = self.local
         if not local.exists() or (local.stat().st_size, local.stat().st_mtime_ns) != (entry.size, entry.mtime_ns):
-            with Storage(str(local)).writing() as scratch, self._using("read") as filesystem:
-                with filesystem.open_input_file(self.path) as file, scratch.open("wb") as copy:
-                    copy.writelines(self._parts(file))
-                if entry.size > PART_BYTES and filesystem.get_file_info(self.path).mtime_ns != entry.mtime_ns:
-                    raise OSError("it was replaced while it was being read")
+            with (
+                Storage(str(local)).writing() as scratch,
+                self._using("read") as filesystem,
+                filesystem.open_input_file(self.path) as file,
+                scratch.open("wb") as copy,
+            ):
+                copy.writelines(self._parts(file))
+                if self._was_replaced(filesystem, file):
+                    raise OSError(REPLACED)
             os.utime(local, ns=(entry.mtime_ns, entry.mtime_ns))
 
     def upload(self) -> None:

@@ -11,6 +11,7 @@ from raytrain_neuro.data.batch import to_device
 from raytrain_neuro.data.store import SessionData
 from raytrain_neuro.models.masked_batch import MaskedBatch, square_roots
 from raytrain_neuro.models.statistics import ObservedCounts, even_sample, principal_axes
+from raytrain_neuro.models.stitcher import BARRED
 
 # A unit's recent rate is shrunk to its mean by this many spikes' worth of evidence.
 PRIOR_SPIKES = 0.5
@@ -140,10 +141,10 @@ class NearestNeighbours(nn.Module):
         totals = masked.narrow(masked.counts.mean(1)) * (self._bins / seen.clamp_min(1e-6))
         cosines = ((totals.sqrt_() - centre) * shown) @ keys.T / (shown @ keys.square().T).sqrt_().add_(1e-3)
         # The nearest is left out, since for a training window that is the window itself.
-        barred = (1e4 * (1 - stored)).repeat(len(cosines), 1)
+        barred = (BARRED * (1 - stored)).repeat(len(cosines), 1)
         nearest = (cosines - barred).argmax(1, keepdim=True)
         cosines.scatter_(1, nearest, 0)
-        return cosines / (cosines.square() @ each).sqrt_().add_(1e-6)[:, None], barred.scatter_(1, nearest, 1e4)
+        return cosines / (cosines.square() @ each).sqrt_().add_(1e-6)[:, None], barred.scatter_(1, nearest, BARRED)
 
 
 def _correlated_pairs(counts: torch.Tensor) -> np.ndarray:

@@ -97,3 +97,20 @@ def test_a_large_file_is_read_in_parts(place, monkeypatch):
         assert (place / name).read_bytes() == (place / name).download().read_bytes() == content
     with pytest.raises(FileNotFoundError):
         (place / "missing").read_bytes()
+
+
+@pytest.mark.parametrize("new", [b"a longer version", b"new"])
+def test_an_object_that_is_replaced_while_it_is_read_is_never_cut_short(s3, monkeypatch, new):
+    (file := Storage.of(f"{s3.url}/replaced")).write_bytes(b"the first")
+    parts = Storage._parts
+
+    def replacing(self, opened):
+        if opened.size() == len(b"the first"):
+            file.write_bytes(new)
+        return parts(self, opened)
+
+    monkeypatch.setattr(Storage, "_parts", replacing)
+    assert file.read_bytes() == new
+    file.write_bytes(b"the first")
+    with pytest.raises(OSError, match="replaced while it was being read"):
+        file.download()

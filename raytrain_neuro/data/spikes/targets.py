@@ -147,16 +147,10 @@ def derive(recording: Recording, text: str, *, or_column: bool = False) -> Signa
     """
     signals, columns = recording.signals, list(recording.trials)
     homes = {name: ("trials", name) for name in columns} | {name: ("signals", name) for name in signals}
-    homes |= {
-        f"{home}/{name}": (home, name) for home, names in (("trials", columns), ("signals", signals)) for name in names
-    }
-    if (
-        text in homes
-        or not OPERATOR.search(text)
-        or (
-            re.fullmatch(r"\w+(/\w+)+", text) and not homes.keys() >= set(text.split("/"))  # A misspelt path.
-        )
-    ):
+    for home, names in (("trials", columns), ("signals", signals)):
+        homes |= {f"{home}/{name}": (home, name) for name in names}
+    misspelt_path = re.fullmatch(r"\w+(/\w+)+", text) and not homes.keys() >= set(text.split("/"))
+    if text in homes or misspelt_path or not OPERATOR.search(text):
         return None
     loaded: dict[str, Operand] = {}
 
@@ -164,11 +158,9 @@ def derive(recording: Recording, text: str, *, or_column: bool = False) -> Signa
         if name in signals and name in columns:
             raise InputError(f"{name} is both a signal and a trial column. Write signals/{name} or trials/{name}.")
         home, own = homes[name]
-        return (
-            loaded.get(name, Operand(np.zeros((1, 1))))
-            if home == "signals"
-            else selection.operand(recording.trials[own])
-        )
+        if home == "trials":
+            return selection.operand(recording.trials[own])
+        return loaded.get(name, Operand(np.zeros((1, 1))))  # The parser only asks whether it is text.
 
     def on_signals(times: np.ndarray, max_gap: float) -> Operand:
         for place, name in enumerate(expression.used):
