@@ -73,9 +73,12 @@ class Stop:
             yield
             return
 
+        expired = threading.Event()
+
         def handle(number: int, _frame: FrameType | None) -> None:
             if number == EXPIRY:
                 if not patiently:
+                    expired.set()
                     raise OutOfTime
                 return
             repeated, self.signal = self.signal is not None, number
@@ -91,6 +94,11 @@ class Stop:
                 self._timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), EXPIRY))
                 self._timer.start()
             yield
+        except KeyboardInterrupt:
+            # Inside one of Ray's calls, whatever a handler raises comes out as a plain KeyboardInterrupt.
+            if expired.is_set() and not self.signal:
+                raise OutOfTime from None
+            raise
         finally:
             if outermost and self._timer:
                 self._timer.cancel()

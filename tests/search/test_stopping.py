@@ -16,6 +16,15 @@ def test_the_deadline_interrupts_any_wait():
         time.sleep(500)
 
 
+def test_it_is_not_taken_for_ctrl_c_when_a_library_hides_its_kind():
+    with pytest.raises(KeyboardInterrupt) as raised, Stop(time.monotonic(), 0.1).catching_signals(patiently=False):
+        try:
+            time.sleep(500)
+        except OutOfTime:
+            raise KeyboardInterrupt from None
+    assert raised.type is OutOfTime
+
+
 def test_but_running_trials_are_only_asked_to_stop():
     stop = Stop(time.monotonic(), 0.4)
     with stop.catching_signals(patiently=False), stop.catching_signals(patiently=True):
