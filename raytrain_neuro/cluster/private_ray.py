@@ -50,7 +50,8 @@ class PrivateRay:
     """
 
     def __init__(self, temp_dir: Path | None) -> None:
-        self._held, self._port, self.timer = ExitStack(), "", threading.Timer(IDLE_SECONDS, close_idle)
+        self._held, self._port = ExitStack(), ""
+        self.timer: threading.Timer | None = None
         self.scratch = scratch = self._held.enter_context(scratch_folder(temp_dir))
         variables = os.environ | driver_environment(os.environ) | private_environment(os.environ, scratch)
         variables |= LOCAL_HEAD | {"RAY_TMPDIR": str(scratch)}
@@ -89,8 +90,12 @@ class PrivateRay:
                 if fork_server.__file__ in service.cmdline():
                     _kill_descendants(service.pid)
 
+    def wake(self) -> None:
+        if self.timer:
+            self.timer.cancel()
+
     def close(self) -> None:
-        self.timer.cancel()
+        self.wake()
         with self._held:
             _kill_descendants(self.head.pid)
             self.head.kill()
@@ -127,7 +132,7 @@ def private_ray(temp_dir: Path | None) -> Iterator[PrivateRay]:
     private = _idle.pop(key, None) if key in _idle and _idle[key].is_whole() else None
     close_idle()
     private = private or PrivateRay(temp_dir)
-    private.timer.cancel()
+    private.wake()
     try:
         yield private
         if private.is_whole():
@@ -151,17 +156,21 @@ def _kill_descendants(pid: int) -> None:
 @contextmanager
 def scratch_folder(chosen: Path | None) -> Iterator[Path]:
     base = chosen or Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
-    with ExitStack() as stack:
-        try:
-            base.mkdir(parents=True, exist_ok=True)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "rn", base, ignore_cleanup_errors=True)))
-        except OSError as error:
-            raise InputError(f"{base} can't be written ({error.strerror}). Choose another --temp-dir.") from error
+    try:
+        base.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp("", "rn", base))
+    except OSError as error:
+        raise InputError(f"{base} can't be written ({error.strerror}). Choose another --temp-dir.") from error
+    made, owner = [folder], os.getpid()
+    try:
         if len(os.fsencode(base)) > LONGEST_TEMP_PATH:
-            link = Path(stack.enter_context(tempfile.TemporaryDirectory("", "rn", "/tmp"))) / "t"
-            link.symlink_to(folder.resolve())
-            folder = link
+            made.append(Path(tempfile.mkdtemp("", "rn", "/tmp")))
+            (folder := made[1] / "t").symlink_to(made[0].resolve())
         yield folder
+    finally:
+        # A forked child, such as a DataLoader's worker, also gets here when it lets go of this generator.
+        for one in made if os.getpid() == owner else ():
+            shutil.rmtree(one, ignore_errors=True)
 
 
 def _object_store_bytes(cores: int) -> int:

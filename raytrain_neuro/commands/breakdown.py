@@ -93,6 +93,8 @@ class BreakdownCommand(EvaluateCommand):
             raise InputError(f"--by is for a run that decodes data.targets, and {run.folder} doesn't.")
         if self.runner_up or self.overrides:
             raise InputError("--by fits linear decoders of the run's own targets, so leave out --runner-up and --set.")
+        if self.compute.device == "gpu":
+            raise InputError("--by fits linear decoders on the CPU, so leave out --device gpu.")
         if run.stored_space.values.get("data.min_rate"):
             raise InputError("--by needs a run without data.min_rate, which would keep other units in each fold.")
         if not all(session.rows["val"] for session in run.record.sessions):

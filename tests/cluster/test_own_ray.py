@@ -114,7 +114,7 @@ def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
 
 
 NOTEBOOK = """
-import os, pathlib, psutil, sys, time, raytrain_neuro
+import gc, os, pathlib, psutil, sys, time, raytrain_neuro
 from raytrain_neuro.cluster import private_ray
 
 def call(number):
@@ -131,6 +131,10 @@ def named(name):
     return [one for one in living if name in " ".join(one.cmdline()[:3])]
 
 first = call(1)
+if not (child := os.fork()):
+    gc.collect()
+    sys.exit()
+os.waitpid(child, 0)
 assert call(2) == first
 time.sleep(1)
 assert not named("ray::RayTrainWorker")

@@ -83,6 +83,7 @@ def test_the_correction_is_sidaks_for_independent_tests_and_nothing_for_the_same
         ({"by": "region", "units": 5}, "largest region of any session has 4 units"),
         ({"by": "region", "window": 0.1}, "--window is for --by time"),
         ({"by": "units", "runner_up": True}, "leave out --runner-up"),
+        ({"by": "units", "device": "gpu"}, "leave out --device gpu"),
         ({"by": "contxt", "data": DATA}, "Did you mean context?"),
     ],
 )

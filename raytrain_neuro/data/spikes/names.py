@@ -185,14 +185,14 @@ TRIAL_TABLES = ("task_aligned_intervals/domain", "trials")
 def first_of(present: Iterable[str], wanted: Iterable[str]) -> str | None:
     """The first of `wanted` that is present, as the file spells it. Case and punctuation don't matter."""
     names = list(present)
-    spellings = {_letters(name): name for name in reversed(names)}
+    spellings = {letters(name): name for name in reversed(names)}
     for name in wanted:
-        if name in names or _letters(name) in spellings:
-            return name if name in names else spellings[_letters(name)]
+        if name in names or letters(name) in spellings:
+            return name if name in names else spellings[letters(name)]
     return None
 
 
-def _letters(name: str) -> str:
+def letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 

@@ -96,9 +96,8 @@ class Variables:
             for name in self._config.named_signals:
                 derived = name not in self.signals and OPERATOR.search(name)
                 for one in self.signals:
-                    yield from (
-                        self.signals[one].stored() if one == name or (derived and one.lower() in name.lower()) else ()
-                    )
+                    if one == name or (derived and names.letters(one) in names.letters(name)):
+                        yield from self.signals[one].stored()
         if table := names.first_of(self.tables, [self._config.intervals or self.usual or ""]):
             yield self.tables[table]().to_json(double_precision=15).encode()
         if self._config.epochs:

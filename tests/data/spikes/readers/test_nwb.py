@@ -122,6 +122,16 @@ def test_the_digest_follows_what_is_read_and_ignores_raw_traces(nwb):
         assert sources(nwb(**{"trials": TRIALS} | change))[0].digest() != plain
 
 
+@pytest.mark.parametrize("target", ["wheel_speed", "abs(wheel_speed)", "abs(WheelSpeed)", "-`wheel speed`"])
+def test_the_digest_follows_a_targets_signal_however_that_is_spelt(nwb, target):
+    def digest(scale):
+        file = new_nwb()
+        file.add_acquisition(pynwb.TimeSeries(name="wheel_speed", data=scale * np.arange(400), unit="m", rate=10.0))
+        return sources(nwb(file=file), targets=[target])[0].extra_digest()
+
+    assert digest(1.0) == digest(1.0) != digest(2.0)
+
+
 def test_a_file_open_in_the_user_s_notebook_can_be_read(nwb):
     with pynwb.NWBHDF5IO(path := nwb(), "r"):
         prepare(path).assert_holds(TIMES, UNITS)
