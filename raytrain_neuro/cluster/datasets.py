@@ -106,6 +106,7 @@ def shared_data(store: Store, run: Storage, plan: Plan, connection: Connection) 
     finally:
         if connection.kind != "private" and not connection.stop.error:
             ids = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != nodes.this_node()]
-            tasks = [delete_copies.options(label_selector=nodes.on_nodes(node)).remote(name) for node in ids]
+            delete = ray.remote(num_cpus=0, max_retries=0)(delete_copies)
+            tasks = [delete.options(label_selector=nodes.on_nodes(node)).remote(name) for node in ids]
             if tasks and not shared.references:
                 ray.wait(tasks, num_returns=len(tasks), timeout=10)

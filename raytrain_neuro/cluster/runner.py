@@ -17,7 +17,7 @@ from raytrain_neuro.cluster.compute import Compute, Plan
 from raytrain_neuro.cluster.connection import Connection
 from raytrain_neuro.cluster.groups import WorkerGroups
 from raytrain_neuro.cluster.private_ray import FORKS
-from raytrain_neuro.cluster.shared_data import SharedData
+from raytrain_neuro.cluster.shared_data import SharedData, delete_copies
 from raytrain_neuro.cluster.sizing import LARGE_PARAMETERS, MOST_TRIALS_A_GPU, ModelSize
 from raytrain_neuro.cluster.tuning import Search, run_trials
 from raytrain_neuro.data.storage import Storage
@@ -57,7 +57,7 @@ def _stream(function: Callable[..., Iterator[Any]], spec: RunSpec, data: SharedD
     try:
         yield from function(spec, data.store(), _own_device(), *arguments)
     finally:
-        data.delete_copies()
+        delete_copies(data.copies)
 
 
 # This one's process does end, so that no trial finds a CUDA context in its way.

@@ -99,17 +99,13 @@ class SharedData:
     def store(self) -> Store:
         return Store(self.folders, FetchedBlocks(self))
 
-    def delete_copies(self) -> None:
-        """Those on this node."""
-        shutil.rmtree(_copies_folder(self.copies), ignore_errors=True)
-
 
 def _copies_folder(name: str) -> Path:
     return Path(ray.get_runtime_context().get_temp_dir()) / name
 
 
-@ray.remote(num_cpus=0, max_retries=0)
 def delete_copies(name: str) -> None:
+    """Those on this node."""
     shutil.rmtree(_copies_folder(name), ignore_errors=True)
 
 

@@ -29,8 +29,7 @@ from raytrain_neuro.data.source import Source, check_unique_ids
 from raytrain_neuro.data.spikes import refuse_unused
 from raytrain_neuro.data.storage import PathLike, Storage
 from raytrain_neuro.data.store import SessionData, Store
-from raytrain_neuro.decoding.estimates import targets_of
-from raytrain_neuro.decoding.uncertainty import with_features
+from raytrain_neuro.decoding.uncertainty import numeric_targets, with_features
 from raytrain_neuro.inference.files import (
     Outputs,
     TrialMeans,
@@ -118,10 +117,11 @@ class PredictCommand:
 
     def _has_intervals(self) -> bool:
         run, task = self._run, self._run.task({})
-        targets = targets_of(task.sessions[0]) if task.output_layout(task.sessions[0]).decodes_targets else {}
-        if (wanted := any(not target.classes for target in targets.values())) and not run.prepared():
+        if not (task.output_layout(task.sessions[0]).decodes_targets and numeric_targets(task.sessions[0])):
+            return False
+        if not (prepared := run.prepared()):
             warn(f"There are no intervals: they are calibrated on the prepared data of {run.folder}, which is gone.")
-        return wanted and bool(run.prepared())
+        return bool(prepared)
 
     @contextmanager
     def _on_ray(

@@ -38,7 +38,7 @@ FEWEST_VALUES, FEWEST_TO_FIT = 9, 200
 FEATURES = "features/"
 
 
-def _numeric(session: Session) -> dict[str, Target]:
+def numeric_targets(session: Session) -> dict[str, Target]:
     """A class has its probabilities instead."""
     return {name: target for name, target in targets_of(session).items() if not target.classes}
 
@@ -57,7 +57,7 @@ def with_features(predictor: Predictor) -> Predictor:
             for seconds in (NOW, LATELY)
         )
         spikes = counts.to(batch.dtype).sum(2, keepdim=True)
-        for name, target in _numeric(batch.session).items():
+        for name, target in numeric_targets(batch.session).items():
             estimates = outputs[f"decoded/{name}"].to(batch.dtype)
             moves = estimates.diff(dim=1, prepend=estimates[:, :1]).unflatten(2, (target.columns, -1)).norm(dim=3)
             outputs[FEATURES + name] = torch.cat([now @ spikes, lately @ spikes, now @ moves], 2)
@@ -87,7 +87,7 @@ class Decoded:
 
 def decode_split(predictor: Predictor, data: SessionData, split: Split, share: float = 1.0) -> dict[str, Decoded]:
     """With a `share` of the spikes. The predictor is one `with_features`."""
-    rows, random, targets = TargetRows.of(data, split), keyed_generator("thinning"), _numeric(data.session)
+    rows, random, targets = TargetRows.of(data, split), keyed_generator("thinning"), numeric_targets(data.session)
 
     def thinned(batch: Batch) -> Batch:
         counts = random.binomial(batch["counts"].cpu().numpy().astype(np.int64), share)
@@ -172,7 +172,7 @@ class Calibration:
 
 def calibrations(predictor: Predictor, data: SessionData) -> dict[str, Calibration]:
     """For the targets that have enough validation data. The predictor is one `with_features`."""
-    if not (_numeric(data.session) and data.session.rows["val"]):
+    if not (numeric_targets(data.session) and data.session.rows["val"]):
         return {}
     val, *thinned = (decode_split(predictor, data, "val", share) for share in (1.0, *THINNINGS))
     enough = [name for name, one in val.items() if len(one.truths) >= FEWEST_VALUES and np.isfinite(one.errors).all()]
@@ -205,7 +205,7 @@ def with_intervals(predictor: Predictor, sessions: Sequence[SessionData]) -> Pre
     @cache
     def fitted(session: str) -> dict[str, Calibration]:
         found = calibrations(inner, prepared[session])
-        for name in _numeric(prepared[session].session).keys() - found.keys():
+        for name in numeric_targets(prepared[session].session).keys() - found.keys():
             warn(f"{session}: {name} gets no intervals, since those need {FEWEST_VALUES} validation trials or bins.")
         return found
 
@@ -220,7 +220,7 @@ def with_intervals(predictor: Predictor, sessions: Sequence[SessionData]) -> Pre
         return finished
 
     def output_layout(session: Session) -> OutputLayout:
-        layout, targets = inner.task.output_layout(session), _numeric(session)
+        layout, targets = inner.task.output_layout(session), numeric_targets(session)
         ends = {f"{end}/{name}": target.unit for name, target in targets.items() for end in ("low", "high")}
         return replace(
             layout,
