@@ -33,7 +33,7 @@ class _FileBins(DecodeDataConfig):
 class DecoderConfig(Section):
     """`stride`, `smoothing` and `context` are in seconds."""
 
-    body: Literal["recurrent", "convolutional", "transformer"] = "recurrent"
+    body: Literal["recurrent", "residual", "convolutional", "transformer"] = "recurrent"
     head: Literal["regression", "classification"] = "regression"
     width: PositiveInt = 64
     layers: NonNegativeInt = 1
@@ -45,8 +45,13 @@ class DecoderConfig(Section):
     unit_dropout: float = Field(default=0.3, ge=0, lt=1)
     bin_dropout: float = Field(default=0.0, ge=0, lt=1)
     gain_noise: NonNegativeFloat = 0.0
+    offset_noise: NonNegativeFloat = 0.0
     dropout: float = Field(default=0.1, ge=0, lt=1)
     classes: list[list[Label]] = Field(default_factory=list)
+
+    @property
+    def has_lstm(self) -> bool:
+        return self.body in ("recurrent", "residual")
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

@@ -18,6 +18,9 @@ RELATIVE_PLACES = 32
 MOST_DILATIONS = 6
 CENTRES = 128
 
+# About the size of an LSTM's outputs.
+RESIDUAL_SCALE = 0.3
+
 # Of the usual distance between centres. Wider soft labels scored worse.
 LABEL_WIDTH = 0.7
 
@@ -62,6 +65,20 @@ class Recurrent(nn.Module):
             steps, cell = torch.lstm_cell(steps, states.unbind(), *weights)
             layers.append(torch.cat([steps, cell]))
         return steps, torch.stack(layers, 1)
+
+
+class Residual(Recurrent):
+    """The LSTM reads a hidden layer, and adds to it. Normalising that layer undoes a change in all units' rates."""
+
+    def forward(self, steps: torch.Tensor, context: int) -> torch.Tensor:
+        hidden = F.layer_norm(F.gelu(steps), steps.shape[-1:])
+        both = hidden.repeat(1, 1, 1 + self.lstm.bidirectional)
+        return torch.add(super().forward(hidden, context), both, alpha=RESIDUAL_SCALE)
+
+    def continued(self, steps: torch.Tensor, memory: torch.Tensor, context: int) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden = F.layer_norm(F.gelu(steps), steps.shape[-1:])
+        features, memory = super().continued(hidden, memory, context)
+        return torch.add(features, hidden, alpha=RESIDUAL_SCALE), memory
 
 
 class _FiniteReach(nn.Module):
@@ -149,7 +166,9 @@ def build_body(config: DecoderConfig, *, whole_windows: bool) -> Recurrent | Con
     """Each takes the steps, and a context in steps. With no layers, it passes them on as they are."""
     if not config.layers or config.body == "convolutional":
         return Convolutional(config)
-    return Transformer(config) if config.body == "transformer" else Recurrent(config, whole_windows=whole_windows)
+    if config.body == "transformer":
+        return Transformer(config)
+    return (Residual if config.body == "residual" else Recurrent)(config, whole_windows=whole_windows)
 
 
 def cluster_centres(points: np.ndarray, most: int) -> np.ndarray:

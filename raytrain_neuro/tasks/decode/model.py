@@ -161,6 +161,8 @@ class DecoderModel(nn.Module):
             if config.gain_noise and self.training:  # Rates drift, so the decoder mustn't lean on their level.
                 roots = roots * (torch.randn_like(roots[:, :1]) * (config.gain_noise / 2)).exp()
             steps = (roots - weights * parts.centre) * (gain * parts.scale)
+            if config.offset_noise and self.training:
+                steps = torch.add(steps, torch.randn_like(steps[:, :1]), alpha=config.offset_noise)
             steps = dropped(steps, config.unit_dropout * self.training)
         steps = F.dropout(steps, config.bin_dropout, self.training)
         features = self.body(parts.linear(steps), self.context(session))

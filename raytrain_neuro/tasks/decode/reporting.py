@@ -22,11 +22,10 @@ from raytrain_neuro.training.outputs import Methods
 
 MOST_TARGETS, MOST_COLUMNS = 3, 4
 TRACE_BINS, TRACE_ROWS, PATH_BINS, SAMPLES = 1500, 12, 150, 400
+LSTM_PAPER = "Hochreiter S, Schmidhuber J (1997). Long short-term memory. Neural Computation 9:1735."
 BODIES = {
-    "recurrent": (
-        "an LSTM (Hochreiter and Schmidhuber 1997)",
-        "Hochreiter S, Schmidhuber J (1997). Long short-term memory. Neural Computation 9:1735.",
-    ),
+    "recurrent": ("an LSTM (Hochreiter and Schmidhuber 1997)", LSTM_PAPER),
+    "residual": ("a normalised hidden layer with a residual LSTM (Hochreiter and Schmidhuber 1997)", LSTM_PAPER),
     "convolutional": (
         "a dilated convolutional network (Bai et al. 2018)",
         "Bai S, Kolter JZ, Koltun V (2018). An empirical evaluation of generic convolutional and recurrent networks "
@@ -146,7 +145,7 @@ def _network_text(config: DecodeConfig) -> str:
         return "a linear input layer for each session and no hidden layer"
     body = BODIES[model.body][0]
     depth = count(model.layers, "stack" if model.body == "convolutional" else "layer")
-    both = " in each of two directions" * (model.body == "recurrent" and not model.causal)
+    both = " in each of two directions" * (model.has_lstm and not model.causal)
     return f"a linear input layer for each session and {body} of {depth} and width {model.width}{both}, shared by all"
 
 

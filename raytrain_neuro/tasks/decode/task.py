@@ -90,7 +90,7 @@ class DecodeTask(SpikeTask[DecodeConfig]):
     def __init__(self, config: DecodeConfig, sessions: Sequence[Session]) -> None:
         super().__init__(config, sessions)
         # torch doesn't compile an LSTM, which is one fused kernel already.
-        self.compiled = [] if config.model.body == "recurrent" else ["body.forward"]
+        self.compiled = [] if config.model.has_lstm else ["body.forward"]
         self._targets = {session.id: targets_of(session) for session in sessions}
         self.targets = self._targets[sessions[0].id]
         # A pretrained model's classes keep their places in the head.

@@ -10,13 +10,14 @@ from raytrain_neuro.training.exam import CPU, Exam
 from tests.loops import make_loop
 from tests.tasks.decode.behaviour import LEARNING, SPACE, choosing, running
 
-BODIES = ["recurrent", "convolutional", "transformer"]
+BODIES = ["recurrent", "residual", "convolutional", "transformer"]
 
 
 @pytest.mark.parametrize(
     ("body", "head", "target", "score", "bound"),
     [
         ("recurrent", "regression", "position", "distance", 10),
+        ("residual", "classification", "position", "distance", 11),
         ("convolutional", "classification", "position", "distance", 11),
         ("transformer", "regression", "heading", "circular_error", 25),
         ("convolutional", "regression", "state", "balanced_accuracy", 0.85),
@@ -118,3 +119,14 @@ def test_what_cannot_be_compared_or_scored_is_refused(cache):
     with pytest.raises(InputError, match=r"model\.causal can't be searched"):
         load_space("decode", {"model.causal": {"choices": [True, False]}})
     assert "class" in make_loop(cache, SPACE).task.cannot_score("balanced_accuracy")
+
+
+def test_offset_noise_shifts_each_unit_for_a_whole_training_window(cache):
+    quiet = {"model.unit_dropout": 0, "model.bin_dropout": 0, "model.offset_noise": 0.5, "data.targets": "position"}
+    loop = make_loop(cache, SPACE, quiet, {"a": running()})
+    model, seen, counts = loop.model, [], torch.ones(400, 80, 12)
+    model.parts(0).linear.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    for training in (True, False):
+        model.train(training)(counts, counts[..., 0], loop.task.sessions[0])
+    offsets = seen[0] - seen[1]
+    assert offsets.std(1).max() < 1e-5 and offsets[:, 0].std(0).numpy() == pytest.approx(0.5, rel=0.2)

@@ -17,6 +17,7 @@ COUNTS = DATA["s"]["counts"]
 TARGETS = ["position", "heading", "state"]
 MEMBERS = [
     {"model.body": "recurrent"},
+    {"model.body": "residual"},
     {"model.body": "convolutional", "model.head": "classification", "model.stride": 0.06},
     {"model.body": "transformer", "model.context": 1.5, "model.smoothing": 0.2},
 ]
