@@ -23,7 +23,7 @@ from raytrain_neuro.data.storage import Storage
 from raytrain_neuro.data.store import Store
 from raytrain_neuro.decoding import subsets
 from raytrain_neuro.decoding.held_out import SessionResult
-from raytrain_neuro.decoding.null_test import WESTFALL_YOUNG, corrected_p_values
+from raytrain_neuro.decoding.null_test import BONFERRONI, WESTFALL_YOUNG, corrected_p_values
 from raytrain_neuro.decoding.subsets import Subset
 from raytrain_neuro.messages import InputError, InterruptedRun, count, listed, suggest
 from raytrain_neuro.metrics.confidence import block_count
@@ -177,7 +177,7 @@ class BreakdownCommand(EvaluateCommand):
             f"Over the {len(rows)} comparisons, p-values were corrected by the step-down maximum statistic (Westfall "
             "and Young 1993).",
         ]
-        text = " ".join(filter(None, methods)).replace(", with Bonferroni's correction for the targets", "")
+        text = " ".join(filter(None, methods)).replace(BONFERRONI, "")
         event = run.stored_space.values.get("data.align_to") or "start"
         references = [*about["references"], WESTFALL_YOUNG]
         return {

@@ -51,6 +51,7 @@ MOST_CORRELATION = 0.35
 BLOCK_TIMES = 2
 
 SHIFTED_SPIKES = "From a signal's decoded values we first subtracted the network's output for time-shifted spikes. "
+BONFERRONI = ", with Bonferroni's correction for the targets"
 HARRIS = "Harris KD (2020). Nonsense correlations in neuroscience. bioRxiv 2020.11.29.402719."
 WESTFALL_YOUNG = "Westfall PH, Young SS (1993). Resampling-Based Multiple Testing. Wiley."
 
@@ -225,7 +226,7 @@ class ShiftTest:
             "slow trends out of the true values, summed over sessions as z-scores. "
             + (SHIFTED_SPIKES if any(not target.per_trial for target in self._targets.values()) else "")
             + "The test was one-sided"
-            + (", with Bonferroni's correction for the targets" if len(self._targets) > 1 else "")
+            + (BONFERRONI if len(self._targets) > 1 else "")
             + (", and the null's spread was widened by √2 because folds share data." if self._folds else "."),
             [HARRIS],
         )
