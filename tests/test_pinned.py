@@ -48,6 +48,8 @@ def model_outputs(task, run, model, written):
 def measured(task, out):
     # In float64, so that another processor's rounding stays far below the tolerance.
     settings = {"train.precision": "float64"}
+    if task == "decode":
+        settings |= {"model.unit_dropout": 0.25, "model.bin_dropout": 0.15, "model.offset_noise": 0}
     trials = [{}, {"train.seed": 7}] if task in ("mtm", "decode") else [{}]
     run = local_run(out, tiny(task), trials, baselines=task != "decode", overrides=settings)
     run, found = load_run(out), {}

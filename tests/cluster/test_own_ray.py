@@ -133,7 +133,7 @@ def named(name):
 first = call(1)
 if not (child := os.fork()):
     gc.collect()
-    sys.exit()
+    os._exit(0)  # As a DataLoader's worker ends.
 os.waitpid(child, 0)
 assert call(2) == first
 time.sleep(1)

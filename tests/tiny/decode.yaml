@@ -1,4 +1,4 @@
 extends: decode
-model: {width: 8, layers: 1, unit_dropout: 0.25, bin_dropout: 0.15, offset_noise: 0}
+model: {width: 8, layers: 1}
 train: {epochs: 2, max_steps: null, batch_size: 64, validate_every_steps: null}
 search: {trials: 2, baselines: false}

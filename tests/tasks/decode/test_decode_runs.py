@@ -25,7 +25,9 @@ def moving(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sides(tmp_path_factory):
-    return trained(tmp_path_factory.mktemp("sides"), {"a": choosing()}, ["side", "reward"])
+    # With these it makes a few errors, without which there is no interval.
+    noisy = {"model.unit_dropout": 0.25, "model.bin_dropout": 0.15, "model.offset_noise": 0}
+    return trained(tmp_path_factory.mktemp("sides"), {"a": choosing()}, ["side", "reward"], **noisy)
 
 
 @pytest.fixture(scope="module")
