@@ -50,8 +50,7 @@ class PrivateRay:
     """
 
     def __init__(self, temp_dir: Path | None) -> None:
-        self._held, self._port = ExitStack(), ""
-        self.timer: threading.Timer | None = None
+        self._held, self._port, self.timer = ExitStack(), "", threading.Timer(IDLE_SECONDS, close_idle)
         self.scratch = scratch = self._held.enter_context(scratch_folder(temp_dir))
         variables = os.environ | driver_environment(os.environ) | private_environment(os.environ, scratch)
         variables |= LOCAL_HEAD | {"RAY_TMPDIR": str(scratch)}
@@ -90,12 +89,8 @@ class PrivateRay:
                 if fork_server.__file__ in service.cmdline():
                     _kill_descendants(service.pid)
 
-    def wake(self) -> None:
-        if self.timer:
-            self.timer.cancel()
-
     def close(self) -> None:
-        self.wake()
+        self.timer.cancel()
         with self._held:
             _kill_descendants(self.head.pid)
             self.head.kill()
@@ -132,7 +127,7 @@ def private_ray(temp_dir: Path | None) -> Iterator[PrivateRay]:
     private = _idle.pop(key, None) if key in _idle and _idle[key].is_whole() else None
     close_idle()
     private = private or PrivateRay(temp_dir)
-    private.wake()
+    private.timer.cancel()
     try:
         yield private
         if private.is_whole():
