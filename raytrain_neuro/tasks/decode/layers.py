@@ -68,15 +68,18 @@ class Recurrent(nn.Module):
 
 
 class Residual(Recurrent):
-    """The LSTM reads a hidden layer, and adds to it. Normalising that layer undoes a change in all units' rates."""
+    """The LSTM reads a hidden layer, and adds to it."""
+
+    def _hidden(self, steps: torch.Tensor) -> torch.Tensor:
+        return F.layer_norm(F.gelu(steps), steps.shape[-1:])
 
     def forward(self, steps: torch.Tensor, context: int) -> torch.Tensor:
-        hidden = F.layer_norm(F.gelu(steps), steps.shape[-1:])
+        hidden = self._hidden(steps)
         both = hidden.repeat(1, 1, 1 + self.lstm.bidirectional)
         return torch.add(super().forward(hidden, context), both, alpha=RESIDUAL_SCALE)
 
     def continued(self, steps: torch.Tensor, memory: torch.Tensor, context: int) -> tuple[torch.Tensor, torch.Tensor]:
-        hidden = F.layer_norm(F.gelu(steps), steps.shape[-1:])
+        hidden = self._hidden(steps)
         features, memory = super().continued(hidden, memory, context)
         return torch.add(features, hidden, alpha=RESIDUAL_SCALE), memory
 
