@@ -14,6 +14,7 @@ import torch
 from raytrain_neuro import load_run, predict
 from tests.local_run import ensemble_of_all, local_evaluation, local_run
 from tests.loops import TESTS, tiny
+from tests.tasks.decode.behaviour import NOISY
 
 PINNED = TESTS / "fixtures" / "pinned.json"
 TASKS = ("mtm", "decode", "vision", "cells", "snn")
@@ -49,7 +50,7 @@ def measured(task, out):
     # In float64, so that another processor's rounding stays far below the tolerance.
     settings = {"train.precision": "float64"}
     if task == "decode":
-        settings |= {"model.unit_dropout": 0.25, "model.bin_dropout": 0.15, "model.offset_noise": 0}
+        settings |= NOISY
     trials = [{}, {"train.seed": 7}] if task in ("mtm", "decode") else [{}]
     run = local_run(out, tiny(task), trials, baselines=task != "decode", overrides=settings)
     run, found = load_run(out), {}

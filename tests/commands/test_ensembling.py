@@ -9,16 +9,14 @@ from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.training.exam import Exam
 from tests.local_run import ensemble_of_all, local_run, trained
 from tests.loops import tiny
-from tests.tasks.decode.behaviour import LEARNING, running
+from tests.tasks.decode.behaviour import LEARNING, NOISY, running
 
 SEEDS = [{"train.seed": seed} for seed in range(4)]
 
 
 def test_an_ensemble_is_chosen_on_validation_and_delivered_beside_the_single_model(tmp_path):
     data, settings = {"a": running()}, LEARNING | {"data.targets": "position", "train.epochs": 40}
-    # Noisy members gain much from averaging.
-    settings |= {"train.weight_average": None, "model.unit_dropout": 0.25, "model.bin_dropout": 0.15}
-    settings |= {"model.offset_noise": 0}
+    settings |= NOISY | {"train.weight_average": None}  # Noisy members gain much from averaging.
     run = local_run(tmp_path / "run", tiny("decode"), SEEDS, data=data, overrides=settings)
     assert "The ensemble of" in choose_ensemble(run, None)
     members = [trained(run, one) for one in run.ranking() if one.number in run.ensemble["trials"]]

@@ -259,12 +259,12 @@ def test_one_training_run_claims_no_search_and_no_validation_that_it_lacked(tmp_
 
 def test_an_ensemble_is_described_by_its_members(tmp_path, monkeypatch):
     run = new_run(tmp_path, tiny("decode"), data={"a": running()}, overrides={"data.targets": "position"})
-    for noise in (0.1, 0.2, 0.3):
-        finish(run, open_trial(run, {"model.gain_noise": noise}))
+    for dropout in (0.1, 0.2, 0.3):
+        finish(run, open_trial(run, {"model.unit_dropout": dropout}))
     assert "ensemble" not in written(run)
     monkeypatch.setattr(Snapshot, "ensemble", {"trials": [0, 2], "weights": [3, 1]})
     text = written(run)
-    assert "a weighted mean of an ensemble of 2 models" in text and "They differed in model.gain_noise, and" in text
+    assert "a weighted mean of an ensemble of 2 models" in text and "They differed in model.unit_dropout, and" in text
 
 
 def test_an_earlier_releases_run_keeps_to_what_it_stored():

@@ -7,6 +7,7 @@ from tests.loops import tiny
 
 SPACE = tiny("decode")
 LEARNING = {"model.width": 16, "train.epochs": 60, "train.validate_every": 20, "train.base_lr": 0.02}
+NOISY = {"model.unit_dropout": 0.25, "model.bin_dropout": 0.15, "model.offset_noise": 0}
 
 
 def running(seed=0, bins=2400, units=12, bin_size=0.05):

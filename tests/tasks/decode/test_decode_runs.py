@@ -11,7 +11,7 @@ from raytrain_neuro.commands.evaluate import probe, with_targets
 from raytrain_neuro.config.load import with_overrides
 from tests.local_run import finish, local_evaluation, local_run, new_run, open_trial, shared_weights
 from tests.loops import same_weights, tiny
-from tests.tasks.decode.behaviour import LEARNING, SPACE, choosing, running, spikes_alone
+from tests.tasks.decode.behaviour import LEARNING, NOISY, SPACE, choosing, running, spikes_alone
 
 
 def trained(folder, data, targets, **settings):
@@ -26,8 +26,7 @@ def moving(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sides(tmp_path_factory):
     # With these it makes a few errors, without which there is no interval.
-    noisy = {"model.unit_dropout": 0.25, "model.bin_dropout": 0.15, "model.offset_noise": 0}
-    return trained(tmp_path_factory.mktemp("sides"), {"a": choosing()}, ["side", "reward"], **noisy)
+    return trained(tmp_path_factory.mktemp("sides"), {"a": choosing()}, ["side", "reward"], **NOISY)
 
 
 @pytest.fixture(scope="module")
