@@ -75,6 +75,7 @@ def expert_study(out: Path, seed: int) -> optuna.Study:
 def expert_worker(data: Path, out: Path, seed: int, worker: int, end: float) -> None:
     torch.set_num_threads(1)
     keep_freed_memory()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
     space = load_space("mtm", {"train.seed": seed}, budgeted=True)
     store = local_store(space.task_class, space.config(), [data], out / "cache")
 
