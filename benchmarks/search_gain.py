@@ -30,6 +30,7 @@ from raytrain_neuro.commands.ensembling import choose_ensemble
 from raytrain_neuro.commands.tune import ENSEMBLE_SHARE
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.inference.predictor import Predictor
+from raytrain_neuro.messages import DamagedRunError
 from raytrain_neuro.search.stopping import CLOSING_SECONDS
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.device import keep_freed_memory
@@ -41,14 +42,24 @@ def test_score(predictor: Predictor, store: Any) -> float:
     return predictor.exam(store, "test").score(predictor.module).overall["bps"]
 
 
+def copy_running(run: Path, copy: Path) -> None:
+    """Its files are replaced meanwhile, so a copy's records may disagree. It is then made again."""
+    for _ in range(5):
+        shutil.rmtree(copy, ignore_errors=True)
+        with suppress(shutil.Error):
+            shutil.copytree(run, copy, ignore=shutil.ignore_patterns("logs", "state-*"))
+        with suppress(DamagedRunError):
+            raytrain_neuro.load_run(copy).ranking()
+            return
+
+
 def ours(data: Path, out: Path, seed: int, times: list[int]) -> dict[str, float]:
     words = ["tune", "--space", "mtm", "--data", data, "--out", out / "run", "--time-budget", times[-1]]
     started = time.monotonic()
     with subprocess.Popen([sys.executable, "-m", "raytrain_neuro", *map(str, words), "--set", f"train.seed={seed}"]):
         for seconds in times[:-1]:
             time.sleep(max(0, started + seconds * (1 - ENSEMBLE_SHARE) - CLOSING_SECONDS - time.monotonic()))
-            with suppress(shutil.Error):  # A file may be replaced meanwhile.
-                shutil.copytree(out / "run", out / str(seconds), ignore=shutil.ignore_patterns("logs", "state-*"))
+            copy_running(out / "run", out / str(seconds))
     scores = {}
     for seconds in times:
         run = raytrain_neuro.load_run(out / ("run" if seconds == times[-1] else str(seconds)))
