@@ -4,7 +4,7 @@
 
 Each recording and seed has one search, as long as the last of the times. At each earlier time, less what a budget of
 that length keeps for closing, its folder is copied, and an ensemble is later chosen in the copy. The expert has the
-same cores, loop, space and first trials, with Optuna's TPE and Hyperband and no Ray. Start-up counts on both sides.
+same cores, loop, space, seeds and first trials, with Optuna's TPE and Hyperband and no Ray. Start-up counts for both.
 Finished searches are kept in OUT, so the command can be run again until all are there.
 """
 
@@ -32,6 +32,7 @@ from raytrain_neuro.config.load import load_space
 from raytrain_neuro.inference.predictor import Predictor
 from raytrain_neuro.messages import DamagedRunError
 from raytrain_neuro.search.stopping import CLOSING_SECONDS
+from raytrain_neuro.search.study import own_seed
 from raytrain_neuro.training import checkpoint
 from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.loop import DivergedError, Loop
@@ -51,6 +52,7 @@ def copy_running(run: Path, copy: Path) -> None:
         with suppress(DamagedRunError):
             raytrain_neuro.load_run(copy).ranking()
             return
+    print(f"{copy} is damaged, and can't be scored.", file=sys.stderr)
 
 
 def ours(data: Path, out: Path, seed: int, times: list[int]) -> dict[str, float]:
@@ -71,6 +73,7 @@ def ours(data: Path, out: Path, seed: int, times: list[int]) -> dict[str, float]
 
 
 def expert_study(out: Path, seed: int) -> optuna.Study:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
     space = load_space("mtm", budgeted=True)
     epochs = space.values["train.epochs"]
     return optuna.create_study(
@@ -86,12 +89,12 @@ def expert_study(out: Path, seed: int) -> optuna.Study:
 def expert_worker(data: Path, out: Path, seed: int, worker: int, end: float) -> None:
     torch.set_num_threads(1)
     keep_freed_memory()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
     space = load_space("mtm", {"train.seed": seed}, budgeted=True)
     store = local_store(space.task_class, space.config(), [data], out / "cache")
 
     def objective(trial: optuna.Trial) -> float:
         params = {key: dimension.suggest(trial, key) for key, dimension in space.searched.items()}
+        params |= own_seed(space, trial.number)
         loop, pruned = Loop(space.task_class(space.config(params), store.sessions), store), False
         with suppress(DivergedError):
             while not (loop.finished or pruned or time.time() > end):
@@ -132,7 +135,6 @@ def main() -> None:
     parser.add_argument("--times", type=int, nargs="+", default=[150, 200, 300, 600, 1200])
     parser.add_argument("--expert", type=int, default=600)
     options = parser.parse_args()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
     table: dict[tuple[str, int], dict[str, float]] = {}
     for seed in range(options.seeds):
         for data in options.data:

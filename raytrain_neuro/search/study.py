@@ -70,8 +70,12 @@ class Budget:
         if not leaders:
             return None
         chosen = min(leaders[:LEADERS], key=lambda one: seeds[one.number])
-        seed = keyed_seed(space.values["train.seed"], "repeat", number) % 10**9
-        return TrialRecord(number=number, params=chosen.params | {"train.seed": seed}, repeats=chosen.number)
+        return TrialRecord(number=number, params=chosen.params | own_seed(space, number), repeats=chosen.number)
+
+
+def own_seed(space: Space, number: int) -> dict[str, int]:
+    """A trial's, which follows from the run's. The first trial has the run's own, so that it is what `train` gives."""
+    return {"train.seed": keyed_seed(space.values["train.seed"], "repeat", number) % 10**9} if number else {}
 
 
 def shortened(params: dict[str, Any], space: Space, records: Sequence[TrialRecord], seconds: float) -> dict[str, Any]:
@@ -163,7 +167,11 @@ class Study:
     def ask(self, number: int, fixed: Mapping[str, Any] | None = None) -> TrialRecord:
         if (space := widened(self._written, list(self.records.values()), self.objective)) != self.space:
             self._rebuild(space)
-        self.records[number], self._curves[number] = TrialRecord(number=number, params=self._start(number, fixed)), []
+        params = self._start(number, fixed)
+        # One seed makes settings easier to compare, but its models make the same errors, which no mean removes.
+        if space.search.ensembling:
+            params = own_seed(space, number) | params
+        self.records[number], self._curves[number] = TrialRecord(number=number, params=params), []
         return self.records[number]
 
     def add(self, record: TrialRecord) -> None:

@@ -111,6 +111,18 @@ def test_the_leaders_that_fit_are_retrained_in_turn_on_fresh_seeds():
     assert len({one.params["train.seed"] for one in records[6:]}) == 4
 
 
+def test_trials_have_seeds_of_their_own_only_for_an_ensemble():
+    def seeds(**settings):
+        space = load_space(TOY, {key.replace("__", "."): value for key, value in settings.items()})
+        return [space.config(one.params).train.seed for one in search(space, lambda _: 1, 4).records.values()]
+
+    assert seeds(train__seed=7) == [7] * 4
+    first, second = (seeds(train__seed=seed, search__ensemble=True) for seed in (7, 8))
+    assert first[0] == 7 and len({*first, *second}) == 8
+    assert first == seeds(train__seed=7, search__ensemble=True)
+    assert set(seeds(train__seed={"choices": [1, 2]}, search__ensemble=True)) <= {1, 2}
+
+
 def test_a_lucky_seed_does_not_win():
     records = [
         ended(0, 9),
