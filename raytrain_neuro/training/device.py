@@ -72,8 +72,11 @@ class Precision:
         return torch.autocast(self._device.type, dtype=self._half, enabled=self._half is not None)
 
     def prepare(self, model: nn.Module) -> None:
-        """cuDNN's recurrent layers use fp16 under any autocast. bf16 has no scaler, so their gradients would vanish."""
-        if self._device.type == "cuda" and self._half == torch.bfloat16:
+        """Only cuDNN under fp16 runs recurrent layers in half precision.
+
+        It uses fp16 under bf16 too, where no scaler keeps gradients from vanishing. Many CPUs have no such kernels.
+        """
+        if self._half and (self._device.type, self._half) != ("cuda", torch.float16):
             keep_recurrence_in_float32(model, self._device)
 
 

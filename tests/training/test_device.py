@@ -16,10 +16,12 @@ CASES = {
     "mtm": ("mtm", {}),
     "mtm as published": (
         "mtm",
-        {"masking.per_window": True, "model.autoregressive": False, "model.prefix_tokens": True},
+        {"model.body": "transformer", "model.autoregressive": False, "model.prefix_tokens": True},
     ),
     "mtm in fp16": ("mtm", {"train.precision": "fp16"}),
+    "mtm with one mask a batch": ("mtm", {"masking.per_window": False}),
     "decode": ("decode", {}),
+    "decode in fp16": ("decode", {"train.precision": "fp16"}),
     "decode by classes": ("decode", {"model.body": "transformer", "model.head": "classification"}),
     "decode backwards": ("decode", {"model.body": "convolutional", "train.reverse_time": True}),
     "vision": ("vision", {}),
