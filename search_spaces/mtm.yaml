@@ -27,7 +27,7 @@ masking:
 
 model:
   body: {default: recurrent, choices: [recurrent, feedforward, transformer]}
-  width: {default: 96, choices: [96, 128]}
+  width: {default: 64, choices: [64, 96]}
   layers: {default: 1, choices: [1, 2]}
   heads: 4
   feedforward: 2
@@ -69,12 +69,13 @@ train:
 with_time_budget:             # a trial then goes on for as long as it gains
   train.epochs: 300
   train.weight_average: 0.5
+  model.width: {default: 96, choices: [96, 128]}
   search.first_rung: 0.03
   search.reduction_factor: 4
 
 search:
   objective: bps
-  trials: 10
+  trials: 8
   retrain_share: 0.3
   ensemble: auto
   family: [model.body]

@@ -18,6 +18,10 @@ from tests.tasks.decode.behaviour import NOISY
 
 PINNED = TESTS / "fixtures" / "pinned.json"
 TASKS = ("mtm", "decode", "vision", "cells", "snn")
+# Given here, so that retuning the space changes nothing that is pinned.
+MTM = {"model.body": "transformer", "model.extend_smoothing": False, "model.forecast_dropout": 0.75}
+MTM |= {"masking.ratio": 0.55, "masking.weights.causal": 1.6, "masking.per_window": False}
+MTM |= {"train.stitcher_lr_scale": 0.1, "train.readout_l2": 300}
 
 
 def summary(name, values):
@@ -48,9 +52,7 @@ def model_outputs(task, run, model, written):
 
 def measured(task, out):
     # In float64, so that another processor's rounding stays far below the tolerance.
-    settings = {"train.precision": "float64"}
-    if task == "decode":
-        settings |= NOISY
+    settings = {"train.precision": "float64"} | {"decode": NOISY, "mtm": MTM}.get(task, {})
     trials = [{}, {"train.seed": 7}] if task in ("mtm", "decode") else [{}]
     run = local_run(out, tiny(task), trials, baselines=task != "decode", overrides=settings)
     run, found = load_run(out), {}

@@ -6,7 +6,7 @@ from tests.loops import make_loop, tiny
 
 # Without dropout, which compiled code draws in its own way.
 SETTINGS = {
-    "mtm": {"model.width": 8},
+    "mtm": {"model.width": 8, "model.body": "transformer"},
     "decode": {"model.body": "convolutional", "model.layers": 1, "model.dropout": 0},
     "vision": {"model.dropout": 0},
     "cells": {"model.dropout": 0},

@@ -30,7 +30,7 @@ def test_a_step_does_not_wait_for_the_gpu(cache, task):
 
 
 def test_cuda_graphs_accumulate_gradients(cache):
-    settings = {"train.precision": "float32", "train.micro_batch": 2, "model.dropout": 0}
+    settings = {"train.precision": "float32", "train.micro_batch": 2, "model.dropout": 0, "model.body": "transformer"}
     eager, graphs = (
         make_loop(cache, tiny("mtm"), settings | {"train.compile": one}, device=torch.device(0)).run().history[-1]
         for one in (False, "cudagraphs")
