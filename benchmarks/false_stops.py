@@ -3,7 +3,8 @@
     python benchmarks/false_stops.py CURVES.jsonl ...
 
 It passes random draws of 32 of the trials that record_curves.py has kept through Tune's ASHA, for the `mtm` space's
-rungs and some others. As in a search, the defaults and starts come first and are never stopped.
+rungs and some others. As in a search, the defaults and starts come first and are never stopped. It also gives the rank
+correlation between the random trials' scores at the first rung and at their end, for each file.
 """
 
 import itertools
@@ -12,6 +13,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from scipy.stats import spearmanr
 
 from raytrain_neuro.cluster.tuning import RunASHA
 from raytrain_neuro.config.load import load_space
@@ -37,11 +39,16 @@ def pruned(curves: list[Curve], space: Space) -> tuple[float, float]:
     return max(score for _, score in ends), sum(done for done, _ in ends) / sum(curve[-1][0] for curve in curves)
 
 
+def correlation(curves: list[Curve], rung: float) -> float:
+    early = [next((score for done, score in curve if done >= rung - 1e-9), curve[-1][1]) for curve in curves]
+    return spearmanr(early, [curve[-1][1] for curve in curves]).statistic
+
+
 def main() -> None:
     searches = [[curves_in(Path(path), random=one) for one in (False, True)] for path in sys.argv[1:]]
     search, random = load_space("mtm", budgeted=True).search, np.random.default_rng(0)
     ours = (search.first_rung, search.reduction_factor)
-    for setting in sorted({ours, *itertools.product((0.03, 0.05, 0.1), (2, 3, 4))}):
+    for setting in sorted({ours, *itertools.product((0.03, 0.1, 0.15, 0.2), (3, 4))}):
         space = load_space("mtm", {"search.first_rung": setting[0], "search.reduction_factor": setting[1]})
         lost, trained = [], []
         for first, recorded in searches * ORDERS:
@@ -52,7 +59,8 @@ def main() -> None:
         print(
             f"first rung {setting[0]:g}, factor {setting[1]:g}{' (mtm)' if setting == ours else ''}: "
             f"the winner is stopped in {np.mean(np.array(lost) > 0):.0%} of searches, the best score falls by "
-            f"{np.mean(lost):.2%} on average, and {np.mean(trained):.0%} of the steps are trained"
+            f"{np.mean(lost):.2%} on average, and {np.mean(trained):.0%} of the steps are trained. Correlation:",
+            *(f"{correlation(recorded, setting[0]):.2f}" for _, recorded in searches),
         )
 
 

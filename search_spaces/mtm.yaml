@@ -70,8 +70,7 @@ with_time_budget:             # a trial then goes on for as long as it gains
   train.epochs: 300
   train.weight_average: 0.5
   model.width: {default: 96, choices: [96, 128]}
-  search.first_rung: 0.03
-  search.reduction_factor: 4
+  search.first_rung: 0.2      # earlier scores favour high rates, which end worse
 
 search:
   objective: bps

@@ -162,7 +162,7 @@ def test_settings_for_a_time_budget_apply_under_one_and_give_way_to_the_users(tm
     spaces = [load_space("mtm"), load_space("mtm", budget), load_space("mtm", budget | {"train.epochs": 9})]
     spaces += [load_space(own), load_space(own, {"search.time_budget": None})]
     found = [(one.values["train.epochs"], one.search.first_rung) for one in spaces]
-    assert found == [(30, 0.1), (300, 0.03), (9, 0.03), (7, 0.03), (7, 0.1)]
+    assert found == [(30, 0.1), (300, 0.2), (9, 0.2), (7, 0.2), (7, 0.1)]
 
 
 @pytest.mark.parametrize(("first", "then", "epochs"), [(None, 60, 30), (60, None, 300)])
