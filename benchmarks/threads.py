@@ -15,8 +15,8 @@ from raytrain_neuro.cluster.environment import WORKER
 os.environ.update(WORKER)  # Before torch is loaded, as in a worker.
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
+from raytrain_neuro.cluster.sizing import step_flops
 from raytrain_neuro.config.load import load_space
 from raytrain_neuro.training.device import keep_freed_memory
 from raytrain_neuro.training.loop import Loop, local_loop
@@ -42,13 +42,10 @@ def main() -> None:
         space = load_space(name, settings | {"train.epochs": 10_000})
         with tempfile.TemporaryDirectory() as cache:
             loop = local_loop(space.task_class, space.config(), [], Path(cache))
-            with FlopCounterMode(display=False) as counter:
-                loop.train_step()
-            quiet = speed_up(loop)
+            flops, quiet = step_flops(loop) / 1e9, speed_up(loop)
             with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
                 busy = speed_up(loop)
                 neighbour.kill()
-        flops = counter.get_total_flops() / 1e9
         print(f"{name} {settings}: {flops:.2f} GFLOP a step; two threads are {quiet:.2f} times as fast, or {busy:.2f}")
 
 

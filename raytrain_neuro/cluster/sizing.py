@@ -114,15 +114,20 @@ def _quiet_loop(
     return Loop(task, spec.data_for({}, store), device=device)
 
 
+def step_flops(loop: Loop) -> int:
+    # torch can't count the operations of oneDNN's fused LSTM.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), FlopCounterMode(display=False) as counter:
+        loop.train_step()
+    return counter.get_total_flops()
+
+
 def useful_threads(spec: RunSpec, store: Store) -> int:
     """From a batch's operations. They are counted and not timed, as the number of threads changes the rounding."""
     try:
-        loop = _quiet_loop(spec, store, batches_per_step=1)
-        with FlopCounterMode(display=False) as counter:
-            loop.train_step()
+        flops = step_flops(_quiet_loop(spec, store, batches_per_step=1))
     except Exception:  # The trials will record it.
         return 1
-    return max(1, int(counter.get_total_flops() / FLOPS_FOR_A_THREAD))
+    return max(1, int(flops / FLOPS_FOR_A_THREAD))
 
 
 def host_memory(gpus: float) -> float:
