@@ -116,7 +116,8 @@ def main() -> None:
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as cache:
         interval = load_space("mtm").values["train.validate_every"]
-        config, published = (load_space(name, {"train.validate_every": 999}).config() for name in ("mtm", "mtm_10m"))
+        settings = {"train.validate_every": 999, "model.body": "transformer"}  # As the plain loop has.
+        config, published = (load_space(name, settings).config() for name in ("mtm", "mtm_10m"))
         store = local_store(MtmTask, config, [options.data.absolute()], Path(cache))
         loop, plain = Loop(MtmTask(config, store.sessions), store, device=device), plain_epoch(config, store, device)
         # Turn about, so that all meet the same load on the machine. The first turn is a warm-up.
