@@ -146,7 +146,8 @@ def main() -> None:
                     done.write_text(json.dumps(search(data.absolute(), out, seed, length)))
                 table.setdefault((data.stem, seed), {}).update(json.loads(done.read_text()))
     scores = pd.DataFrame(table).T
-    print(scores.T.round(4), scores.groupby(level=0).agg(["median", "mean"]).T.round(4), sep="\n\n")
+    for shown in (scores, scores.groupby(level=0).agg(["median", "mean"])):
+        print(shown.T.round(4).to_string(), end="\n\n")
 
 
 if __name__ == "__main__":
